@@ -1,0 +1,30 @@
+# Teaches a very small model one-step arithmetic by rejection sampling. It needs no GPU.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+seed: 0
+iterations: 3
+
+data:
+  sources: [{path: data/arithmetic-train.jsonl}]
+  prompts_per_iteration: 48
+  system: Answer briefly.
+
+generate:
+  n: 4
+  temperature: 0.8
+  max_new_tokens: 40
+
+score:
+  rewards: [{kind: math}]
+
+select:
+  method: best_of_n
+  min_reward: 1
+
+train:
+  learning_rate: 5.0e-5
+  batch_size: 8
+
+evaluate:
+  sources: [{path: data/arithmetic-valid.jsonl}]
+  test: [{path: data/arithmetic-test.jsonl}]
+  gate: improve

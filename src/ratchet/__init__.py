@@ -1,0 +1,28 @@
+"""Iterative post-training of language models. The names in `__all__` are the whole public Python API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ratchet.errors import InputError, RatchetError
+
+if TYPE_CHECKING:
+    from ratchet.flows.launch import run_recipe
+    from ratchet.recipe import Recipe, load_recipe
+    from ratchet.report.run import Run, open_run
+
+__all__ = ["InputError", "RatchetError", "Recipe", "Run", "load_recipe", "open_run", "run_recipe"]
+
+# Imported on first use: `ratchet --help` and the workers must not pay for Prefect.
+_HOMES = {
+    "Recipe": "ratchet.recipe",
+    "load_recipe": "ratchet.recipe",
+    "Run": "ratchet.report.run",
+    "open_run": "ratchet.report.run",
+    "run_recipe": "ratchet.flows.launch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ratchet' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

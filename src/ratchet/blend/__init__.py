@@ -1,0 +1,1 @@
+"""Blend: from weighted sources to each iteration's draws."""

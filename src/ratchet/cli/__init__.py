@@ -1,0 +1,37 @@
+"""The `ratchet` command. Commands import what they need when they run, so that `--help` answers at once."""
+
+import sys
+
+import typer
+
+from ratchet.cli import runs, stages
+from ratchet.errors import RatchetError
+
+app = typer.Typer(
+    help="Improve a language model in a loop that never loses finished work, and never keeps a worse model.",
+    epilog="Start with: ratchet run quickstart",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+app.add_typer(runs.app)
+app.add_typer(stages.app)
+
+
+@app.callback()
+def _start() -> None:
+    from ratchet.progress import show_log
+
+    show_log()
+
+
+def main() -> None:
+    try:
+        app(prog_name="ratchet")
+    except RatchetError as error:
+        from ratchet.progress import printable
+
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_code)

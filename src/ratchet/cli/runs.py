@@ -1,0 +1,84 @@
+"""Commands for whole runs."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ratchet.cli.options import AsJson, Overrides, RecipeName, Store
+
+app = typer.Typer()
+
+
+@app.command()
+def run(
+    recipe: RecipeName,
+    name: Annotated[str | None, typer.Option(metavar="RUN", help="The run's name. Default: the recipe's.")] = None,
+    store: Store = None,
+    overrides: Overrides = None,
+) -> None:
+    """Start a run, or resume it where it stopped."""
+    from ratchet.cli import show
+    from ratchet.flows.launch import run_recipe
+
+    try:
+        status = run_recipe(recipe, name=name, store=store, overrides=overrides or ()).status()
+    except KeyboardInterrupt:
+        print("Interrupted. Finished work is saved: run the same command to go on.", file=sys.stderr)
+        raise
+    show.run(status)
+    export = ["export", status["run"], "--to", f"{status['run']}-best", *(["--store", store] if store else [])]
+    show.line(f"\nNext: {show.program()} {shlex.join(export)}")
+
+
+@app.command()
+def check(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Find what would fail later, without loading weights, and show a prompt and the size of the job."""
+    from ratchet.cli import show
+    from ratchet.recipe import load_recipe
+    from ratchet.run.check import check
+    from ratchet.run.crew import hire
+    from ratchet.run.inputs import Inputs
+
+    loaded = load_recipe(recipe, overrides or ())
+    inputs = Inputs(loaded, known={}, weights=False)
+    with hire(loaded, inputs.models) as crew:
+        show.findings(loaded, inputs, check(loaded, inputs, crew, weights=False))
+
+
+@app.command()
+def status(
+    name: Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's name. Default: list all.")] = None,
+    store: Store = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the store's runs, or show one run's iterations and stages."""
+    from ratchet.cli import show
+    from ratchet.report.run import open_run, run_names
+    from ratchet.store.objects import open_store
+
+    root = open_store(store)
+    statuses = [open_run(each, store).status() for each in (run_names(root) if name is None else [name])]
+    if as_json:
+        print(json.dumps(statuses if name is None else statuses[0], indent=2))
+    elif name is None:
+        show.runs(statuses, root.url)
+    else:
+        show.run(statuses[0], stages=True)
+
+
+@app.command()
+def export(
+    name: Annotated[str, typer.Argument(metavar="RUN", help="A run's name.")],
+    to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    iteration: Annotated[int | None, typer.Option(metavar="N", help="Default: the best. 0 is the start.")] = None,
+    store: Store = None,
+) -> None:
+    """Write a run's best model as a plain Hugging Face folder."""
+    from ratchet.report.run import open_run
+
+    exported = open_run(name, store).export(to, iteration)
+    print(f"Wrote {f'the model of iteration {exported}' if exported else 'the starting model'} to {to}")

@@ -1,0 +1,149 @@
+"""Results on standard output, for people to read."""
+
+import math
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ratchet.blend.mix import Mix
+from ratchet.progress import printable
+from ratchet.report import words
+from ratchet.report.status import Status
+
+if TYPE_CHECKING:
+    from ratchet.recipe import Recipe
+    from ratchet.run.check import Findings
+    from ratchet.run.inputs import Inputs
+
+
+def line(text: str = "") -> None:
+    print(printable(text))
+
+
+def program() -> str:
+    """How to call this program again: by its path, if its environment is not activated."""
+    if shutil.which("ratchet") or not sys.argv[0].endswith("ratchet"):
+        return "ratchet"
+    return shlex.quote(min(sys.argv[0], os.path.relpath(sys.argv[0]), key=len))
+
+
+def runs(statuses: Sequence[Status], store: str) -> None:
+    rows = [
+        [
+            status["run"],
+            status["state"],
+            f"{sum(each['stages']['evaluate']['state'] in ('complete', 'skipped') for each in status['iterations'])}"
+            f"/{status['planned_iterations']}",
+            str(status["best"]),
+            *(words.number(figures and figures["reward"]) for figures in (status["baseline"], _best(status))),
+        ]
+        for status in statuses
+    ]
+    if rows:
+        _table(["run", "state", "iterations", "best", "reward at start", "best reward"], rows)
+    else:
+        line(f"There are no runs in {store}.")
+
+
+def run(status: Status, stages: bool = False) -> None:
+    line(f"Run {status['run']}: {status['state']}" + (f". {status['message']}" if status["message"] else ""))
+    extras = list(_extras(status["baseline"]))
+    rows = [["0", *_cells(status["baseline"], extras), "", "starting model"]]
+    for each in status["iterations"]:
+        kept = f"{each['stages']['select']['rows']:,}/{each['stages']['generate']['rows']:,}"
+        rows.append([str(each["index"]), *_cells(each["eval"], extras), kept, words.verdict(each)])
+    _table(["iteration", *_FIGURES, *extras, "kept", "gate"], rows)
+    best = _best(status)
+    if best and len(best["sources"]) > 1:
+        _by_source(best, "best by source")
+    if stages and status["iterations"]:
+        rows = [
+            [str(each["index"]), name, stage["state"], f"{stage['seconds']:.1f}", words.stage_line(each, name)]
+            for each in status["iterations"]
+            for name, stage in each["stages"].items()
+            if stage["state"] != "pending"
+        ]
+        _table(["iteration", "stage", "state", "seconds", "result"], rows)
+    line(f"Best: iteration {status['best']}." if status["best"] else "Best: the starting model.")
+    for label, figures in {"starting": status["test"]["baseline"], "best": status["test"]["best"]}.items():
+        if figures:
+            line(f"Test, {label + ' model:':15} {words.figures_line(figures)}")
+
+
+def evaluation(figures: Status) -> None:
+    _by_source(figures, "source")
+
+
+def findings(recipe: "Recipe", inputs: "Inputs", found: "Findings") -> None:
+    line(f"The first prompt, as {recipe.model} sees it:\n")
+    line("\n".join(f"  | {text}" for text in found.previews["data.sources.0"].first.split("\n")))
+    shares = Mix(inputs.training, recipe.seed).shares
+    rows = []
+    for key, pool in inputs.pools():
+        use = (
+            "test"
+            if "test" in key
+            else "gate"
+            if "evaluate" in key
+            else f"train, {float(shares[pool.source.name]):.0%}"
+        )
+        counts = len(pool.prompts), pool.answered, round(found.previews[key].mean_tokens)
+        rows.append([pool.source.name, use, *(f"{count:,}" for count in counts)])
+    _table(["source", "use", "prompts", "with an answer", "mean tokens"], rows)
+    prompts, n, kept = recipe.data.prompts_per_iteration, recipe.generate.n, recipe.select.top_k
+    steps = math.ceil(prompts * min(kept, n) / recipe.train.batch_size) * recipe.train.epochs
+    held_out = sum(len(pool.prompts) for pool in inputs.held_out["eval"]) * recipe.evaluate.answers
+    line(
+        f"Each of {recipe.iterations} iterations samples {prompts * n:,} answers to {prompts:,} prompts (at most "
+        f"{prompts * n * recipe.generate.max_new_tokens:,} tokens), trains for at most {steps:,} steps, and "
+        f"evaluates {held_out:,} answers."
+    )
+    for warning in found.warnings:
+        line(f"Warning: {warning}")
+    line("The recipe is ready to run.")
+
+
+_FIGURES = ["reward", "95% interval", "finished", "tokens"]
+
+
+def _best(status: Status) -> Status | None:
+    return status["iterations"][status["best"] - 1]["eval"] if status["best"] else status["baseline"]
+
+
+def _extras(figures: Status | None) -> dict[str, float]:
+    if figures is None:
+        return {}
+    majority = {} if figures["majority"] is None else {"majority": figures["majority"]}
+    return {f"pass@{k}": value for k, value in figures["pass_at"].items()} | majority
+
+
+def _cells(figures: Status | None, extras: list[str]) -> list[str]:
+    if figures is None:
+        return ["-"] * (len(_FIGURES) + len(extras))
+    reward = words.number(figures["reward"]) + (f" ({figures['unscored']:,} unscored)" if figures["unscored"] else "")
+    main = [reward, words.interval(figures), f"{figures['finished']:.0%}", f"{figures['length']:.1f}"]
+    return main + [words.number(value) for value in _extras(figures).values()]
+
+
+def _by_source(figures: Status, title: str) -> None:
+    extras = list(_extras(figures))
+    named = [*figures["sources"].items(), *([("all", figures)] if len(figures["sources"]) > 1 else [])]
+    rows = [[name, f"{each['prompts']:,}", *_cells(each, extras)] for name, each in named]
+    _table([title, "prompts", *_FIGURES, *extras], rows)
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+    console.print("", table, "", sep="\n")

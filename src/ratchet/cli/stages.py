@@ -1,0 +1,120 @@
+"""Commands that run one stage over plain files."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ratchet.cli.options import AsJson, InputFile, Model, OutputFile, Overrides, Rewards
+from ratchet.errors import InputError
+
+if TYPE_CHECKING:
+    from ratchet.recipe import Recipe
+    from ratchet.run.standalone import Result
+
+app = typer.Typer()
+
+_REWARD_ARGUMENTS = {"regex": "pattern", "python": "function", "model": "model"}
+
+
+@app.command()
+def blend(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Files of prompts, or hub datasets' names.")],
+    output: OutputFile,
+    weights: Annotated[
+        list[float] | None, typer.Option("--weight", metavar="W", help="A file's share. Give one for each file.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Mix files of prompts into one. With no weights, every row comes once."""
+    from ratchet.run.standalone import blend_files
+
+    if weights and len(weights) != len(files):
+        raise InputError(f"Give one --weight for each of the {len(files)} files, not {len(weights)}.")
+    shares = [f"data.sources.{index}.weight={weight}" for index, weight in enumerate(weights or ())]
+    _report(blend_files(_recipe(files, [*shares, *(overrides or ())]), output), f"written to {output}")
+
+
+@app.command()
+def generate(file: InputFile, model: Model, output: OutputFile, overrides: Overrides = None) -> None:
+    """Sample answers to a file's prompts."""
+    from ratchet.run.standalone import generate_file
+
+    _report(generate_file(_recipe([file], overrides, model=model), output), f"written to {output}")
+
+
+@app.command()
+def score(file: InputFile, output: OutputFile, rewards: Rewards = None, overrides: Overrides = None) -> None:
+    """Give a file's answers their rewards."""
+    from ratchet.run.standalone import score_file
+
+    _report(score_file(_recipe([file], overrides, score=_score(rewards)), output), f"written to {output}")
+
+
+@app.command()
+def select(
+    file: InputFile,
+    output: OutputFile,
+    method: Annotated[str, typer.Option("--method", metavar="METHOD", help="The selector.")] = "best_of_n",
+    overrides: Overrides = None,
+) -> None:
+    """Keep the scored answers that are worth training on."""
+    from ratchet.run.standalone import select_file
+
+    _report(select_file(_recipe([file], overrides, select={"method": method}), output), f"written to {output}")
+
+
+@app.command()
+def train(
+    file: InputFile,
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
+    overrides: Overrides = None,
+) -> None:
+    """Fine-tune a model on a file's answers."""
+    from ratchet.run.standalone import train_file
+
+    _report(train_file(_recipe([file], overrides, model=model), output), f"trained into {output}")
+
+
+@app.command()
+def evaluate(
+    file: InputFile, model: Model, rewards: Rewards = None, overrides: Overrides = None, as_json: AsJson = False
+) -> None:
+    """Measure a model on a file's prompts."""
+    from ratchet.cli import show
+    from ratchet.run.standalone import evaluate_files
+
+    figures = asdict(evaluate_files(_recipe([file], overrides, model=model, score=_score(rewards))))
+    if as_json:
+        print(json.dumps(figures, indent=2))
+    else:
+        show.evaluation(figures)
+
+
+def _recipe(files: list[str], overrides: list[str] | None, **settings: Any) -> "Recipe":
+    from ratchet.recipe import load_settings
+
+    recipe = load_settings({"data": {"sources": [{"path": file} for file in files]}, **settings}, overrides or ())
+    if len(recipe.data.sources) != len(files):
+        raise InputError("Give the files as arguments. --set can change a source, as in data.sources.0.limit=100.")
+    if "model" in settings and not recipe.model:
+        raise InputError("--model is empty. Give a Hugging Face hub name, or a folder.")
+    return recipe
+
+
+def _score(rewards: list[str] | None) -> dict[str, Any]:
+    parsed = []
+    for reward in rewards or ["math"]:
+        kind, _, argument = reward.partition(":")
+        parsed.append({"kind": kind} | ({_REWARD_ARGUMENTS.get(kind, "name"): argument} if argument else {}))
+    return {"rewards": parsed}
+
+
+def _report(result: "Result", what: str) -> None:
+    from ratchet.progress import tally
+
+    dropped = f"; dropped {tally(result.dropped)}" if result.dropped else ""
+    print(f"{result.rows:,} {'row' if result.rows == 1 else 'rows'} {what}{dropped}. {result.remark}".rstrip())

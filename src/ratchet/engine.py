@@ -1,0 +1,33 @@
+"""The protocol between whatever samples tokens and the stages that need answers."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ratchet.recipe.sections import Sampling
+from ratchet.records import FinishReason
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt, and one seed for each answer wanted."""
+
+    token_ids: list[int]
+    seeds: list[int]
+
+
+@dataclass(frozen=True)
+class Completion:
+    token_ids: list[int]
+    """Up to and including the end token, or the token that completed a stop text."""
+    logprobs: list[float]
+    """After temperature and over the whole vocabulary. Greedy decoding reports them at temperature 1."""
+    finish_reason: FinishReason
+
+
+class Engine(Protocol):
+    def complete(self, shards: Iterable[Sequence[Request]], sampling: Sampling) -> Iterator[list[list[Completion]]]:
+        """For each shard in order, each request's completions in the order of its seeds.
+
+        An engine may work ahead, but one shard's results never depend on another's.
+        """

@@ -1,0 +1,1 @@
+"""Users' own data files: reading rows, understanding their columns, and writing results."""

@@ -1,0 +1,143 @@
+"""Results as a file or folder that appears whole or not at all."""
+
+import json
+import logging
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ratchet.errors import InputError, RatchetError
+from ratchet.files.spool import Spool
+from ratchet.recipe.sections import Source
+from ratchet.records import Row
+
+log = logging.getLogger(__name__)
+Item = TypeVar("Item")
+
+
+def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch
+
+
+class Output:
+    """A JSON Lines or Parquet file to be written. Making one checks the path, so do it before the work."""
+
+    def __init__(self, path: Path, sources: Iterable[Source]) -> None:
+        self.path = path
+        self.is_parquet = path.suffix.lower() == ".parquet"
+        if path.is_dir() or not (self.is_parquet or path.suffix.lower() == ".jsonl"):
+            raise InputError(f"The output {path} should be a file that ends in .jsonl or .parquet.")
+        if any(path.resolve() == Path(source.path).resolve() for source in sources):
+            raise InputError(f"The output {path} is also an input, which would be lost. Choose another name.")
+        _require_writable(path)
+        self._replaced: set[str] = set()
+
+    def merge(self, row: Row, written: Row) -> Row:
+        """The user's row with a stage's columns, and one notice for each column that loses a value."""
+        for name, value in written.items():
+            if row.get(name) not in (None, value) and name not in self._replaced:
+                self._replaced.add(name)
+                log.info("The input's column '%s' is replaced in %s.", name, self.path)
+        return row | written
+
+    def write(self, rows: Iterable[Row]) -> int:
+        with _drafting(self.path) as draft:
+            return (_write_parquet if self.is_parquet else _write_json_lines)(rows, draft)
+
+
+def require_free_folder(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is already there, and is not an empty folder. Remove it, or choose another place.")
+    _require_writable(folder)
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """A draft to fill, which becomes `folder` if the block ends well."""
+    require_free_folder(folder)
+    with _drafting(folder) as draft:
+        draft.mkdir()
+        yield draft
+
+
+def _require_writable(path: Path) -> None:
+    if path.parts and path.parts[0].endswith(":"):
+        raise InputError(f"The output should be a local path, not a {path.parts[0]}// URL.")
+    parent = next(parent for parent in path.absolute().parents if parent.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise InputError(f"{path} cannot be written: {parent} is not a folder that you may write to.")
+
+
+@contextmanager
+def _drafting(path: Path) -> Iterator[Path]:
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
+    try:
+        yield draft
+        draft.replace(path)
+    except OSError as error:
+        raise RatchetError(f"Cannot write {path}: {error}.") from error
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)
+
+
+def _write_json_lines(rows: Iterable[Row], path: Path) -> int:
+    count = 0
+    with path.open("w", encoding="utf-8") as file:
+        for row in rows:
+            file.write(_json(row) + "\n")
+            count += 1
+    return count
+
+
+def _write_parquet(rows: Iterable[Row], path: Path) -> int:
+    """Two passes, because a column's type is known only when its last row has been seen."""
+    batches = Spool(batched(rows, 4096))
+    types: dict[str, Any] = {}
+    mixed: set[str] = set()
+    count = 0
+    for batch in batches:
+        count += len(batch)
+        for name in dict.fromkeys(name for row in batch for name in row):
+            try:
+                found = pa.array([row.get(name) for row in batch]).type
+                both = [pa.schema({name: found}), pa.schema({name: types.get(name, found)})]
+                types[name] = pa.unify_schemas(both, promote_options="permissive").field(name).type
+            except (pa.ArrowException, OverflowError):
+                types[name] = pa.string()
+                mixed.add(name)
+    mixed |= {name for name, found in types.items() if "struct<>" in str(found)}  # Parquet has no empty struct
+    for name in mixed:
+        types[name] = pa.string()
+        if name == "prompt":
+            types[name] = pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))
+        else:
+            log.info("The column '%s' has no one Parquet type, so it is written as text.", name)
+    with pq.ParquetWriter(path, pa.schema(types), compression="zstd") as writer:
+        for batch in batches:
+            uniform = [row | {name: _uniform(name, row.get(name)) for name in mixed} for row in batch]
+            writer.write_table(pa.Table.from_pylist(uniform, schema=writer.schema))
+    return count
+
+
+def _uniform(name: str, value: Any) -> Any:
+    if name == "prompt":
+        return [{"role": "user", "content": value}] if isinstance(value, str) else value
+    return value if value is None or isinstance(value, str) else _json(value)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

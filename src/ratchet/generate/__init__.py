@@ -1,0 +1,1 @@
+"""Generate: from draws to samples."""

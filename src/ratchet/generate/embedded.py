@@ -1,0 +1,101 @@
+"""The `transformers` engine: samples from a model in this process."""
+
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ratchet import progress
+from ratchet.engine import Completion, Request
+from ratchet.generate.cache import fill_gaps, new_cache
+from ratchet.generate.choose import choose
+from ratchet.models.batches import pad
+from ratchet.models.chat import ChatFormat
+from ratchet.models.device import Placement, out_of_memory_advice
+from ratchet.recipe.sections import Sampling
+from ratchet.records import FinishReason
+
+
+@dataclass
+class _Answer:
+    prompt: tuple[int, ...]
+    random: random.Random
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: FinishReason = "length"
+
+
+class EmbeddedEngine:
+    """Computes a prompt once for all its answers, and drops an answer from the batch as soon as it ends."""
+
+    def __init__(self, model: Any, chat: ChatFormat, placement: Placement, batch_size: int) -> None:
+        self._model = model
+        self._chat = chat
+        self._placement = placement
+        self._batch_size = batch_size
+
+    def complete(self, shards: Iterable[Sequence[Request]], sampling: Sampling) -> Iterator[list[list[Completion]]]:
+        for requests in shards:
+            groups = [[_Answer(tuple(each.token_ids), random.Random(seed)) for seed in each.seeds] for each in requests]
+            answers = sorted((answer for group in groups for answer in group), key=lambda answer: len(answer.prompt))
+            with out_of_memory_advice("Lower generate.batch_size"), torch.no_grad(), self._placement.autocast():
+                for start in range(0, len(answers), self._batch_size):
+                    self._decode(answers[start : start + self._batch_size], sampling)
+            yield [[Completion(a.token_ids, a.logprobs, a.finish_reason) for a in group] for group in groups]
+
+    def _decode(self, answers: list[_Answer], sampling: Sampling) -> None:
+        device = self._placement.device
+        prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(answer.prompt for answer in answers))}
+        ids, mask = pad(list(prompts), device, side="left")
+        cache = new_cache(self._model.config)
+        logits = self._next_logits(ids, mask, cache)
+        seen = None
+        if sampling.repetition_penalty != 1:
+            seen = torch.zeros_like(logits, dtype=torch.long).scatter_add(1, ids, mask).bool()
+
+        rows = torch.tensor([prompts[answer.prompt] for answer in answers], device=device)
+        cache.reorder_cache(rows)  # type: ignore[arg-type]
+        logits, mask, seen = logits[rows], mask[rows], None if seen is None else seen[rows]
+        while True:
+            uniform = torch.tensor([1 - answer.random.random() for answer in answers], device=device)
+            tokens, logprobs = choose(logits, uniform, seen, sampling)
+            steps = zip(answers, tokens.tolist(), logprobs.tolist(), strict=True)
+            alive = [self._extend(answer, token, logprob, sampling) for answer, token, logprob in steps]
+            if not all(alive):
+                progress.advance(alive.count(False))
+                if not any(alive):
+                    return
+                rows = torch.tensor(order := fill_gaps(alive), device=device)
+                cache.reorder_cache(rows)  # type: ignore[arg-type]
+                answers = [answers[row] for row in order]
+                tokens, mask, seen = tokens[rows], mask[rows], None if seen is None else seen[rows]
+            if seen is not None:
+                seen.scatter_(1, tokens[:, None], True)
+            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+            logits = self._next_logits(tokens[:, None], mask, cache)
+
+    def _next_logits(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> torch.Tensor:
+        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        output = self._model(
+            input_ids=ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1
+        )
+        return output.logits[:, -1]
+
+    def _extend(self, answer: _Answer, token: int, logprob: float, sampling: Sampling) -> bool:
+        """Add a token, and say whether the answer goes on."""
+        answer.token_ids.append(token)
+        answer.logprobs.append(logprob)
+        if token in self._chat.end_ids or self._reached_stop_text(answer, sampling.stop):
+            answer.finish_reason = "stop"
+            return False
+        return len(answer.token_ids) < sampling.max_new_tokens
+
+    def _reached_stop_text(self, answer: _Answer, stop: list[str]) -> bool:
+        if not stop:
+            return False
+        window = max(len(text.encode()) for text in stop)  # a token holds at least one byte
+        before = [*answer.prompt[-4:], *answer.token_ids[-window - 4 : -window]]
+        tail = self._chat.continuation(before, answer.token_ids[-window:])
+        return any(text in tail for text in stop)

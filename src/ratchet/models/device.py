@@ -1,0 +1,56 @@
+"""Where a model computes, and in what precision."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ratchet.errors import InputError, RatchetError, first_line
+from ratchet.recipe import Recipe
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+
+def choose_placement(recipe: Recipe) -> Placement:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    kind = next(kind for kind, there in available.items() if there) if recipe.device == "auto" else recipe.device
+    if not available[kind]:
+        raise InputError(f"The recipe asks for the device {kind}, which torch does not find here. Set device to auto.")
+    if kind == "cpu":
+        _keep_freed_memory()
+    if recipe.precision != "auto":
+        return Placement(torch.device(kind), getattr(torch, recipe.precision))
+    # Most CPUs multiply bfloat16 several times slower than float32.
+    fast_bfloat16 = kind == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return Placement(torch.device(kind), torch.bfloat16 if fast_bfloat16 else torch.float32)
+
+
+@contextmanager
+def out_of_memory_advice(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(sign in str(error) for sign in ("out of memory", "can't allocate memory")):
+            raise
+        raise RatchetError(f"Out of memory: {first_line(error)}. {advice}, and run again.") from error
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each large tensor to the kernel and faults it in again, which costs a fifth of training time."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

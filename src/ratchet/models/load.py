@@ -1,0 +1,68 @@
+"""Configs, tokenizers and weights from a folder, with transformers' failures put in plain words."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from ratchet.errors import InputError, first_line
+from ratchet.models.locate import ModelFolder
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def load_config(model: ModelFolder, trust_remote_code: bool) -> Any:
+    with _explained(model, "config"):
+        return transformers.AutoConfig.from_pretrained(model.path, trust_remote_code=trust_remote_code)
+
+
+def load_tokenizer(model: ModelFolder, trust_remote_code: bool) -> Any:
+    with _explained(model, "tokenizer"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model.path, trust_remote_code=trust_remote_code)
+    # Without tokenizer files, transformers builds an empty tokenizer from the config.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise InputError(f"{model.name} has no tokenizer. Save one into it with save_pretrained.")
+    return tokenizer
+
+
+def load_weights(auto_class: Any, model: ModelFolder, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """A model on the CPU with dropout off. Refuses a checkpoint that would leave any part of it random."""
+    with _explained(model, "weights"):
+        module, report = auto_class.from_pretrained(
+            model.path, dtype=dtype, use_safetensors=True, trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{model.name} has no weights for {', '.join(missing[:3])}, so it is not a trained "
+            f"{type(module).__name__}. Choose a checkpoint that was saved as one."
+        )
+    # Tensors mapped from a file are aligned as its header happens to leave them, and alignment changes how a CPU
+    # rounds. A copy makes loaded weights compute exactly as they did before they were saved.
+    for parameter in module.parameters():
+        parameter.data = parameter.data.clone()
+    return module.eval()
+
+
+def require_language_model(model: ModelFolder, config: Any) -> None:
+    known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+    if not known or any("Classification" in name for name in config.architectures or ()):
+        kind = next(iter(config.architectures or ()), config.model_type)
+        raise InputError(f"{model.name} is a {kind}, which does not generate text. Choose a causal language model.")
+
+
+def context_length(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+@contextmanager
+def _explained(model: ModelFolder, part: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, RuntimeError, ImportError, SafetensorError) as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(f"{model.name} needs its own code. If you trust it, set trust_remote_code.") from error
+        raise InputError(f"Cannot load the {part} of {model.name}: {first_line(error)}.") from error

@@ -1,0 +1,87 @@
+"""Progress on standard error: a live bar in a terminal, an occasional plain line in a log file."""
+
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+SECONDS_BETWEEN_LINES = 15
+
+log = logging.getLogger(__name__)
+console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+_listeners: list[Callable[[int], None]] = []
+
+
+def advance(rows: int = 1) -> None:
+    """Report finished rows from anywhere, a worker included."""
+    if _listeners:
+        _listeners[-1](rows)
+
+
+@contextmanager
+def listening(listener: Callable[[int], None]) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.pop()
+
+
+@contextmanager
+def track(label: str, total: int | None, done: int = 0) -> Iterator[None]:
+    """Show the rows that `advance` reports within this block. `done` were finished by an earlier attempt."""
+    started = last_line = time.monotonic()
+    rows = 0
+    columns = TextColumn(label, markup=False), BarColumn(), TextColumn("{task.description}")
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task("", total=total, completed=done)
+
+    def show(more: int) -> None:
+        nonlocal rows, last_line
+        rows += more
+        now = time.monotonic()
+        pace = _pace(done + rows, total, rows / max(now - started, 1e-6))
+        bar.update(task, advance=more, description=pace)
+        if not console.is_terminal and now - last_line >= SECONDS_BETWEEN_LINES:
+            log.info("%s  %s", label, pace)
+            last_line = now
+
+    with bar if console.is_terminal else nullcontext(), listening(show):
+        yield
+
+
+def _pace(rows: int, total: int | None, rate: float) -> str:
+    if total is None or not rate:
+        return f"{rows:,} rows, {rate:,.1f}/s"
+    return f"{rows:,}/{total:,} rows, {rate:,.1f}/s, {timedelta(seconds=round(max(total - rows, 0) / rate))} left"
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    """Counts by reason in words, the largest first: `12 cut_off, 3 duplicate`."""
+    return ", ".join(f"{count:,} {reason}" for reason, count in sorted(counts.items(), key=lambda item: -item[1]))
+
+
+class _ToConsole(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        line = f"{time.strftime('%H:%M:%S')}  {'Warning: ' if warning else ''}{printable(record.getMessage())}"
+        console.print(line, style="yellow" if warning else None, soft_wrap=True)
+
+
+def show_log() -> None:
+    """Print Ratchet's log on standard error, above any bar."""
+    root = logging.getLogger("ratchet")
+    if not any(isinstance(handler, _ToConsole) for handler in root.handlers):
+        root.addHandler(_ToConsole())
+        root.setLevel(logging.INFO)
+        root.propagate = False
+
+
+def printable(text: str) -> str:
+    """Text from a file or a model, with the control characters that a terminal would obey spelt out."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)

@@ -1,0 +1,58 @@
+"""What all sections of a recipe share."""
+
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import Annotated, Any, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic.fields import FieldInfo
+from pydantic_core import PydanticCustomError
+
+from ratchet.errors import suggest
+
+
+class Mark(Enum):
+    HOW_TO_RUN = auto()
+    """May change between attempts at one run. Every other setting shapes results."""
+    LOCATION = auto()
+    """A path, relative to the recipe. A resume compares what is there, not the path."""
+    NEEDED_BY_LOOP = auto()
+    """Optional only for the single-stage commands."""
+
+
+HOW_TO_RUN, LOCATION, NEEDED_BY_LOOP = Mark
+
+Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if given is None:  # a heading with nothing under it
+            return {}
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                context = {"key": str(key), "hint": suggest(str(key), cls.model_fields)}
+                raise PydanticCustomError("unknown_key", "is not a setting. {hint}", context)
+        return given
+
+    def walk(self, prefix: str = "") -> Iterator[tuple[str, "Section", str, FieldInfo]]:
+        """Every setting at any depth, as (dotted key, its section, its name there, its declaration)."""
+        for name, declared in type(self).model_fields.items():
+            yield prefix + name, self, name, declared
+            value = getattr(self, name)
+            if isinstance(value, Section):
+                yield from value.walk(f"{prefix}{name}.")
+            for index, item in enumerate(value if isinstance(value, list) else ()):
+                if isinstance(item, Section):
+                    yield from item.walk(f"{prefix}{name}.{index}.")
+
+
+def sections_in(annotation: Any) -> list[type[Section]]:
+    """The section classes that a setting's type allows, through lists and unions."""
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return [annotation]
+    return [section for argument in get_args(annotation) for section in sections_in(argument)]

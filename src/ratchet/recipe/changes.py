@@ -1,0 +1,30 @@
+"""Which differences between two recipes would change a run's results."""
+
+import json
+from typing import Any
+
+from ratchet.recipe.base import HOW_TO_RUN, LOCATION, sections_in
+from ratchet.recipe.sections import Recipe
+
+
+def changed_settings(before: Recipe, after: Recipe) -> dict[str, str]:
+    """A description of each result-shaping difference, by key."""
+    old, new = _shaping(before), _shaping(after)
+    return {
+        key: f"was {json.dumps(old[key], ensure_ascii=False)}, is now {json.dumps(new[key], ensure_ascii=False)}"
+        for key in old
+        if key in new and old[key] != new[key]
+    }
+
+
+def _shaping(recipe: Recipe) -> dict[str, Any]:
+    settings = {}
+    for key, section, name, declared in recipe.walk():
+        value = getattr(section, name)
+        if HOW_TO_RUN in declared.metadata or LOCATION in declared.metadata:
+            continue
+        if not sections_in(declared.annotation) or value is None:
+            settings[key] = value
+        elif isinstance(value, list):
+            settings[key] = [item.name for item in value]
+    return settings

@@ -1,0 +1,119 @@
+"""From a path, URL or shipped name to a validated recipe."""
+
+import os
+import re
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import fsspec
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from ratchet.errors import InputError, first_line, suggest
+from ratchet.recipe.base import LOCATION, NEEDED_BY_LOOP
+from ratchet.recipe.rewards import PythonReward
+from ratchet.recipe.sections import Recipe
+from ratchet.recipe.text import apply_override, parse_yaml
+from ratchet.urls import is_url, refuse_credentials
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|parquet|[ct]sv|txt|xlsx?|gz|py)$", re.IGNORECASE)
+
+
+def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+    """Load a recipe from a path, a URL, a shipped recipe's name or several lines of YAML.
+
+    Each override is `a.b=value`. Raises `InputError` for any mistake.
+    """
+    given = os.fspath(recipe)
+    if "\n" in given:
+        text, origin, folder, name = given, "The recipe", str(Path.cwd()), "run"
+    else:
+        origin = _locate(given)
+        text, folder, name = _read(origin), origin.rpartition("/")[0], PurePosixPath(origin).stem
+    settings = parse_yaml(text, origin)
+    if not isinstance(settings, dict):
+        raise InputError(f"{origin} is not a recipe: it should hold keys such as 'model' and 'data'.")
+    loaded = load_settings(settings, overrides, folder)
+    for key, section, setting, declared in loaded.walk():
+        if NEEDED_BY_LOOP in declared.metadata and not getattr(section, setting):
+            raise InputError(f"The recipe needs {key}. {declared.description}")
+    loaded.name = loaded.name or name
+    return loaded
+
+
+def load_settings(settings: dict[str, Any], overrides: Sequence[str], folder: str | None = None) -> Recipe:
+    """Validate settings that may lack what only the loop needs, and make their paths absolute."""
+    for override in overrides:
+        apply_override(settings, override)
+    try:
+        recipe = Recipe.model_validate(settings)
+    except ValidationError as error:
+        raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
+    here = str(Path.cwd())
+    for _, section, setting, declared in recipe.walk():
+        if LOCATION in declared.metadata and (value := getattr(section, setting)):
+            path = section.file if isinstance(section, PythonReward) else value
+            typed_here = any(path in override for override in overrides) and Path(path).exists()
+            base = here if folder is None or typed_here else folder
+            setattr(section, setting, _anchor(path, base) + value.removeprefix(path))
+    return recipe
+
+
+def _locate(given: str) -> str:
+    refuse_credentials(given)
+    if is_url(given):
+        return given
+    if (path := Path(given).expanduser()).is_file():
+        return str(path.absolute())
+    shipped = {path.stem: path for path in Path(str(files("ratchet") / "recipes")).glob("*.yaml")}
+    if given not in shipped:
+        raise InputError(f"There is no recipe file '{given}', and no shipped one. {suggest(given, sorted(shipped))}")
+    return str(shipped[given].resolve())
+
+
+def _read(location: str) -> str:
+    try:
+        with fsspec.open(location, "rt", encoding="utf-8-sig", expand=False) as file:
+            return file.read()
+    except UnicodeDecodeError:
+        raise InputError(f"{location} is not UTF-8 text. Save it as UTF-8.") from None
+    except Exception as error:  # each kind of URL has errors of its own
+        raise InputError(f"Cannot read the recipe {location}: {type(error).__name__}: {first_line(error)}.") from None
+
+
+def _anchor(path: str, folder: str) -> str:
+    """An absolute path or URL, or else a hub name left as it is."""
+    refuse_credentials(path)
+    if is_url(path):
+        return path
+    if path.startswith(("/", "~")):
+        return os.path.normpath(Path(path).expanduser())
+    if _HUB_NAME.fullmatch(path) and not _FILE_ENDING.search(path) and not Path(folder, path).exists():
+        return path
+    return f"{folder}/{path.removeprefix('./')}" if is_url(folder) else os.path.normpath(Path(folder, path))
+
+
+def _explain(problem: ErrorDetails) -> str:
+    steps = [str(step) for step in problem["loc"]]
+    if "rewards" in steps[:-2]:  # pydantic puts the reward's kind after its index
+        del steps[steps.index("rewards") + 2]
+    key, context = ".".join(steps), problem.get("ctx", {})
+    match problem["type"]:
+        case "unknown_key":
+            return f"'{'.'.join([*steps, context['key']])}' {problem['msg']}"
+        case "missing":
+            return f"{key} is required."
+        case "value_error":
+            return f"{key}: {context['error']}."
+        case "union_tag_invalid":
+            kinds = re.findall(r"'(\w+)'", context["expected_tags"])
+            return f"{key}.kind cannot be '{context['tag']}'. {suggest(context['tag'], kinds)}"
+        case "union_tag_not_found" | "model_attributes_type":
+            return f"{key} needs a kind, as in {{kind: math}}."
+        case "model_type":
+            return f"{key} should hold keys and values, not {problem['input']!r}."
+        case _:
+            return f"{key} cannot be {problem['input']!r}. {problem['msg']}."

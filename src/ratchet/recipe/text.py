@@ -1,0 +1,78 @@
+"""A recipe's YAML text and `--set` overrides, as plain nested values."""
+
+import re
+from collections.abc import Hashable
+from typing import Any, ClassVar
+
+import yaml
+
+from ratchet.errors import InputError
+from ratchet.recipe.base import Section, sections_in
+from ratchet.recipe.sections import Recipe
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text for the settings' types to read. YAML 1.1 would make `off` False and `007` seven."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = []
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.append(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise InputError(f"{origin} holds control characters. Save it as UTF-8 text.") from None
+
+
+def apply_override(settings: dict[str, Any], override: str) -> None:
+    """Apply `a.b=value`. List items are `a.0.b` or `a[0].b`, and the index after the last adds one."""
+    key, equals, text = override.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"--set takes KEY=VALUE, such as train.learning_rate=1e-5, not '{override}'.")
+    steps = re.sub(r"\[(\d+)\]", r".\1", key.strip()).split(".")
+    verbatim = _takes_text(steps) and text != "null" and not re.fullmatch(r"\".*\"|'.*'", text)
+    _put(settings, steps, text if verbatim else parse_yaml(text, f"The value of --set {key}"), key)
+
+
+def _put(node: Any, steps: list[str], value: Any, key: str) -> Any:
+    if not steps:
+        return value
+    step, *rest = steps
+    if node is None:
+        node = [] if step.isdecimal() else {}
+    if isinstance(node, str) and step in {"name", "weight", "config", "split", "limit", "columns", "path"}:
+        node = {"path": node}  # a source given as a bare path
+    if isinstance(node, dict):
+        node[step] = _put(node.get(step), rest, value, key)
+    elif isinstance(node, list) and step.isdecimal() and int(step) <= len(node):
+        index = int(step)
+        node[index : index + 1] = [_put(node[index] if index < len(node) else None, rest, value, key)]
+    elif isinstance(node, list):
+        raise InputError(f"--set {key}: '{step}' stands where a list needs an index from 0 to {len(node)}.")
+    else:
+        raise InputError(f"--set {key}: the setting before '{step}' is a single value, with no keys of its own.")
+    return node
+
+
+def _takes_text(steps: list[str]) -> bool:
+    """Whether a key names a text setting, whose value may look like YAML without being it: `[0-9]+`, `Note: x`."""
+    sections: list[type[Section]] = [Recipe]
+    types = []
+    for step in (step for step in steps if not step.isdecimal()):
+        types = [section.model_fields[step].annotation for section in sections if step in section.model_fields]
+        sections = [section for annotation in types for section in sections_in(annotation)]
+    return any(annotation in (str, str | None) for annotation in types)

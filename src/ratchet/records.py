@@ -1,0 +1,137 @@
+"""What flows between stages: a prompt becomes a draw, and a draw becomes a group of samples."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+Row = dict[str, Any]
+Message = dict[str, Any]
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    prompt_id: str
+    source: str
+    prompt: str | list[Message]
+    answer: str | None = None
+    row: Row = field(default_factory=dict)
+    """The row of the user's file, as it was read."""
+
+    @property
+    def messages(self) -> list[Message]:
+        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+
+    @property
+    def question(self) -> str:
+        """The last user turn."""
+        return next(message["content"] for message in reversed(self.messages) if message["role"] == "user")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draw(Prompt):
+    """One use of a prompt in an iteration. Its samples are a group."""
+
+    iteration: int = 0
+    draw: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(Draw):
+    """The k-th answer to a draw. Token ids are None for an answer that came from a user's file as text."""
+
+    k: int = 0
+    response: str
+    finish_reason: FinishReason = "stop"
+    prompt_token_ids: list[int] | None = None
+    token_ids: list[int] | None = None
+    logprobs: list[float] | None = None
+    seed: int | None = None
+    weights_from: int | None = None
+    """The iteration that trained the weights which sampled this; 0 is the starting model."""
+    reward: float | None = None
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    unscored: str | None = None
+    """Why `reward` is None, as `reason` or `reason: detail`."""
+    final_answer: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason == "stop"
+
+
+@dataclass(frozen=True)
+class Drop:
+    """A sample that a stage left out, or never made."""
+
+    prompt_id: str
+    draw: int
+    k: int
+    reason: str
+
+
+Record = TypeVar("Record", bound=Draw)
+
+
+@dataclass
+class Outcome(Generic[Record]):
+    """What a stage made of some records. Each one is either kept or dropped."""
+
+    kept: list[Record] = field(default_factory=list)
+    dropped: list[Drop] = field(default_factory=list)
+
+    @property
+    def drop_counts(self) -> Counter[str]:
+        return Counter(drop.reason for drop in self.dropped)
+
+
+@dataclass(frozen=True)
+class Preview:
+    """How some prompts of one source would reach the model."""
+
+    first: str
+    mean_tokens: float
+    prompts: int
+    skipped: int
+
+
+@dataclass(frozen=True)
+class Example:
+    """What the trainer sees of a sample."""
+
+    prompt_token_ids: list[int]
+    token_ids: list[int]
+
+    def __len__(self) -> int:
+        return len(self.prompt_token_ids) + len(self.token_ids)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One optimizer step, numbered along the checkpoints that it builds on."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    learning_rate: float
+    examples: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Figures:
+    """How one model did on some held-out prompts."""
+
+    prompts: int
+    reward: float | None
+    interval: tuple[float, float] | None
+    finished: float
+    length: float
+    unscored: int
+    pass_at: dict[str, float] = field(default_factory=dict)
+    majority: float | None = None
+
+
+@dataclass(frozen=True)
+class Evaluation(Figures):
+    sources: dict[str, Figures] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Looking at runs: their status, tables and models."""

@@ -1,0 +1,78 @@
+"""Finds what would fail later. `ratchet check` shows the result, and every run starts with it."""
+
+from dataclasses import dataclass, field
+from itertools import islice
+
+from ratchet.blend.pool import Pool
+from ratchet.errors import InputError, suggest
+from ratchet.recipe import Recipe
+from ratchet.recipe.rewards import AnyReward
+from ratchet.records import Preview
+from ratchet.run.crew import Crew
+from ratchet.run.inputs import Inputs
+
+PROMPTS_PREVIEWED = 1000
+
+
+@dataclass
+class Findings:
+    previews: dict[str, Preview] = field(default_factory=dict)
+    """Of each source's first prompts, by its key in the recipe."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def check(recipe: Recipe, inputs: Inputs, crew: Crew, weights: bool) -> Findings:
+    """Raises `InputError` for what cannot work, and warns of what may be a mistake."""
+    findings = Findings()
+    names = sorted({pool.source.name for _, pool in inputs.pools()})
+    rewards = [*recipe.score.rewards, *recipe.evaluation_rewards]
+    for reward in rewards:
+        for name in set(reward.sources or ()) - set(names):
+            raise InputError(f"The reward '{reward.name}' names '{name}', which is no source. {suggest(name, names)}")
+    for key, pool in inputs.pools():
+        findings.warnings += check_rewards(pool, recipe.score.rewards if _trains(key) else recipe.evaluation_rewards)
+
+    crew.start(rewards)
+    for scorer in crew.scorers(rewards):
+        scorer.prepare(weights)
+    for key, pool in inputs.pools():
+        sampling = recipe.generate if _trains(key) else recipe.evaluation_sampling
+        preview = findings.previews[key] = crew.preview(list(islice(pool.prompts, PROMPTS_PREVIEWED)), sampling)
+        if preview.skipped:
+            findings.warnings.append(
+                f"{preview.skipped:,} of the first {preview.prompts:,} prompts of '{pool.source.name}' are too long "
+                "or do not fit the chat template, and will be skipped."
+            )
+        if pool.in_evaluation:
+            findings.warnings.append(
+                f"{pool.in_evaluation:,} of the prompts of '{pool.source.name}' are also evaluation prompts, and are "
+                "left out of training."
+            )
+        if pool.source.weight and not _trains(key):
+            findings.warnings.append(f"{key}.weight is ignored: every evaluation prompt counts once.")
+
+    if recipe.select.min_reward is None and all(reward.kind in ("math", "regex") for reward in recipe.score.rewards):
+        findings.warnings.append("With no select.min_reward, a wrong answer is kept where a prompt has no right one.")
+    if recipe.generate.temperature == 0 and recipe.generate.n > 1:
+        findings.warnings.append("generate.temperature is 0, so the n answers to a prompt will all be the same.")
+    return findings
+
+
+def _trains(key: str) -> bool:
+    return key.startswith("data.")
+
+
+def check_rewards(pool: Pool, rewards: list[AnyReward]) -> list[str]:
+    name = pool.source.name
+    applying = [reward for reward in rewards if reward.applies_to(name)]
+    if not applying:
+        raise InputError(f"No reward applies to the source '{name}'. Add it to a reward's sources.")
+    needy = next((reward for reward in applying if reward.needs_answer), None)
+    if needy and not pool.answered:
+        raise InputError(
+            f"The reward '{needy.name}' needs reference answers, and {pool.source.path} has none. Its columns: "
+            f"{', '.join(pool.prompts[0].row)}. Name the right one in the source's columns.answer."
+        )
+    if needy and (lacking := len(pool.prompts) - pool.answered):
+        return [f"{lacking:,} of the prompts of '{name}' have no reference answer, so their answers will be unscored."]
+    return []

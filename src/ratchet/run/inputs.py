@@ -1,0 +1,61 @@
+"""Everything that a recipe points to, read and fingerprinted."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from ratchet.blend.pool import Pool, identities
+from ratchet.errors import InputError
+from ratchet.models.locate import ModelFolder, locate_model
+from ratchet.recipe import Recipe
+from ratchet.recipe.rewards import AnyReward, ModelReward, PythonReward
+from ratchet.store.entries import Fingerprint, Split
+from ratchet.store.objects import digest
+
+
+class Inputs:
+    def __init__(self, recipe: Recipe, known: Mapping[str, Fingerprint], weights: bool = True) -> None:
+        """A hub model stays at the commit in `known`, so that an upload there does not disturb a run."""
+        self._recipe = recipe
+        system = recipe.data.system
+        self.held_out: dict[Split, list[Pool]] = {
+            "eval": [Pool(source, system) for source in recipe.evaluate.sources],
+            "test": [Pool(source, system) for source in recipe.evaluate.test],
+        }
+        reserved = identities([*self.held_out["eval"], *self.held_out["test"]])
+        self.training = [Pool(source, system, reserved) for source in recipe.data.sources]
+        commits = {fingerprint.location: fingerprint.digest for fingerprint in known.values()}
+        self.models = locate_models(recipe.model, (reward for _, reward in self._rewards()), commits, weights)
+
+    def pools(self) -> Iterator[tuple[str, Pool]]:
+        """Each source's pool, with its key in the recipe."""
+        lists = {"data.sources": self.training, "evaluate.sources": self.held_out["eval"]}
+        for key, pools in (lists | {"evaluate.test": self.held_out["test"]}).items():
+            yield from ((f"{key}.{index}", pool) for index, pool in enumerate(pools))
+
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        found = {"model": Fingerprint(location=self._recipe.model, digest=self.models[self._recipe.model].digest())}
+        for key, pool in self.pools():
+            dropped = {"in_evaluation": pool.in_evaluation} if pool.in_evaluation else {}
+            found[key] = Fingerprint(
+                location=pool.source.path, digest=pool.digest, rows=len(pool.prompts), dropped=dropped
+            )
+        for key, reward in self._rewards():
+            if isinstance(reward, ModelReward):
+                found[key] = Fingerprint(location=reward.model, digest=self.models[reward.model].digest())
+            elif isinstance(reward, PythonReward):
+                if not Path(reward.file).is_file():
+                    raise InputError(f"{key}: {reward.file} is not a file on this machine. Correct the path.")
+                content = f"{digest(Path(reward.file))}:{reward.function_name}"
+                found[key] = Fingerprint(location=reward.function, digest=content)
+        return found
+
+    def _rewards(self) -> Iterator[tuple[str, AnyReward]]:
+        for key, rewards in {"score": self._recipe.score.rewards, "evaluate": self._recipe.evaluate.rewards}.items():
+            yield from ((f"{key}.rewards.{index}", reward) for index, reward in enumerate(rewards or ()))
+
+
+def locate_models(
+    policy: str, rewards: Iterable[AnyReward], commits: Mapping[str, str], weights: bool = True
+) -> dict[str, ModelFolder]:
+    names = [policy, *(reward.model for reward in rewards if isinstance(reward, ModelReward))]
+    return {name: locate_model(name, commits.get(name), weights) for name in names if name}

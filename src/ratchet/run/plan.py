@@ -1,0 +1,47 @@
+"""What a run does next. Pure functions of its state and recipe."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+
+from ratchet.recipe import Recipe
+from ratchet.run.state import State
+from ratchet.store.entries import Ending, Table
+
+
+def ending(state: State, recipe: Recipe) -> Ending | None:
+    """Why the loop is over, or None while there are iterations to do."""
+    empty_in_a_row = len(list(takewhile(state.skipped.__contains__, range(state.finished, 0, -1))))
+    if empty_in_a_row >= recipe.stall_after:
+        return "stalled"
+    if state.finished >= recipe.iterations:
+        return "complete" if state.trained else "stalled"
+    without_new_best = sum(state.best < iteration <= state.finished for iteration in state.trained)
+    if recipe.evaluate.patience and without_new_best >= recipe.evaluate.patience:
+        return "stopped"
+    return None
+
+
+def next_wave(state: State, recipe: Recipe, iteration: int) -> range:
+    """The draws to blend, sample and score next. Empty when the iteration has all that it needs."""
+    wanted = recipe.data.prompts_per_iteration
+    return range(wanted if state.covered(iteration, "scores") < wanted else 0)
+
+
+def untested(state: State, recipe: Recipe) -> list[int]:
+    """The checkpoints that still need their figures on `evaluate.test`."""
+    wanted = dict.fromkeys([state.best, 0]) if recipe.evaluate.test and state.trained else {}
+    return [iteration for iteration in wanted if ("test", iteration) not in state.evaluated]
+
+
+def unneeded_resume_states(state: State) -> list[int]:
+    """Training can go on only from head, or from a candidate that has no verdict yet."""
+    return [each for each in state.trained if each <= state.finished and each not in {state.head, *state.released}]
+
+
+def missing(state: State, iteration: int, table: Table, draws: range, size: int) -> Iterator[range]:
+    """Stretches of at most `size` draws that no shard covers, whatever size the committed shards have."""
+    start = draws.start
+    for covered in [*(shard.draws for shard in state.shards(iteration, table)), range(draws.stop, draws.stop)]:
+        stop = min(covered.start, draws.stop)
+        yield from (range(first, min(first + size, stop)) for first in range(start, stop, size))
+        start = max(start, covered.stop)

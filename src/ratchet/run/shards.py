@@ -1,0 +1,88 @@
+"""Reading, committing and resuming a stage's shards, for every stage alike."""
+
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ratchet.records import Outcome, Sample
+from ratchet.run.driver import Driver
+from ratchet.store import tables
+from ratchet.store.entries import Shard, Table
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A shard that is made but not yet committed."""
+
+    draws: range
+    outcome: Outcome[Any]
+    inputs: Sequence[int] = ()
+    cursor: dict[str, int] | None = None
+
+
+def fresh_key(iteration: int, *steps: str) -> str:
+    """A key that no other attempt can use, so that nothing committed is ever overwritten."""
+    return f"iterations/{iteration:04d}/{'/'.join(steps)}-{uuid.uuid4().hex[:12]}"
+
+
+def commit_each(driver: Driver, iteration: int, table: Table, pieces: Iterable[Piece]) -> None:
+    """Upload and commit pieces one by one, as they are made."""
+    started = time.monotonic()
+    for piece in pieces:
+        kept, dropped = piece.outcome.kept, piece.outcome.dropped
+        stage, name = tables.LAYOUTS[table].stage, f"{piece.draws.start:06d}"
+        file = driver.folder.write(f"{fresh_key(iteration, stage, table, name)}.parquet", tables.encode(table, kept))
+        dropped_key = f"{fresh_key(iteration, stage, f'{table}_dropped', name)}.parquet"
+        dropped_file = driver.folder.write(dropped_key, tables.encode_drops(dropped)) if dropped else None
+        shard = Shard(
+            iteration=iteration,
+            table=table,
+            start=piece.draws.start,
+            stop=piece.draws.stop,
+            file=file,
+            rows=len(kept),
+            dropped=piece.outcome.drop_counts,
+            dropped_file=dropped_file,
+            counts=_counts(kept),
+            cursor=piece.cursor,
+            inputs=list(piece.inputs),
+            seconds=round(time.monotonic() - started, 3),
+        )
+        started = time.monotonic()
+        driver.commit(shard)
+
+
+def pending(driver: Driver, iteration: int, source: Table, target: Table) -> list[Shard]:
+    """The shards of `source` that have no shard of `target` yet."""
+    done = {shard.start for shard in driver.state.shards(iteration, target)}
+    return [shard for shard in driver.state.shards(iteration, source) if shard.start not in done]
+
+
+def read(driver: Driver, shards: Iterable[Shard]) -> list[Any]:
+    return [record for shard in shards for record in tables.decode(driver.folder.read_checked(shard.file))]
+
+
+def rows(shards: Iterable[Shard]) -> int:
+    return sum(shard.rows for shard in shards)
+
+
+def drops(shards: Iterable[Shard]) -> Counter[str]:
+    return sum((Counter(shard.dropped) for shard in shards), Counter())
+
+
+def numbers(shards: Iterable[Shard]) -> list[int]:
+    return [shard.number for shard in shards]
+
+
+def _counts(records: Sequence[Any]) -> dict[str, float]:
+    samples = [record for record in records if isinstance(record, Sample)]
+    counts = {
+        "tokens": sum(len(sample.token_ids or ()) for sample in samples),
+        "finished": sum(sample.finished for sample in samples),
+        "unscored": sum(sample.unscored is not None for sample in samples),
+        "reward": sum(sample.reward or 0.0 for sample in samples),
+    }
+    return {name: count for name, count in counts.items() if count}

@@ -1,0 +1,1 @@
+"""Score: gives samples their rewards."""

@@ -1,0 +1,40 @@
+"""The protocol of a reward, and the register of kinds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ratchet.records import Sample
+
+NO_REWARD_APPLIES = "no_reward_applies"
+DECLINED = "declined"
+
+# By name, because each is imported only in its own worker.
+KINDS = {
+    "math": "ratchet.score.math:MathVerifier",
+    "regex": "ratchet.score.regex:PatternMatcher",
+    "python": "ratchet.score.python:UserFunction",
+    "model": "ratchet.score.model:Classifier",
+}
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float | None
+    unscored: str | None = None
+    """Why there is no value, as `reason` or `reason: detail`."""
+    final_answer: str | None = None
+    """What the response gives as its answer, for a majority vote."""
+
+
+class Reward:
+    """Built from its settings. The constructor refuses what could not work, and loads no weights."""
+
+    def prepare(self, weights: bool) -> None:
+        """Get ready to score; without `weights`, only as far as checking needs."""
+
+    def score(self, samples: Sequence[Sample]) -> Iterator[Score]:
+        """A score for each sample, in order. Yield each as soon as it is known: the timeout runs between them."""
+        return map(self.score_one, samples)
+
+    def score_one(self, sample: Sample) -> Score:
+        raise NotImplementedError

@@ -1,0 +1,112 @@
+"""Runs each reward in a worker of its own, and sums their scores."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ratchet import progress
+from ratchet.errors import RatchetError
+from ratchet.models.locate import ModelFolder
+from ratchet.recipe import Recipe
+from ratchet.recipe.rewards import AnyReward, ModelReward
+from ratchet.records import Sample
+from ratchet.score.reward import KINDS, NO_REWARD_APPLIES, Reward, Score
+from ratchet.workers.local import Worker, WorkerDied, WorkerTimedOut
+
+
+class Scorer:
+    """A reward in a worker, where it can be killed if it hangs. That costs one row, not the stage."""
+
+    def __init__(self, settings: AnyReward, recipe: Recipe, models: Mapping[str, ModelFolder]) -> None:
+        self.settings = settings
+        self._timeout = getattr(settings, "timeout", None)
+        self._arguments: list[Any] = [settings]
+        if isinstance(settings, ModelReward):
+            self._arguments += [models[settings.model], recipe]
+        self._worker = self._start()
+
+    def prepare(self, weights: bool = True) -> Reward:
+        if not self._worker.alive:
+            self._worker = self._start()
+        reward: Reward = self._worker.remote
+        reward.prepare(weights)
+        return reward
+
+    def score(self, samples: Sequence[Sample]) -> Iterator[Score]:
+        done = 0
+        while done < len(samples):
+            reward = self.prepare()
+            try:
+                for score in reward.score(samples[done:]):
+                    done += 1
+                    yield score if score.value is None or math.isfinite(score.value) else Score(None, "not_finite")
+            except (WorkerTimedOut, WorkerDied) as error:
+                if self._timeout is None:  # it scores in batches, so no one row is to blame
+                    raise
+                if done < len(samples):
+                    done += 1
+                    yield Score(None, f"{'timeout' if isinstance(error, WorkerTimedOut) else 'crash'}: {error}")
+
+    def stop(self) -> None:
+        self._worker.stop()
+
+    def _start(self) -> Worker:
+        role = f"reward '{self.settings.name}'"
+        return Worker(role, KINDS[self.settings.kind], *self._arguments, item_timeout=self._timeout)
+
+
+def score(samples: Sequence[Sample], scorers: Sequence[Scorer]) -> list[Sample]:
+    """The samples with their rewards. One that any reward fails on is unscored, never 0."""
+    scores: list[list[tuple[AnyReward, Score]]] = [[] for _ in samples]
+    for scorer in scorers:
+        rows = [row for row, sample in enumerate(samples) if scorer.settings.applies_to(sample.source)]
+        for row, result in zip(rows, scorer.score([samples[row] for row in rows]), strict=True):
+            scores[row].append((scorer.settings, result))
+    progress.advance(len(samples))
+    return [_with_scores(sample, results) for sample, results in zip(samples, scores, strict=True)]
+
+
+def _with_scores(sample: Sample, scores: list[tuple[AnyReward, Score]]) -> Sample:
+    failures = (score.unscored for _, score in scores if score.value is None)
+    unscored = next(failures, None) if scores else NO_REWARD_APPLIES
+    return replace(
+        sample,
+        reward=None if unscored else sum(settings.weight * (score.value or 0.0) for settings, score in scores),
+        rewards={settings.name: score.value for settings, score in scores},
+        unscored=unscored,
+        final_answer=next((score.final_answer for _, score in scores if score.final_answer is not None), None),
+    )
+
+
+@dataclass
+class Failures:
+    """A count of the samples that could not be scored."""
+
+    forgiven: tuple[str, ...] = (NO_REWARD_APPLIES,)
+    rows: int = 0
+    reasons: Counter[str] = field(default_factory=Counter)
+    detail: str = ""
+
+    def add(self, samples: Sequence[Sample]) -> "Failures":
+        self.rows += len(samples)
+        for sample in samples:
+            reason, _, detail = (sample.unscored or "").partition(": ")
+            if reason and reason not in self.forgiven:
+                self.reasons[reason] += 1
+                self.detail = self.detail or detail
+        return self
+
+    def exceed(self, share: float) -> bool:
+        return self.reasons.total() > share * self.rows
+
+    def require_at_most(self, share: float) -> None:
+        if self.exceed(share):
+            raise RatchetError(f"{self} That is more than score.max_unscored ({share:g}): mend the cause, or raise it.")
+
+    def __str__(self) -> str:
+        first = f" The first: {self.detail.rstrip('.')}." if self.detail else ""
+        return (
+            f"{self.reasons.total():,} of {self.rows:,} answers are unscored ({progress.tally(self.reasons)}).{first}"
+        )

@@ -1,0 +1,1 @@
+"""Select: from scored samples to the ones worth training on."""

@@ -1,0 +1,152 @@
+"""The entries of a run's journal. These classes are the stored format: change them only compatibly."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, field_validator
+
+from ratchet.records import Evaluation
+
+FORMAT = 1
+
+Table = Literal[
+    "prompts", "samples", "scores", "examples", "eval_samples", "eval_scores", "test_samples", "test_scores"
+]
+Split = Literal["eval", "test"]
+Ending = Literal["complete", "stopped", "stalled", "failed", "interrupted"]
+
+
+class File(BaseModel):
+    key: str
+    """Relative to the run's folder."""
+    size: int
+    sha256: str
+
+    @field_validator("key")
+    @classmethod
+    def _stays_inside_the_run(cls, key: str) -> str:
+        if any(step in ("", ".", "..") for step in key.split("/")):
+            raise ValueError(f"the key '{key}' leads outside the run")
+        return key
+
+
+class Writer(BaseModel):
+    """One attempt at a run."""
+
+    id: str
+    host: str
+    pid: int
+
+
+class Fingerprint(BaseModel):
+    """What a location in the recipe held."""
+
+    location: str
+    digest: str
+    """The commit of a hub model; for anything else a SHA-256 of its content."""
+    rows: int | None = None
+    dropped: dict[str, int] = {}
+
+
+class Verdict(BaseModel):
+    """The gate's comparison of a candidate with the best checkpoint before it."""
+
+    against: int
+    gain: float
+    interval: tuple[float, float]
+    best: bool
+    accepted: bool
+
+
+class _Entry(BaseModel):
+    number: int = 0
+    """Its place in the journal, from 1."""
+    writer_id: str = ""
+    time: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+
+class _Work(_Entry):
+    iteration: int
+    inputs: list[int] = []
+    """The numbers of the entries that this was made from."""
+    seconds: float = 0
+
+
+class Opened(_Entry):
+    """A writer starts the run, or takes it over."""
+
+    kind: Literal["opened"] = "opened"
+    format: int = FORMAT
+    version: str
+    writer: Writer
+    recipe: dict[str, Any]
+    fingerprints: dict[str, Fingerprint]
+    """By recipe key."""
+    parent: None = None
+
+
+class Shard(_Work):
+    """One table's rows for the draws from `start` up to `stop`."""
+
+    kind: Literal["shard"] = "shard"
+    table: Table
+    start: int
+    stop: int
+    file: File
+    rows: int
+    dropped: dict[str, int] = {}
+    dropped_file: File | None = None
+    counts: dict[str, float] = {}
+    """Sums over the rows, so that status reads no table."""
+    cursor: dict[str, int] | None = None
+    """For prompts: how many the run has taken from each source, these included."""
+
+    @property
+    def draws(self) -> range:
+        return range(self.start, self.stop)
+
+
+class Trained(_Work):
+    """A checkpoint."""
+
+    kind: Literal["trained"] = "trained"
+    weights: str
+    """A SHA-256 of the model's tensors."""
+    model: list[File]
+    resume_state: list[File]
+    steps_file: File
+    rows: int
+    steps: int
+    loss: float
+
+
+class Skipped(_Work):
+    """The iteration had nothing to train on."""
+
+    kind: Literal["skipped"] = "skipped"
+    reason: str
+
+
+class Evaluated(_Work):
+    kind: Literal["evaluated"] = "evaluated"
+    split: Split
+    evaluation: Evaluation
+    verdict: Verdict | None = None
+
+
+class Released(_Entry):
+    """A checkpoint's resume state is no longer needed, and its files are deleted."""
+
+    kind: Literal["released"] = "released"
+    iteration: int
+
+
+class Closed(_Entry):
+    """The writer leaves."""
+
+    kind: Literal["closed"] = "closed"
+    state: Ending
+    message: str | None = None
+
+
+Entry = Annotated[Opened | Shard | Trained | Skipped | Evaluated | Released | Closed, Field(discriminator="kind")]

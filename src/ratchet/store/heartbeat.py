@@ -1,0 +1,55 @@
+"""Tells a newcomer whether a run's writer is still at work. Safety never rests on it: the journal sees to that."""
+
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from ratchet.errors import RatchetError
+from ratchet.store.entries import Opened, Writer
+from ratchet.store.objects import Store
+
+SECONDS_BETWEEN_BEATS = 10
+SECONDS_UNTIL_DEAD = 60
+_KEY = "heartbeat"
+
+
+def new_writer() -> Writer:
+    return Writer(id=uuid.uuid4().hex[:12], host=socket.gethostname(), pid=os.getpid())
+
+
+@contextmanager
+def beating(folder: Store, writer: Writer) -> Iterator[None]:
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(SECONDS_BETWEEN_BEATS):
+            with suppress(RatchetError):
+                folder.write(_KEY, f"{writer.id} {time.time():.0f}\n".encode())
+
+    thread = threading.Thread(target=beat, name="heartbeat", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(timeout=5)
+
+
+def is_alive(folder: Store, opened: Opened) -> bool:
+    """Whether the writer that made this entry still runs. On its own machine its death is seen at once."""
+    if opened.writer.host == socket.gethostname():
+        try:
+            if psutil.Process(opened.writer.pid).status() == psutil.STATUS_ZOMBIE:
+                return False
+        except psutil.NoSuchProcess:
+            return False
+    [beat] = folder.read([_KEY])
+    writer_id, _, when = (beat or b"").partition(b" ")
+    last_sign = float(when) if writer_id == opened.writer.id.encode() else opened.time.timestamp()
+    return time.time() - last_sign < SECONDS_UNTIL_DEAD

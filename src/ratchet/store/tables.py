@@ -1,0 +1,101 @@
+"""Records as Parquet. Each table has fixed columns, whatever the user's files held."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ratchet.records import Draw, Drop, Row, Sample
+from ratchet.store.entries import Table
+
+_TOKENS = pa.list_(pa.int32())
+_DRAW = {
+    "iteration": pa.int32(),
+    "draw": pa.int64(),
+    "prompt_id": pa.string(),
+    "source": pa.string(),
+    "prompt": pa.string(),
+    "messages": pa.string(),
+    "answer": pa.string(),
+    "row": pa.string(),
+}
+_SAMPLE = _DRAW | {
+    "k": pa.int32(),
+    "response": pa.string(),
+    "finish_reason": pa.string(),
+    "num_tokens": pa.int32(),
+    "prompt_token_ids": _TOKENS,
+    "token_ids": _TOKENS,
+    "logprobs": pa.list_(pa.float32()),
+    "seed": pa.int64(),
+    "weights_from": pa.int32(),
+}
+_SCORED = _SAMPLE | {
+    "reward": pa.float64(),
+    "rewards": pa.string(),
+    "unscored": pa.string(),
+    "final_answer": pa.string(),
+}
+_DROP = {"prompt_id": pa.string(), "draw": pa.int64(), "k": pa.int32(), "reason": pa.string()}
+
+
+class Layout(NamedTuple):
+    stage: str
+    columns: dict[str, Any]
+
+
+LAYOUTS: dict[Table, Layout] = {
+    "prompts": Layout("blend", _DRAW),
+    "samples": Layout("generate", _SAMPLE),
+    "scores": Layout("score", _SCORED),
+    "examples": Layout("select", _SCORED),
+    "eval_samples": Layout("evaluate", _SAMPLE),
+    "eval_scores": Layout("evaluate", _SCORED),
+    "test_samples": Layout("test", _SAMPLE),
+    "test_scores": Layout("test", _SCORED),
+}
+
+
+def encode(table: Table, records: Sequence[Draw]) -> bytes:
+    return to_parquet([_to_row(record) for record in records], LAYOUTS[table].columns)
+
+
+def encode_drops(drops: Sequence[Drop]) -> bytes:
+    return to_parquet([vars(drop) for drop in drops], _DROP)
+
+
+def decode(content: bytes) -> list[Any]:
+    """Draws or samples, as the table holds."""
+    return [_from_row(row) for row in from_parquet(content).to_pylist()]
+
+
+def to_parquet(rows: Sequence[Row], columns: dict[str, Any] | None = None) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist(rows, schema=columns and pa.schema(columns)), sink, compression="zstd")
+    return sink.getvalue().to_pybytes()
+
+
+def from_parquet(content: bytes) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(content)).read()
+
+
+def _to_row(record: Draw) -> Row:
+    messages = None if isinstance(record.prompt, str) else _json(record.prompt)
+    row = vars(record) | {"prompt": record.question, "messages": messages, "row": _json(record.row)}
+    if isinstance(record, Sample):
+        row |= {"num_tokens": len(record.token_ids or ()), "rewards": _json(record.rewards)}
+    return row
+
+
+def _from_row(row: Row) -> Draw:
+    if (messages := row.pop("messages")) is not None:
+        row["prompt"] = json.loads(messages)
+    for column in row.keys() & {"row", "rewards"}:
+        row[column] = json.loads(row[column])
+    return Draw(**row) if row.pop("num_tokens", None) is None else Sample(**row)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

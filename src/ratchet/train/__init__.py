@@ -1,0 +1,1 @@
+"""Train: one loop, over any loss and any backend."""

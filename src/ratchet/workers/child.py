@@ -1,0 +1,61 @@
+"""The main program of a local worker: builds one object and answers calls to it."""
+
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pkgutil import resolve_name
+
+from ratchet import progress
+from ratchet.errors import RatchetError
+
+
+class _ToParent(logging.Handler):
+    def __init__(self, parent: Connection) -> None:
+        super().__init__()
+        self._parent = parent
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._parent.send(("log", (record.levelno, record.getMessage())))
+
+
+def serve(parent: Connection) -> None:
+    target, arguments = parent.recv()
+    worker = resolve_name(target)(*arguments)
+    parent.send(("return", None))
+    while True:
+        method, arguments, keywords = parent.recv()
+        result = getattr(worker, method)(*arguments, **keywords)
+        if isinstance(result, Iterator):
+            parent.send(("stream", None))
+            for item in result:
+                parent.send(("item", item))
+            result = None
+        parent.send(("return", result))
+
+
+def main() -> None:
+    parent = Connection(int(sys.argv[1]))
+    os.set_inheritable(parent.fileno(), False)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    sys.stdout = sys.stderr  # unbuffered, so that nothing printed is lost when the worker is stopped
+    log = logging.getLogger("ratchet")
+    log.addHandler(_ToParent(parent))
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        with progress.listening(lambda rows: parent.send(("progress", rows))):
+            serve(parent)
+    except Exception as error:
+        # Other exceptions travel as text: unpickling one could import torch into the parent.
+        sent = error if isinstance(error, RatchetError) else RuntimeError(f"In a worker:\n{traceback.format_exc()}")
+        with suppress(OSError, EOFError):
+            parent.send(("raise", sent))
+            parent.recv()  # stay until stopped, so that the parent sees the error and not a death
+
+
+if __name__ == "__main__":
+    main()

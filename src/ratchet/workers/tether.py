@@ -1,0 +1,47 @@
+"""Processes and folders that cannot outlive this process, even if it is killed with SIGKILL.
+
+A shell waits on a pipe that only this process holds open, and cleans up when the pipe closes. Unlike a thread in the
+child, it works while the child is stuck in C code; unlike PR_SET_PDEATHSIG, it reaches grandchildren and runs on macOS.
+"""
+
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+
+def _when_we_end(script: str, argument: str) -> subprocess.Popen[bytes]:
+    command = ["/bin/sh", "-c", f"read _; {script}", "ratchet-tether", argument]
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
+
+
+class TetheredProcess:
+    """A command in a process group of its own, so that Ctrl-C reaches only us and `stop` reaches all of it."""
+
+    def __init__(self, command: Sequence[str], **options: Any) -> None:
+        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
+        self._tether = _when_we_end('kill -s KILL -- "-$1"', str(self.process.pid))
+
+    def stop(self) -> None:
+        if self._tether.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self._tether.communicate()
+            self.process.wait()
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder under TMPDIR."""
+    folder = tempfile.mkdtemp(prefix="ratchet-")
+    # The second try is for a worker that added a file in the moment before it died.
+    tether = _when_we_end('rm -rf -- "$1" || rm -rf -- "$1"', folder)
+    try:
+        yield Path(folder)
+    finally:
+        tether.communicate()

@@ -1,0 +1,135 @@
+import logging
+import os
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+from pkgutil import resolve_name
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from tests.support.data import write_recipe
+
+# No test may reach the developer's own Prefect server, store or cloud account.
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_")) or name == "RATCHET_STORE"]:
+    del os.environ[name]
+_home = tempfile.TemporaryDirectory()
+os.environ |= {
+    "PREFECT_HOME": _home.name,
+    "DO_NOT_TRACK": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+}
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support import models
+
+    return models.save(models.guesser(), tmp_path_factory.mktemp("guesser"))
+
+
+@pytest.fixture(scope="session")
+def outside_data():
+    if not os.environ.get("RATCHET_TEST_DATA"):
+        pytest.skip("RATCHET_TEST_DATA does not name the folder of public datasets")
+    return Path(os.environ["RATCHET_TEST_DATA"])
+
+
+@pytest.fixture
+def recipe(tmp_path, tiny_model):
+    """A recipe file whose task, always answering 2, the tiny model learns in an iteration."""
+    return write_recipe(tmp_path, tiny_model)
+
+
+@pytest.fixture(scope="session")
+def prefect_server():
+    from ratchet.flows.server import local_server
+
+    with local_server() as url:
+        yield url
+
+
+@pytest.fixture
+def prefect(prefect_server, monkeypatch):
+    """Points this process and its children at the shared server."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    monkeypatch.setenv("PREFECT_API_URL", prefect_server)
+    with temporary_settings({PREFECT_API_URL: prefect_server}):
+        yield prefect_server
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from tests.support.s3 import seaweedfs
+
+    with seaweedfs() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """The URL of an empty store on S3."""
+    import s3fs
+
+    from tests.support.s3 import BUCKET, KEY, SECRET
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    s3fs.S3FileSystem.clear_instance_cache()
+    yield f"s3://{BUCKET}/{uuid.uuid4().hex}"
+    s3fs.S3FileSystem.clear_instance_cache()
+
+
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
+def store_url(request, tmp_path):
+    return request.getfixturevalue("s3") if request.param == "s3" else str(tmp_path / "store")
+
+
+@pytest.fixture
+def inline(monkeypatch):
+    """Builds workers in this process, which saves importing torch for each and lets a test inject faults."""
+
+    class InlineWorker:
+        def __init__(self, role, target, *arguments, **options):
+            self.remote = resolve_name(target)(*arguments)
+            self.alive = True
+
+        def stop(self):
+            self.alive = False
+
+    monkeypatch.setattr("ratchet.run.crew.Worker", InlineWorker)
+    monkeypatch.setattr("ratchet.score.stage.Worker", InlineWorker)
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd):
+    """Runs a `ratchet` command in this process, and checks its exit code."""
+    from ratchet.cli import main
+
+    def run(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["ratchet", *map(str, arguments)])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main()
+        out, err = capfd.readouterr()
+        assert exit.value.code == code, out + err
+        assert "Traceback" not in err
+        return SimpleNamespace(out=out, err=err)
+
+    yield run
+    logging.getLogger("ratchet").handlers.clear()

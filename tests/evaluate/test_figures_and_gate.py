@@ -1,0 +1,67 @@
+import pytest
+
+from ratchet.evaluate.figures import evaluate
+from ratchet.recipe.sections import Evaluate
+from ratchet.run.gate import judge
+from tests.support.data import sample
+
+
+def rewards(values, **fields):
+    return [sample(number=number, reward=value, **fields) for number, value in enumerate(values)]
+
+
+def test_an_unscored_answer_is_left_out_of_the_mean():
+    figures = evaluate(rewards([0.9, None, 0.4]), Evaluate())
+    assert (figures.reward, figures.unscored) == (pytest.approx(0.65), 1)
+
+
+def test_intervals_are_wilsons_for_right_or_wrong_and_normal_otherwise():
+    assert evaluate(rewards([1] * 8 + [0] * 2), Evaluate()).interval == pytest.approx((0.4902, 0.9433), abs=1e-4)
+    assert evaluate(rewards([0] * 10), Evaluate()).interval == pytest.approx((0, 0.2775), abs=1e-4)
+    assert evaluate(rewards([1, 2, 3]), Evaluate()).interval == pytest.approx((0.8684, 3.1316), abs=1e-4)
+
+
+def test_figures_by_source():
+    samples = [
+        sample(number=0, source="a", reward=1, token_ids=[5, 1]),
+        sample(number=1, source="b", reward=0, token_ids=[5] * 6, finish_reason="length"),
+    ]
+    figures = evaluate(samples, Evaluate())
+    summary = [(each.reward, each.finished, each.length) for each in (figures, *figures.sources.values())]
+    assert summary == [(0.5, 0.5, 4), (1, 1, 2), (0, 0, 6)]
+
+
+def test_pass_at_k_and_majority_vote():
+    answers = ["7789", "7888", "7788"]
+    samples = [
+        sample(f"Text {k}", number, k=k, final_answer=given, reward=float(given == "7"))
+        for number, group in enumerate(answers)
+        for k, given in enumerate(group)
+    ]
+    figures = evaluate(samples, Evaluate(pass_at=[1, 2, 4], majority=True))
+    assert figures.pass_at == pytest.approx({"1": 5 / 12, "2": (5 / 6 + 1 / 2 + 5 / 6) / 3, "4": 1})
+    assert figures.majority == pytest.approx((1 + 0 + 0.5) / 3)
+
+
+BEST = [1] * 20 + [0] * 20
+
+
+@pytest.mark.parametrize(
+    ("candidate", "is_best", "accepted_by"),
+    [
+        ([1] * 21 + [0] * 19, True, {"improve", "not_worse", "off"}),
+        (BEST[::-1], False, {"not_worse", "off"}),
+        ([1] * 19 + [0] * 21, False, {"not_worse", "off"}),
+        ([1] * 14 + [0] * 26, False, {"off"}),
+    ],
+    ids=["better", "equal", "worse within noise", "worse only when paired"],
+)
+def test_the_gates(candidate, is_best, accepted_by):
+    for gate in ("improve", "not_worse", "off"):
+        verdict = judge(rewards(candidate), rewards(BEST), 0, Evaluate(gate=gate))
+        assert (verdict.best, verdict.accepted) == (is_best, gate in accepted_by)
+
+
+@pytest.mark.parametrize("candidate", [[1] * 20 + [None] * 20, [None] * 10 + [1] * 15 + [None] * 15, [None] * 40])
+def test_a_candidate_cannot_win_by_leaving_answers_unscored(candidate):
+    assert not judge(rewards(candidate), rewards(BEST), 0, Evaluate()).best

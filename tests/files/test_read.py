@@ -1,0 +1,96 @@
+import gzip
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from ratchet import InputError
+from ratchet.blend.pool import Pool
+from ratchet.recipe.sections import Source
+from tests.support.data import write_rows
+
+ROWS = [{"prompt": "Zoë, twice", "answer": "007"}, {"prompt": "Two\nlines", "answer": "1.50"}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def prompts(path, **source):
+    return list(Pool(Source(path=str(Path(path).absolute()), name="s", **source), None).prompts)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", LINES.encode()),
+        ("a.JSONL", ("\ufeff\n" + LINES + "\n").replace("\n", "\r\n").encode()),
+        ("a.json", LINES.encode()),
+        ("a.json", json.dumps(ROWS, indent=2).encode()),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
+        ("a.csv", 'prompt,answer\n"Zoë, twice",007\n"Two\nlines",1.50'.encode()),
+        ("a [1].csv", '\ufeffQuestion ;Answer;\r\nZoë, twice;007;\r\n;;\r\n"Two\nlines";1.50;\r\n'.encode()),
+        ("a.tsv", 'problem\tanswer\nZoë, twice\t007\n"Two\nlines"\t1.50\n'.encode()),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_same_prompts(name, content):
+    Path(name).write_bytes(content)
+    assert [{"prompt": each.prompt, "answer": each.answer} for each in prompts(name)] == ROWS
+
+
+def test_parquet_with_nested_columns():
+    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "An old reply"}]
+    pq.write_table(pa.Table.from_pylist([{"chat": turns, "meta": {"gold": 0}}]), "a.parquet")
+    [prompt] = prompts("a.parquet", columns={"prompt": "chat", "answer": "meta.gold"})
+    assert (prompt.prompt, prompt.answer) == (turns[:1], "0")
+
+
+def test_reference_answers_of_mixed_types_load_unchanged():
+    answers = [0, "007", "1.50", "1/2", "2024-01-02", 0.00001, "So 9.\n#### 9"]
+    write_rows("a.jsonl", [{"prompt": "Q", "answer": answer} for answer in answers])
+    assert [each.answer for each in prompts("a.jsonl")] == ["0", "007", "1.50", "1/2", "2024-01-02", "0.00001", "9"]
+
+
+def test_a_column_that_is_null_for_ten_thousand_rows_loads():
+    write_rows("a.jsonl", [{"prompt": "Q", "answer": None}] * 10_000 + [{"prompt": "Q", "answer": "007"}])
+    assert [each.answer for each in prompts("a.jsonl")[-2:]] == [None, "007"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"prompt": "Q"}\n\n{"prompt": \n', "a.jsonl, line 3 is not valid JSON"),
+        ("a.json", b'[\n{"prompt": "Q"},\n{oops}]', "a.json, line 3 is not valid JSON"),
+        ("a.jsonl", b'{"prompt": "Q"}\n"text"\n', "line 2 is not a JSON object"),
+        ("a.jsonl", b'{"prompt": "Q"}\n{"prompt": "\xe9"}\n', "line 2 is not UTF-8"),
+        ("a.jsonl", LINES.encode("utf-16"), "line 1 is not UTF-8"),
+        ("a.jsonl", b'{"prompt": "\\ud83d"}\n', "line 1 holds half of"),
+        ("a.jsonl", b'{"prompt": "Q"}\n{"prompt": null}\n', "line 2: the prompt is empty"),
+        ("a.jsonl", b'{"text": "Q"}\n', "line 1 has no prompt column.*Its columns: text.*columns.prompt"),
+        ("a.jsonl", b'{"question": "Q", "problem": "P"}\n', "could be in 'question' or 'problem'"),
+        ("a.jsonl", b'{"prompt": [{"role": "system", "content": "S"}]}\n', "role 'user'"),
+        ("a.jsonl", b"\n", "has no rows"),
+        ("a.csv", b"prompt,answer\n", "has no rows"),
+        ("a.csv", b'prompt,answer\n"Two\nlines",1\nOne, two,3\n', "line 4 has 3 cells"),
+        ("a.csv", b'prompt,answer\n"Open,1\nQ,2\n', "line 2 is not valid CSV"),
+        ("a.csv", b"prompt,prompt\nA,B\n", "twice"),
+        ("a.parquet", b"not parquet", "Cannot read .*a.parquet"),
+        ("a.xlsx", b"", "names no format"),
+    ],
+)
+def test_what_cannot_be_read_is_named_by_file_and_line(name, content, message):
+    Path(name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        prompts(name)
+
+
+def test_a_name_that_is_no_file_goes_through_datasets(tmp_path, monkeypatch):
+    # `datasets` resolves a folder laid out like a hub repository as it does a hub name, and needs no network for it.
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    Path("org/sums").mkdir(parents=True)
+    for split in ("train", "test"):
+        pq.write_table(pa.Table.from_pylist([{"question": split, "answer": "007"}] * 3), f"org/sums/{split}.parquet")
+    pool = Pool(Source(path="org/sums", split="test", limit=2), None)
+    assert [(each.prompt, each.answer) for each in pool.prompts] == [("test", "007")] * 2
+    with pytest.raises(InputError, match="Unknown split"):
+        Pool(Source(path="org/sums", split="valid"), None)

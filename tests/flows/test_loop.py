@@ -1,0 +1,248 @@
+"""Whole runs on a tiny model, through the flow and a real Prefect server."""
+
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import httpx
+import pyarrow.parquet as pq
+import pytest
+from transformers import pipeline
+
+from ratchet import InputError, RatchetError, load_recipe, open_run, run_recipe
+from ratchet.errors import TransientError
+from ratchet.run import stages
+from ratchet.run.driver import drive
+from ratchet.run.policy import Policy
+from ratchet.store.journal import Journal, TakenOver
+from ratchet.store.objects import LocalStore, open_store
+from tests.support import models
+from tests.support.data import read_rows, snapshot, write_rows
+from tests.support.processes import wait_for
+
+pytestmark = pytest.mark.usefixtures("prefect", "inline")
+
+ALREADY_RIGHT = [{"prompt": f"Pick {number}", "answer": "1"} for number in range(200, 212)]
+
+
+def weights(run):
+    return [iteration["weights"] for iteration in run.status()["iterations"]]
+
+
+def entries(name="demo"):
+    return Journal(open_store("runs") / name).entries
+
+
+def python_reward(body):
+    Path("reward.py").write_text(f"import os\ndef reward(prompt, response, answer):\n    {body}")
+    return "score.rewards=[{kind: python, function: 'reward.py:reward'}]"
+
+
+def test_a_run_improves_the_model_and_exports_it(cli, recipe, store_url):
+    shown = cli("run", recipe, "--store", store_url, "--set", "evaluate.test=[test.jsonl]")
+    assert "new best (+1.000)" in shown.out and "Next: ratchet export demo --to demo-best --store" in shown.out
+    assert "iteration 1 generate" in shown.err and "\x1b" not in shown.err and "\r" not in shown.err
+
+    status = json.loads(cli("status", "demo", "--json", "--store", store_url).out)
+    assert [status[key] for key in ("run", "state", "best", "head")] == ["demo", "complete", 1, 2]
+    assert (status["baseline"]["reward"], status["baseline"]["finished"]) == (0, 1)
+    assert (status["test"]["baseline"]["reward"], status["test"]["best"]["reward"]) == (0, 1)
+    for iteration in status["iterations"]:
+        done = iteration["stages"]
+        assert list(done) == ["blend", "generate", "score", "select", "train", "evaluate"]
+        assert {stage["state"] for stage in done.values()} == {"complete"}
+        assert done["select"]["rows"] + sum(done["select"]["dropped"].values()) == done["generate"]["rows"] == 48
+    assert set(open_run("demo", store_url).table("test_scores")["iteration"].to_pylist()) == {0, 1}
+    assert "complete" in cli("status", "--store", store_url).out
+    assert "kept" in cli("status", "demo", "--store", store_url).out
+
+    cli("export", "demo", "--to", "best", "--store", store_url)
+    reply = pipeline("text-generation", "best", device="cpu")(
+        [{"role": "user", "content": "Pick 777"}], do_sample=False
+    )
+    assert reply[0]["generated_text"][-1]["content"] == "2"
+    assert "not an empty folder" in cli("export", "demo", "--to", "best", "--store", store_url, code=2).err
+    assert "It has: 0, 1, 2" in cli("export", "demo", "--to", "x", "--iteration", 7, "--store", store_url, code=2).err
+    assert "Did you mean 'demo'" in cli("status", "dmeo", "--store", store_url, code=2).err
+
+
+def test_prefect_sees_a_task_for_each_stage(recipe, prefect):
+    run_recipe(load_recipe(recipe), name="seen", overrides=["iterations=1"])
+    query = {"flow_runs": {"name": {"any_": ["seen"]}}, "task_runs": {"state": {"type": {"any_": ["COMPLETED"]}}}}
+    names = ["blend", "generate", "score", "select", "train", "evaluate"]
+    expected = {"iteration 0 evaluate", *(f"iteration 1 {stage}" for stage in names)}
+    wait_for(
+        lambda: {each["name"] for each in httpx.post(f"{prefect}/task_runs/filter", json=query).json()} == expected
+    )
+
+
+def test_the_journal_names_every_file_and_only_heads_resume_state_stays(recipe):
+    run_recipe(recipe)
+    named = set()
+    for entry in entries():
+        assert all(number < entry.number for number in getattr(entry, "inputs", ()))
+        if entry.kind == "shard":
+            assert pq.read_table(f"runs/demo/{entry.file.key}").num_rows == entry.rows
+            named |= {file.key for file in (entry.file, entry.dropped_file) if file}
+        if entry.kind == "trained":
+            named |= {
+                file.key for file in [*entry.model, entry.steps_file, *entry.resume_state * (entry.iteration == 2)]
+            }
+    assert {str(path.relative_to("runs/demo")) for path in snapshot("runs/demo/iterations")} == named
+
+
+def test_a_ruinous_candidate_is_rejected_and_export_gives_the_starting_model(cli, recipe, tiny_model):
+    write_rows("valid.jsonl", ALREADY_RIGHT)
+    assert "rejected" in cli("run", recipe, "--set", "train.learning_rate=1").out
+    run = open_run("demo")
+    status = run.status()
+    assert [status[key] for key in ("state", "best", "head")] == ["complete", 0, 0]
+    assert [iteration["accepted"] for iteration in status["iterations"]] == [False, False]
+    run.export("out")
+    assert Path("out/model.safetensors").read_bytes() == (tiny_model / "model.safetensors").read_bytes()
+
+    # The second iteration took fresh prompts, and sampled from head and not from the ruins.
+    assert len(set(run.table("prompts")["prompt_id"].to_pylist())) == 24
+    untrained = run_recipe(recipe, name="untrained", overrides=["train.learning_rate=0"])
+    assert run.table("samples", 2)["logprobs"] == untrained.table("samples", 2)["logprobs"]
+
+
+def test_patience_stops_a_run_and_more_of_it_goes_on(recipe):
+    for patience, iterations in [(1, 2), (2, 3)]:
+        status = run_recipe(recipe, overrides=["iterations=9", f"evaluate.patience={patience}"]).status()
+        assert (status["state"], status["best"], len(status["iterations"])) == ("stopped", 1, iterations)
+
+
+@pytest.mark.parametrize(
+    ("change", "advice"),
+    [
+        ("generate.max_new_tokens=1", "Raise generate.max_new_tokens"),
+        ("select.min_reward=2", "Lower select.min_reward"),
+    ],
+)
+def test_with_nothing_to_train_on_a_run_stalls_and_names_the_setting(cli, recipe, change, advice):
+    assert advice in cli("run", recipe, "--set", change, "--set", "iterations=50", code=1).err.splitlines()[-1]
+    status = open_run("demo").status()
+    assert status["state"] == "stalled"
+    assert [(each["accepted"], each["weights"], each["eval"]) for each in status["iterations"]] == [(None,) * 3] * 3
+    assert "nothing to train on" in cli("status", "demo").out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gate", ["not_worse", "improve"])
+def test_stopped_after_any_commit_a_run_ends_as_an_unbroken_one_and_redoes_nothing(recipe, monkeypatch, gate):
+    options = {"overrides": ["iterations=3", f"evaluate.gate={gate}", "generate.shard_size=32", "train.warmup_steps=4"]}
+    unbroken = run_recipe(recipe, name="unbroken", **options)
+    append, sample, asked = Journal.append, Policy.sample, Counter()
+
+    def stop_after_each_piece_of_work(journal, entry, writer):
+        append(journal, entry, writer)
+        if entry.kind not in ("opened", "closed"):
+            raise RatchetError("Stopped.")
+
+    def count_draws(policy, shards, *arguments):
+        for shard, outcome in zip(shards, sample(policy, shards, *arguments), strict=True):
+            asked.update((each.source, each.iteration, each.draw) for each in shard)
+            yield outcome
+
+    monkeypatch.setattr(Journal, "append", stop_after_each_piece_of_work)
+    monkeypatch.setattr(Policy, "sample", count_draws)
+    for _ in entries("unbroken")[2:]:
+        with pytest.raises(RatchetError, match="Stopped"):
+            run_recipe(recipe, **options)
+    resumed = run_recipe(recipe, **options)
+    assert weights(resumed) == weights(unbroken)
+    assert resumed.table("examples") == unbroken.table("examples")
+    assert set(asked.values()) == {1}
+    assert len(list(Path("runs/demo").rglob("state.safetensors"))) == 1
+
+
+def test_a_finished_run_is_left_alone_and_more_iterations_continue_it(recipe):
+    run_recipe(recipe, overrides=["iterations=1"])
+    before = snapshot("runs")
+    run_recipe(recipe, overrides=["iterations=1"])
+    assert snapshot("runs") == before
+    Path("moved").mkdir()
+    write_rows("moved/train.jsonl", read_rows("train.jsonl"))
+    continued = run_recipe(recipe, overrides=["data.sources.0.path=moved/train.jsonl"])
+    assert weights(continued) == weights(run_recipe(recipe, name="unbroken"))
+
+
+def test_a_change_that_shapes_results_is_refused_and_nothing_is_overwritten(recipe, tiny_model):
+    shutil.copytree(tiny_model, "model")
+    base = ["iterations=1", "model=./model", python_reward("return response == answer")]
+    run_recipe(recipe, overrides=base)
+    before = snapshot("runs")
+
+    def refused(message, *overrides):
+        with pytest.raises(InputError, match=message):
+            run_recipe(recipe, overrides=[*base, "iterations=2", *overrides])
+        assert snapshot("runs") == before
+
+    refused("train.learning_rate: was 0.003, is now 0.5", "train.learning_rate=0.5")
+    refused("model: was .*, is now .*other", f"model={models.save(models.random_model(), Path('other'))}")
+    python_reward("return 1")
+    refused("score.rewards.0: .*reward.py:reward has been edited")
+    write_rows("train.jsonl", read_rows("train.jsonl")[1:])
+    refused("data.sources.0: .*train.jsonl has been edited")
+    models.save(models.random_model(), Path("model"))
+    refused("model: .*model has been edited")
+    with pytest.raises(InputError, match="no longer the model"):
+        open_run("demo").export("out", iteration=0)
+
+
+def test_a_reward_that_never_worked_can_be_mended_in_the_same_run(recipe):
+    with pytest.raises(RatchetError, match=r"12 of 12 answers are unscored.*NameError.*line 3"):
+        run_recipe(recipe, overrides=[python_reward("return respons == answer")])
+    assert open_run("demo").status()["state"] == "failed"
+    assert run_recipe(recipe, overrides=[python_reward("return response == answer")]).status()["best"] == 1
+
+
+def test_rows_that_failed_while_a_reward_was_down_are_scored_on_resuming(recipe, monkeypatch):
+    overrides = [python_reward("return None if 'DOWN' in os.environ and 'Pick 1' in prompt else response == answer")]
+    with monkeypatch.context() as patch, pytest.raises(RatchetError, match=r"48 of 48 .*score\.max_unscored"):
+        patch.setenv("DOWN", "1")
+        run_recipe(recipe, overrides=overrides)
+    assert run_recipe(recipe, overrides=[*overrides, "generate.shard_size=4"]).table("scores")["reward"].null_count == 0
+
+
+@pytest.mark.parametrize("fault", ["upload", "commit"])
+def test_a_transient_fault_is_retried_without_a_duplicate_or_another_result(recipe, monkeypatch, fault):
+    expected, faults = run_recipe(recipe, name="unbroken"), []
+    method = {"upload": "_upload", "commit": "create"}[fault]
+    original = getattr(LocalStore, method)
+
+    def fail_once_after_writing(store, *arguments):
+        result = original(store, *arguments)
+        if not faults and (fault == "upload" or b'"table": "samples"' in arguments[1]):
+            faults.append(fault)
+            raise TransientError("The connection was reset.")
+        return result
+
+    monkeypatch.setattr(LocalStore, method, fail_once_after_writing)
+    run = run_recipe(recipe)
+    assert faults and weights(run) == weights(expected) and run.table("samples") == expected.table("samples")
+
+
+def test_a_live_writer_is_respected_and_one_that_seems_dead_is_fenced_off(recipe, monkeypatch):
+    with pytest.raises(TakenOver), drive(load_recipe(recipe), None, None) as first:
+        assert open_run("demo").status()["state"] == "running"
+        with pytest.raises(InputError, match="is being written by process"):
+            run_recipe(recipe)
+        monkeypatch.setattr("ratchet.store.heartbeat.SECONDS_UNTIL_DEAD", 0)
+        assert open_run("demo").status()["state"] == "interrupted"
+        run_recipe(recipe)
+        stages.evaluate(first, 0)
+    assert [entry.kind for entry in entries() if entry.writer_id == first.writer.id] == ["opened"]
+    assert open_run("demo").status()["state"] == "complete"
+
+
+def test_overlapping_and_overlong_prompts_are_counted(cli, recipe):
+    extra = [{"prompt": "Pick 200", "answer": "2"}, {"prompt": "x" * 300, "answer": "2"}]
+    write_rows("train.jsonl", [*read_rows("train.jsonl")[:11], *extra])
+    assert "also evaluation prompts" in cli("run", recipe, "--set", "iterations=1").err
+    status = open_run("demo").status()
+    assert status["sources"]["data.sources.0"] == {"rows": 12, "dropped": {"in_evaluation": 1}}
+    generate = status["iterations"][0]["stages"]["generate"]
+    assert (generate["rows"], generate["dropped"]) == (44, {"prompt_too_long": 4})

@@ -1,0 +1,183 @@
+import json
+from collections import Counter
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import WordLevel
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from ratchet.generate.choose import choose
+from ratchet.generate.embedded import EmbeddedEngine
+from ratchet.generate.stage import generate
+from ratchet.models.chat import ChatFormat
+from ratchet.models.device import Placement
+from ratchet.models.locate import locate_model
+from ratchet.recipe.sections import Sampling
+from ratchet.records import Example
+from ratchet.train.examples import to_examples
+from ratchet.train.logprobs import answer_logprobs
+from tests.support import models
+from tests.support.data import draw, sample, settings
+
+CPU = Placement(torch.device("cpu"), torch.float32)
+DRAWS = [draw(prompt, number) for number, prompt in enumerate(["Hi", "A rather longer prompt", "Middling one"])]
+
+
+class Sampler:
+    def __init__(self, folder, *overrides):
+        self.model = AutoModelForCausalLM.from_pretrained(folder)
+        self.chat = ChatFormat(locate_model(str(folder)), settings(*overrides))
+
+    def outcomes(self, shards, seed=0, batch_size=64, **sampling):
+        engine = EmbeddedEngine(self.model, self.chat, CPU, batch_size)
+        return list(generate(shards, engine, self.chat, Sampling(**{"max_new_tokens": 12} | sampling), seed))
+
+    def __call__(self, draws=DRAWS, **options):
+        return self.outcomes([draws], **options)[0].kept
+
+
+def build(folder, kind="llama", generation=None, **config):
+    models.save(models.random_model(kind, initializer_range=0.3, **config), folder)
+    (folder / "generation_config.json").write_text(json.dumps(generation or {}))
+    return Sampler(folder)
+
+
+@pytest.fixture
+def sampler(tmp_path):
+    return build(tmp_path)
+
+
+ARCHITECTURES = [("llama", {}), ("gpt2", {}), ("qwen3", {}), ("gemma2", {"sliding_window": 8})]
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.3])
+@pytest.mark.parametrize(("kind", "config"), ARCHITECTURES)
+def test_greedy_answers_in_a_batch_are_those_of_transformers_alone(tmp_path, kind, config, penalty):
+    sampler = build(tmp_path, kind, **config)
+    for each in sampler(n=1, temperature=0, repetition_penalty=penalty):
+        ids = torch.tensor([each.prompt_token_ids])
+        options = {"max_new_tokens": 12, "repetition_penalty": penalty, "eos_token_id": models.END}
+        expected = sampler.model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **options)
+        assert each.token_ids == expected[0, ids.shape[1] :].tolist()
+
+
+@pytest.mark.parametrize(("kind", "config"), ARCHITECTURES)
+def test_logprobs_are_the_trainers_while_rows_finish_and_the_cache_grows(tmp_path, kind, config):
+    sampler = build(tmp_path, kind, {"eos_token_id": list(range(1, 6))}, **config)
+    samples = sampler(n=8, temperature=2, top_k=200, top_p=0.99, max_new_tokens=100)
+    lengths = {len(each.token_ids) for each in samples}
+    assert len(lengths) > 5 and max(lengths) > 70
+    examples = [Example(each.prompt_token_ids, each.token_ids) for each in samples]
+    for each, expected in zip(samples, answer_logprobs(sampler.model, examples, CPU.device, 2), strict=True):
+        assert each.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_prompt_is_computed_once_and_finished_rows_are_dropped(tmp_path):
+    sampler, shapes = build(tmp_path, generation={"eos_token_id": list(range(1, 40))}), []
+    sampler.model.register_forward_pre_hook(lambda _, __, kw: shapes.append(kw["input_ids"].shape), with_kwargs=True)
+    samples = sampler(n=8)
+    assert shapes[0][0] == len(DRAWS)
+    assert sum(rows for rows, _ in shapes[1:]) == sum(len(each.token_ids) - 1 for each in samples)
+
+
+def test_samples_differ_by_k_draw_iteration_and_run_seed(sampler):
+    same_prompt = [draw("Hi", 0), draw("Hi", 1), draw("Hi", 0, iteration=1)]
+    samples = sampler(same_prompt) + sampler(same_prompt, seed=1)
+    assert len({each.seed for each in samples}) == len({tuple(each.token_ids) for each in samples}) == 24
+
+
+def test_shards_batches_and_other_randomness_change_no_sample(sampler):
+    together = sampler()
+    torch.manual_seed(123)
+    state = torch.get_rng_state()
+    apart = [each for outcome in sampler.outcomes([[one] for one in DRAWS], batch_size=3) for each in outcome.kept]
+    assert [(each.seed, each.token_ids) for each in apart] == [(each.seed, each.token_ids) for each in together]
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_models_generation_config_does_not_shape_sampling(tmp_path):
+    opinionated = build(tmp_path / "a", generation={"do_sample": True, "top_k": 20, "repetition_penalty": 1.5})
+    assert opinionated() == build(tmp_path / "b")()
+
+
+def test_any_end_token_finishes_an_answer_and_stays_out_of_its_text(tmp_path):
+    ends = [models.END, *range(200, 260)]
+    sampler = build(tmp_path, generation={"eos_token_id": ends[1:]})
+    samples = sampler(n=8, max_new_tokens=4)
+    assert {each.finish_reason for each in samples} == {"stop", "length"}
+    for each in samples:
+        assert each.finished == (each.token_ids[-1] in ends)
+        assert not set(each.token_ids[:-1]) & set(ends)
+        assert each.response == sampler.chat.decode(each.token_ids[:-1] if each.finished else each.token_ids)
+
+
+def test_the_templates_end_of_turn_is_an_end_token_even_if_no_config_says_so(tmp_path):
+    models.save(models.random_model(), tmp_path, models.TEMPLATE.replace("<end>", "<other_end>"))
+    assert Sampler(tmp_path).chat.end_ids == [models.OTHER_END, models.END]
+
+
+def test_a_stop_text_of_several_tokens_finishes_an_answer(tiny_model):
+    sampler = Sampler(tiny_model, "data.format=plain")
+    [each] = sampler([draw("<turn>u:")], n=1, temperature=0, stop=["never", "ck "])
+    assert (each.response, each.finish_reason) == ("Pi", "stop")
+    assert sampler.chat.decode(each.token_ids) == "Pick "
+
+
+def test_the_response_is_exactly_the_generated_text(tiny_model):
+    sampler = Sampler(tiny_model)
+    assert sampler([draw()], n=1, temperature=0)[0].response == "1"
+    text = "\n  <turn>é , x "
+    assert sampler.chat.response(sampler.chat.prompt_ids(draw()), [*sampler.chat.encode(text), models.END]) == text
+
+
+def test_a_sentencepiece_response_keeps_its_leading_space(tmp_path):
+    core = Tokenizer(WordLevel({"?": 0, "</s>": 1, "▁one": 2, "▁two": 3, "▁three": 4}, unk_token="?"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    models.random_model().save_pretrained(tmp_path)
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(tmp_path)
+    assert Sampler(tmp_path).chat.response([2], [3, 4, 1]) == " two three"
+
+
+@pytest.mark.parametrize(
+    ("format", "prompt", "expected"),
+    [("chat", "Hi", "<s><turn>u:Hi<end><turn>a:"), ("plain", "Hi", "<s>Hi"), ("plain", "<s>Hi", "<s>Hi")],
+)
+def test_engine_and_trainer_see_the_same_ids_with_one_start_token(tiny_model, format, prompt, expected):
+    sampler = Sampler(tiny_model, f"data.format={format}")
+    [sampled] = sampler([draw(prompt)], n=1)
+    (from_ids, from_text), _ = to_examples([sampled, sample(prompt=prompt)], sampler.chat)
+    assert sampler.chat.decode(sampled.prompt_token_ids) == expected
+    assert from_ids == Example(sampled.prompt_token_ids, sampled.token_ids)
+    assert from_text.prompt_token_ids == sampled.prompt_token_ids
+
+
+def test_a_prompt_that_is_too_long_is_skipped_and_the_others_keep_their_answers(sampler):
+    draws = [draw("x" * 250 if number == 3 else f"Prompt {number}", number) for number in range(10)]
+    [outcome] = sampler.outcomes([draws], n=2)
+    assert [(drop.draw, drop.reason) for drop in outcome.dropped] == [(3, "prompt_too_long")] * 2
+    alone = [each for one in draws for each in sampler([one], n=2)]
+    assert [(each.prompt, each.token_ids) for each in outcome.kept] == [(each.prompt, each.token_ids) for each in alone]
+
+
+@pytest.mark.parametrize(
+    ("sampling", "expected"),
+    [
+        ({}, [0.1, 0.5, 0.15, 0.25]),
+        ({"temperature": 0.5}, [0.01 / 0.345, 0.25 / 0.345, 0.0225 / 0.345, 0.0625 / 0.345]),
+        ({"top_k": 2}, [0, 2 / 3, 0, 1 / 3]),
+        ({"top_p": 0.8}, [0, 5 / 9, 1.5 / 9, 2.5 / 9]),
+        ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0]),
+        ({"temperature": 0}, [0, 1, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_with_the_right_probabilities(sampling, expected):
+    logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log().expand(1000, 4)
+    tokens, _ = choose(logits, torch.arange(1, 1001) / 1000, None, Sampling(**sampling))
+    counts = Counter(tokens.tolist())
+    assert [counts[token] / 1000 for token in range(4)] == pytest.approx(expected, abs=0.002)
+
+
+def test_top_p_reaches_deep_into_a_flat_vocabulary():
+    tokens, _ = choose(-torch.arange(5000.0)[None] / 1e6, torch.ones(1), None, Sampling(top_p=0.9))
+    assert tokens.item() == pytest.approx(4500, abs=5)

@@ -5,7 +5,7 @@ iterations: 3
 
 data:
   sources: [{path: data/arithmetic-train.jsonl}]
-  prompts_per_iteration: 48
+  prompts_per_iteration: 32
   system: Answer briefly.
 
 generate:

@@ -4,7 +4,7 @@ import json
 import random
 from pathlib import Path
 
-SIZES = {"valid": 96, "test": 96, "train": 600}
+SIZES = {"valid": 64, "test": 64, "train": 600}
 PLACES = ["shelf", "table", "cart", "tray"]
 THINGS = ["jars", "cups", "plates", "lemons", "candles", "boxes"]
 TEMPLATES = {

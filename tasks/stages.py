@@ -6,7 +6,7 @@ from typing import Any, ParamSpec
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
-from prefect.states import State
+from prefect.client.schemas.objects import State
 
 from ratchet.errors import TransientError
 from ratchet.run import stages

@@ -42,7 +42,7 @@ def runs(statuses: Sequence[Status], store: str) -> None:
             f"{sum(each['stages']['evaluate']['state'] in ('complete', 'skipped') for each in status['iterations'])}"
             f"/{status['planned_iterations']}",
             str(status["best"]),
-            *(words.number(figures and figures["reward"]) for figures in (status["baseline"], _best(status))),
+            *(words.number(figures["reward"] if figures else None) for figures in (status["baseline"], _best(status))),
         ]
         for status in statuses
     ]

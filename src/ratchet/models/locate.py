@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+from huggingface_hub.utils import disable_progress_bars, filter_repo_objects  # type: ignore[attr-defined]
 
 from ratchet.errors import InputError, first_line
 from ratchet.progress import console
@@ -56,7 +56,7 @@ def locate_model(name: str, commit: str | None = None, weights: bool = True) -> 
 
 def _download(name: str, commit: str | None, patterns: list[str]) -> ModelFolder:
     if not (console.is_terminal and huggingface_hub.try_to_load_from_cache(name, "model.safetensors") is None):
-        huggingface_hub.utils.disable_progress_bars()
+        disable_progress_bars()
     try:
         path = huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns="*/*")
     except (OSError, ValueError) as error:

@@ -37,9 +37,9 @@ class Run:
         if name not in LAYOUTS:
             raise InputError(f"A run has no table '{name}'. {suggest(name, LAYOUTS)}")
         iterations = range(self._state.started + 1) if iteration is None else [iteration]
-        shards = [shard for each in iterations for shard in self._state.shards(each, name)]  # type: ignore[arg-type]
+        shards = [shard for each in iterations for shard in self._state.shards(each, name)]
         parts = [from_parquet(self._folder.read_checked(shard.file)) for shard in shards]
-        return pa.concat_tables(parts) if parts else pa.schema(LAYOUTS[name].columns).empty_table()  # type: ignore[index]
+        return pa.concat_tables(parts) if parts else pa.schema(LAYOUTS[name].columns).empty_table()
 
     def export(self, to: str | os.PathLike[str], iteration: int | None = None) -> int:
         """Write the best model, or an iteration's, as a Hugging Face folder. Returns the iteration."""

@@ -33,4 +33,4 @@ def recompute_activations(model: torch.nn.Module) -> None:
     """Gradient checkpointing. transformers' own works only in training mode, which would turn dropout on."""
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

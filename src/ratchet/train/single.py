@@ -44,7 +44,7 @@ class SingleBackend:
         config.save_pretrained(folder)
 
     def save_state(self, folder: Path) -> None:
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for name, parameter in self.model.named_parameters():
             tensors |= {f"{kind}/{name}": value for kind, value in self._optimizer.state.get(parameter, {}).items()}
             if self.placement.dtype != torch.float32:  # otherwise the saved model holds these very weights

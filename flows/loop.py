@@ -3,6 +3,7 @@
 from prefect import flow
 from prefect.runtime import flow_run
 
+from ratchet.blocks.endpoint import attach_endpoint
 from ratchet.recipe import load_recipe
 from ratchet.run.driver import drive
 from ratchet.tasks.reporting import logs_to_prefect
@@ -21,7 +22,8 @@ def post_train(
         store: A folder or s3:// URL. Defaults to RATCHET_STORE, else ./runs.
         overrides: Changes to the recipe, each as key=value.
     """
-    with logs_to_prefect(), drive(load_recipe(recipe, overrides or ()), name, store) as driver:
+    loaded = attach_endpoint(load_recipe(recipe, overrides or ()))
+    with logs_to_prefect(), drive(loaded, name, store) as driver:
         evaluate(driver, 0)
         for iteration in driver.iterations():
             while wave := driver.next_wave(iteration):

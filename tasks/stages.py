@@ -9,7 +9,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 
 from ratchet.errors import TransientError
-from ratchet.run import stages
+from ratchet.run import stages, training
 from ratchet.run.driver import Driver
 from ratchet.tasks.reporting import reported
 
@@ -62,7 +62,7 @@ def select(driver: Driver, iteration: int) -> None:
 @_stage
 def train(driver: Driver, iteration: int) -> None:
     with reported(driver, iteration, "train"):
-        stages.train(driver, iteration)
+        training.train(driver, iteration)
 
 
 @_stage

@@ -20,8 +20,9 @@ class Request:
 class Completion:
     token_ids: list[int]
     """Up to and including the end token, or the token that completed a stop text."""
-    logprobs: list[float]
-    """After temperature and over the whole vocabulary. Greedy decoding reports them at temperature 1."""
+    logprobs: list[float] | None
+    """After temperature and over the whole vocabulary. Greedy decoding reports them at temperature 1. None if
+    the engine could only give numbers that mean something else."""
     finish_reason: FinishReason
 
 

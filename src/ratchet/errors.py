@@ -20,6 +20,17 @@ class TransientError(RatchetError):
     """A fault that may pass, such as a lost connection or a killed worker."""
 
 
+class DamagedError(RatchetError):
+    """A stored file is missing, or is not what the journal says."""
+
+    @property
+    def fault(self) -> str:
+        return self.args[0]
+
+    def __str__(self) -> str:
+        return f"{self.fault} Restore it from a copy, or start a new run."
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a mistyped word, or else all of them."""
     known = list(choices)

@@ -34,6 +34,10 @@ def broken(tiny_model, monkeypatch):
         ("score.rewards=[{kind: python, function: 'absent.py:f'}]", "absent.py"),
         ("score.rewards.0.sources=[trian]", "Did you mean 'train'"),
         ("score.rewards.0.sources=[train]", "No reward applies to the source 'valid'"),
+        ("generate={engine: vllm, vllm: {command: no-such-vllm}}", "pip install '.[vllm]'"),
+        ("generate={engine: vllm, vllm: {url: 'http://127.0.0.1:1'}}", "correct generate.vllm.url"),
+        ("generate={engine: vllm, vllm: {block: absent}}", "Cannot load the block 'absent'"),
+        ("train.lora.target_modules=[absent]", "train.lora does not fit the model"),
         ("generate.max_new_tokens=256", "no room for a prompt"),
         ("generate.max_prompt_tokens=3", "too long"),
     ],
@@ -43,6 +47,11 @@ def test_a_mistake_gets_one_message_and_leaves_no_store(cli, recipe, tiny_model,
     assert shown.out == ""
     assert shown.err.count("Error: ") == 1 and message in shown.err.splitlines()[-1]
     assert not Path("runs").exists()
+
+
+def test_a_missing_extra_gives_its_install_command(cli, recipe, monkeypatch):
+    monkeypatch.setattr("ratchet.train.backend.find_spec", lambda name: None)
+    assert "pip install '.[deepspeed]'" in cli("check", recipe, "--set", "train.backend=deepspeed", code=2).err
 
 
 def test_damaged_weights_are_found_before_the_store_is_touched(cli, recipe, tiny_model):
@@ -68,7 +77,7 @@ def test_a_prefect_server_that_is_down_is_named(cli, recipe):
 
 
 def test_check_shows_a_prompt_as_text_and_the_size_of_the_job_without_loading_weights(cli, recipe, monkeypatch):
-    monkeypatch.delattr("ratchet.run.policy.load_weights")
+    monkeypatch.delattr("ratchet.run.trainer.load_weights")
     shown = cli("check", recipe, "--set", "data.system=[red]Hi\x1b[2J", "--set", "select.min_reward=null").out
     assert r"<s><turn>s:[red]Hi\x1b[2J<end><turn>u:Pick 100<end><turn>a:" in shown
     assert "samples 48 answers to 12 prompts" in shown and "Warning: With no select.min_reward" in shown

@@ -65,6 +65,12 @@ def test_score_averages_what_it_could_score_and_fails_if_that_is_too_little(cli)
     assert not Path("new.jsonl").exists()
 
 
+def test_a_new_response_does_not_inherit_the_old_ones_reward(cli, tiny_model):
+    write_rows("in.jsonl", [{"prompt": "Pick 100", "response": "9", "reward": 1, "token_ids": [9]}])
+    cli("generate", "in.jsonl", "--model", tiny_model, "-o", "out.jsonl", "--set", "generate.max_new_tokens=4")
+    assert {(row["reward"], row["token_ids"]) for row in read_rows("out.jsonl")} == {(None, None)}
+
+
 def test_train_takes_plain_rows_and_leaves_out_cut_off_ones(cli, tiny_model):
     write_rows(
         "in.jsonl", [{"prompt": "Q", "response": "A"}, {"prompt": "Q", "response": "B", "finish_reason": "length"}]

@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from ratchet.evaluate.figures import evaluate
 from ratchet.recipe.sections import Evaluate
@@ -62,6 +64,23 @@ def test_the_gates(candidate, is_best, accepted_by):
         assert (verdict.best, verdict.accepted) == (is_best, gate in accepted_by)
 
 
-@pytest.mark.parametrize("candidate", [[1] * 20 + [None] * 20, [None] * 10 + [1] * 15 + [None] * 15, [None] * 40])
-def test_a_candidate_cannot_win_by_leaving_answers_unscored(candidate):
-    assert not judge(rewards(candidate), rewards(BEST), 0, Evaluate()).best
+@pytest.mark.parametrize(
+    ("candidate", "best", "accepted"),
+    [
+        ([1] * 20 + [0] * 19 + [None], BEST, True),
+        ([1] * 20 + [None] * 20, BEST, False),
+        ([None] * 10, [1] * 10, False),
+        ([None] * 9 + [0.6], [0.5] * 10, False),
+    ],
+)
+def test_a_candidate_cannot_win_by_leaving_answers_unscored(candidate, best, accepted):
+    verdict = judge(rewards(candidate), rewards(best), 0, Evaluate())
+    assert (verdict.best, verdict.accepted) == (False, accepted)
+
+
+@given(st.lists(st.tuples(*[st.none() | st.integers(-9, 9)] * 2), min_size=1, max_size=6))
+@example([(-9, None), (-9, None), (6, 5), (6, 5)])
+def test_a_new_best_always_has_a_higher_mean_than_the_old(pairs):
+    candidate, best = (rewards([*values, 0]) for values in zip(*pairs, strict=True))
+    if judge(candidate, best, 0, Evaluate()).best:
+        assert evaluate(candidate, Evaluate()).reward > evaluate(best, Evaluate()).reward

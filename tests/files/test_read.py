@@ -29,6 +29,7 @@ def prompts(path, **source):
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
         ("a.csv", 'prompt,answer\n"Zoë, twice",007\n"Two\nlines",1.50'.encode()),
         ("a [1].csv", '\ufeffQuestion ;Answer;\r\nZoë, twice;007;\r\n;;\r\n"Two\nlines";1.50;\r\n'.encode()),
+        ("a.csv", 'prompt, answer\n"Zoë, twice", "007"\n"Two\nlines", 1.50'.encode()),
         ("a.tsv", 'problem\tanswer\nZoë, twice\t007\n"Two\nlines"\t1.50\n'.encode()),
     ],
 )
@@ -42,6 +43,13 @@ def test_parquet_with_nested_columns():
     pq.write_table(pa.Table.from_pylist([{"chat": turns, "meta": {"gold": 0}}]), "a.parquet")
     [prompt] = prompts("a.parquet", columns={"prompt": "chat", "answer": "meta.gold"})
     assert (prompt.prompt, prompt.answer) == (turns[:1], "0")
+
+
+def test_a_csv_cell_may_hold_messages_and_a_float32_answer_keeps_its_digits():
+    Path("a.csv").write_text('messages\n"[{""role"": ""user"", ""content"": ""Q""}]"')
+    assert prompts("a.csv")[0].prompt == [{"role": "user", "content": "Q"}]
+    pq.write_table(pa.table({"prompt": ["Q"], "answer": pa.array([0.1], pa.float32())}), "a.parquet")
+    assert prompts("a.parquet")[0].answer == "0.1"
 
 
 def test_reference_answers_of_mixed_types_load_unchanged():

@@ -24,3 +24,8 @@ def test_parquet_takes_columns_that_appear_late_or_change_type():
     first, *_, last = pq.read_table("out.parquet").to_pylist()
     assert first == {"prompt": [{"role": "user", "content": "A"}], "n": 1, "mixed": "0", "late": None}
     assert last == rows[-1]
+
+
+def test_json_lines_hold_no_nan():
+    Output(Path("out.jsonl"), []).write([{"a": [float("nan"), 1.5]}])
+    assert Path("out.jsonl").read_text() == '{"a": [null, 1.5]}\n'

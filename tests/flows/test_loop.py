@@ -8,13 +8,15 @@ from pathlib import Path
 import httpx
 import pyarrow.parquet as pq
 import pytest
-from transformers import pipeline
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, pipeline
 
 from ratchet import InputError, RatchetError, load_recipe, open_run, run_recipe
 from ratchet.errors import TransientError
 from ratchet.run import stages
 from ratchet.run.driver import drive
-from ratchet.run.policy import Policy
+from ratchet.run.trainer import SamplingTrainer
 from ratchet.store.journal import Journal, TakenOver
 from ratchet.store.objects import LocalStore, open_store
 from tests.support import models
@@ -108,6 +110,21 @@ def test_a_ruinous_candidate_is_rejected_and_export_gives_the_starting_model(cli
     assert run.table("samples", 2)["logprobs"] == untrained.table("samples", 2)["logprobs"]
 
 
+def test_a_candidate_whose_answers_break_the_reward_is_rejected(recipe):
+    overrides = [python_reward("return int(response) == 2"), "train.learning_rate=1", "iterations=1"]
+    status = run_recipe(recipe, overrides=overrides).status()
+    assert (status["state"], status["head"], status["iterations"][0]["gate"]["more_unscored"]) == ("complete", 0, True)
+
+
+def test_a_reward_that_goes_down_does_not_cost_a_good_candidate(recipe):
+    down = "os.path.exists('runs/demo/iterations/0001/train') and not os.path.exists('mended')"
+    overrides = [python_reward(f"return None if {down} else response == answer"), "iterations=1"]
+    with pytest.raises(RatchetError, match="12 of 12 answers are unscored"):
+        run_recipe(recipe, overrides=overrides)
+    Path("mended").touch()
+    assert run_recipe(recipe, overrides=overrides).status()["best"] == 1
+
+
 def test_patience_stops_a_run_and_more_of_it_goes_on(recipe):
     for patience, iterations in [(1, 2), (2, 3)]:
         status = run_recipe(recipe, overrides=["iterations=9", f"evaluate.patience={patience}"]).status()
@@ -134,7 +151,7 @@ def test_with_nothing_to_train_on_a_run_stalls_and_names_the_setting(cli, recipe
 def test_stopped_after_any_commit_a_run_ends_as_an_unbroken_one_and_redoes_nothing(recipe, monkeypatch, gate):
     options = {"overrides": ["iterations=3", f"evaluate.gate={gate}", "generate.shard_size=32", "train.warmup_steps=4"]}
     unbroken = run_recipe(recipe, name="unbroken", **options)
-    append, sample, asked = Journal.append, Policy.sample, Counter()
+    append, sample, asked = Journal.append, SamplingTrainer.sample, Counter()
 
     def stop_after_each_piece_of_work(journal, entry, writer):
         append(journal, entry, writer)
@@ -147,7 +164,7 @@ def test_stopped_after_any_commit_a_run_ends_as_an_unbroken_one_and_redoes_nothi
             yield outcome
 
     monkeypatch.setattr(Journal, "append", stop_after_each_piece_of_work)
-    monkeypatch.setattr(Policy, "sample", count_draws)
+    monkeypatch.setattr(SamplingTrainer, "sample", count_draws)
     for _ in entries("unbroken")[2:]:
         with pytest.raises(RatchetError, match="Stopped"):
             run_recipe(recipe, **options)
@@ -155,7 +172,7 @@ def test_stopped_after_any_commit_a_run_ends_as_an_unbroken_one_and_redoes_nothi
     assert weights(resumed) == weights(unbroken)
     assert resumed.table("examples") == unbroken.table("examples")
     assert set(asked.values()) == {1}
-    assert len(list(Path("runs/demo").rglob("state.safetensors"))) == 1
+    assert len(list(Path("runs/demo").rglob("part-*.safetensors"))) == 1
 
 
 def test_a_finished_run_is_left_alone_and_more_iterations_continue_it(recipe):
@@ -172,6 +189,8 @@ def test_a_finished_run_is_left_alone_and_more_iterations_continue_it(recipe):
 def test_a_change_that_shapes_results_is_refused_and_nothing_is_overwritten(recipe, tiny_model):
     shutil.copytree(tiny_model, "model")
     base = ["iterations=1", "model=./model", python_reward("return response == answer")]
+    run_recipe(recipe, overrides=base)
+    Path("model/results.json").write_text("{}")
     run_recipe(recipe, overrides=base)
     before = snapshot("runs")
 
@@ -205,6 +224,48 @@ def test_rows_that_failed_while_a_reward_was_down_are_scored_on_resuming(recipe,
         patch.setenv("DOWN", "1")
         run_recipe(recipe, overrides=overrides)
     assert run_recipe(recipe, overrides=[*overrides, "generate.shard_size=4"]).table("scores")["reward"].null_count == 0
+
+
+@pytest.mark.parametrize("damaged", [0, 1, 2])
+def test_training_resumes_from_the_newest_snapshot_that_is_whole(cli, recipe, monkeypatch, damaged):
+    options = ["--set=iterations=1", "--set=train.batch_size=1", "--set=train.snapshot_minutes=0"]
+    cli("run", recipe, *options[:2], "--name=unbroken")
+    step, taken = SamplingTrainer.step, []
+
+    def fail_once_at_the_fifth(trainer, index):
+        taken.append(index)
+        if len(taken) == 5:
+            raise RatchetError("Stopped.")
+        return step(trainer, index)
+
+    monkeypatch.setattr(SamplingTrainer, "step", fail_once_at_the_fifth)
+    cli("run", recipe, *options, code=1)
+    kept = [entry for entry in entries() if entry.kind == "snapshot"][-2:]
+    assert {str(path.relative_to("runs/demo")) for path in Path("runs/demo").rglob("part-*")} == {
+        entry.resume_state[0].key for entry in kept
+    }
+    for entry in kept[2 - damaged :]:
+        Path("runs/demo", entry.resume_state[0].key).write_bytes(b"damaged")
+    assert cli("run", recipe, *options).err.count("is damaged") == damaged
+    assert taken[5] == [4, 3, 0][damaged]
+    assert weights(open_run("demo")) == weights(open_run("unbroken"))
+    assert len(list(Path("runs/demo").rglob("part-*"))) == 1
+
+
+def test_lora_exports_a_merged_model_with_its_adapter_and_resumes_exactly(recipe, tiny_model):
+    overrides = ["train.lora.rank=4", "train.learning_rate=0.01"]
+    run_recipe(recipe, overrides=[*overrides, "iterations=1"])
+    run = run_recipe(recipe, overrides=overrides)
+    assert weights(run) == weights(run_recipe(recipe, name="unbroken", overrides=overrides))
+    run.export("out", iteration=2)
+    merged, start = (AutoModelForCausalLM.from_pretrained(folder) for folder in ("out", tiny_model))
+    ids = torch.arange(20)[None]
+    assert torch.equal(merged.lm_head.weight, start.lm_head.weight)
+    assert not torch.allclose(merged(ids).logits, start(ids).logits, atol=0.01)
+    adapted = PeftModel.from_pretrained(start, "out/adapter")
+    torch.testing.assert_close(merged(ids).logits, adapted(ids).logits, atol=1e-4, rtol=1e-4)
+    with pytest.raises(InputError, match=r"train\.lora"):
+        run_recipe(recipe)
 
 
 @pytest.mark.parametrize("fault", ["upload", "commit"])

@@ -30,7 +30,7 @@ class Sampler:
         self.chat = ChatFormat(locate_model(str(folder)), settings(*overrides))
 
     def outcomes(self, shards, seed=0, batch_size=64, **sampling):
-        engine = EmbeddedEngine(self.model, self.chat, CPU, batch_size)
+        engine = EmbeddedEngine(self.model, self.chat, CPU, settings(generate={"batch_size": batch_size}))
         return list(generate(shards, engine, self.chat, Sampling(**{"max_new_tokens": 12} | sampling), seed))
 
     def __call__(self, draws=DRAWS, **options):

@@ -43,6 +43,11 @@ evaluate: {sources: [{path: valid.jsonl}]}
         ("data.sources.3.limit=1", "index from 0 to 1"),
         ("train=fast", "should hold keys and values"),
         ("seed", "KEY=VALUE"),
+        ("select.min_reward=", "has no value"),
+        ("seed=!!int abc", "YAML tag"),
+        ("train.processes=2", "set backend to fsdp or deepspeed"),
+        ("generate.vllm.args=--api-key hunter2", "cannot hold a key"),
+        ("generate.vllm.args=[--port, 1]", "sets --port itself"),
     ],
 )
 def test_a_mistake_is_named(override, message):
@@ -57,10 +62,10 @@ def test_values_are_read_by_their_settings_type_not_by_yamls_guess():
 
 
 def test_overrides_reach_lists_and_leave_text_alone():
-    overrides = ["data.system=Note: be brief # please", "data.sources[0].limit=5", "generate.stop=Q"]
+    overrides = ["data.system=Note: be brief # please", "data.sources[0].limit=5", "generate.stop=Q:"]
     recipe = load_recipe(MINIMAL, [*overrides, "score.rewards.1.kind=regex", "score.rewards.1.pattern=[0-9]"])
     assert recipe.data.system == "Note: be brief # please"
-    assert (recipe.data.sources[0].limit, recipe.generate.stop) == (5, ["Q"])
+    assert (recipe.data.sources[0].limit, recipe.generate.stop) == (5, ["Q:"])
     assert recipe.score.rewards[1].pattern == "[0-9]"
 
 
@@ -78,7 +83,7 @@ def test_paths_are_relative_to_the_recipe_and_overrides_to_the_shell(tmp_path):
     for name in ("train.jsonl", "mine.jsonl"):
         (tmp_path / name).touch()
     reward = "score.rewards=[{kind: python, function: 'f.py:g'}]"
-    recipe = load_recipe("job/r.yaml", ["evaluate.sources.0.path=mine.jsonl", reward])
+    recipe = load_recipe("job/r.yaml", ["evaluate.sources.0.path=mine.jsonl", "evaluate.test=[x/train.jsonl]", reward])
     assert (recipe.name, recipe.model) == ("r", "org/model")
     assert recipe.data.sources[0].path == str(tmp_path / "job/train.jsonl")
     assert recipe.evaluate.sources[0].path == str(tmp_path / "mine.jsonl")

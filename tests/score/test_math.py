@@ -36,6 +36,24 @@ def verdict(answer, response, **fields):
         "1200 cm",
         "1.2e3",
         "#### 2400/2",
+        "#### Final Answer\n**1200**",
+        "#### Conclusion\nShe has 1200 eggs.",
+        "#### 2. **Total**\nThat makes 1200 eggs.",
+        "The answer is:\n\\[\n1200\n\\]\nIt took 2 steps.",
+        "Let me work out the answer:\n1. Multiply 3 by 400.\n2. That is $1200.",
+        "A: Janet has 3 boxes. So she has 3 * 400 = 1200 eggs.",
+        "Final answer: she has 1200 eggs." + PROSE,
+        r"\boxed{1200}. The answer is correct because 400 x 3 gives it.",
+        "The answer is 1100. Wait, I made a mistake: it should be 1200.",
+        "<think>Maybe the answer is 1100.</think>\nShe makes 1200 dollars.",
+        "The area is 1200 m^2.",
+        "The total is **1200** apples for 3 people.",
+        r"\boxed{1\,200}",
+        "1.2 thousand",
+        *(
+            f"Answer: {form}"
+            for form in ["€1200", "1200°C", "1200 km/h", "*1200*", "1200 ✅", "1200 (3 x 400)", "1200,"]
+        ),
     ],
     ids=lambda text: text[:40],
 )
@@ -63,6 +81,9 @@ def test_right_against_1200(response):
         ("50%", "About 50% of them."),
         ("Work.\n#### 18", "18"),
         ("18 dollars", "18"),
+        ("The answer is 18.", "18"),
+        (r"2\sqrt{3}", r"The side is 2\sqrt{3} long."),
+        ("(1, 2)", "They meet at (1, 2) only."),
     ],
 )
 def test_equal(answer, response):
@@ -82,6 +103,7 @@ def test_equal(answer, response):
         ("7", "-7"),
         ("0.0000001", "0.0000002"),
         ("7", "6 or 7"),
+        ("no", "on"),
     ],
 )
 def test_unequal(pair, form):
@@ -90,7 +112,20 @@ def test_unequal(pair, form):
         assert verdict(answer, form.format(answer)).value == 1
 
 
-@pytest.mark.parametrize("response", ["", "I do not know.", "#### 1200\nNo.\n#### 1100", "12000", "1000 + 200"])
+@pytest.mark.parametrize(
+    "response",
+    [
+        "",
+        "I do not know.",
+        "#### 1200\nNo.\n#### 1100",
+        "12000",
+        *["1000 + 200", "Answer: 1000 + 200", r"What is $3 \times 400$?", "(1000 + 200)", "2400 / 2", "1000 200"],
+        *(f"The answer is {form}." for form in ["not 1200", "less than 1200", "negative 1200", "1200 million"]),
+        *(unit * 20_000 for unit in ["\\boxed{", "Answer: ", "\\(", "1, "]),
+        "(" * 400 + "1" + ")" * 400,
+    ],
+    ids=lambda text: text[:40],
+)
 def test_wrong_against_1200(response):
     assert verdict("1200", response).value == 0
 

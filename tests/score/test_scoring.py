@@ -6,14 +6,13 @@ from prefect import flow, task
 
 from ratchet import InputError
 from ratchet.run.crew import hire
-from ratchet.score.stage import score
 from tests.support.data import sample, settings
 
 
 def scored(samples, *rewards):
     recipe = settings(score={"rewards": list(rewards)})
-    with hire(recipe, {}) as crew:
-        return score(samples, crew.scorers(recipe.score.rewards))
+    with hire(recipe, {}, ["scorer"]) as crew:
+        return crew.score(samples, recipe.score.rewards)
 
 
 def python(source, **options):

@@ -37,3 +37,7 @@ def free_ports(count):
 def unavailable(reason):
     """In CI a missing service is a failure."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def workers(parent):
+    return [child for child in running(parent.children()) if "ratchet.workers.child" in child.cmdline()]

@@ -12,12 +12,13 @@ from ratchet.models.device import Placement
 from ratchet.models.locate import locate_model
 from ratchet.recipe.sections import Train
 from ratchet.records import Example
-from ratchet.run.policy import Policy
+from ratchet.run.trainer import Trainer
 from ratchet.store.objects import open_store
 from ratchet.train.examples import to_examples
 from ratchet.train.export import seal
 from ratchet.train.logprobs import recompute_activations
-from ratchet.train.loop import train
+from ratchet.train.loop import TrainingLoop
+from ratchet.train.ranks import Ranks
 from ratchet.train.single import SingleBackend
 from tests.support import models
 from tests.support.data import sample, settings
@@ -29,11 +30,12 @@ SHORT_AND_LONG = [Example([0, 9, 8], [7, 6, 5, 4, models.END]), Example([0, 9], 
 def run(model, examples, steps_before=0, seed=0, **options):
     """The steps, and the gradient that each gave the optimizer."""
     options = Train(**{"max_grad_norm": None} | options)
-    backend, gradients = SingleBackend(copy.deepcopy(model), CPU, options), []
+    backend, gradients = SingleBackend(copy.deepcopy(model), CPU, options, Ranks()), []
     if options.gradient_checkpointing:
         recompute_activations(backend.model)
-    backend._optimizer.register_step_pre_hook(lambda *_: gradients.append(gradient(backend.model)))
-    return train(examples, backend, options, seed, steps_before), gradients
+    backend.optimizer.register_step_pre_hook(lambda *_: gradients.append(gradient(backend.model)))
+    loop = TrainingLoop(examples, backend, options, seed, steps_before)
+    return [loop.step(index) for index in range(len(loop.batches))], gradients
 
 
 def gradient(model):
@@ -41,9 +43,7 @@ def gradient(model):
 
 
 def policy(folder, scratch, *overrides):
-    loaded = Policy(settings("device=cpu", *overrides), locate_model(str(folder)), scratch, trains=True)
-    loaded.load_start()
-    return loaded
+    return Trainer(settings("device=cpu", *overrides), locate_model(str(folder)), scratch)
 
 
 @pytest.mark.parametrize("options", [{}, {"micro_batch_tokens": 1}, {"gradient_checkpointing": True}], ids=str)
@@ -95,11 +95,13 @@ def test_a_text_answer_is_its_tokens_and_one_end_token_with_its_reasoning(tiny_m
     assert dropped == {"too_long": 1}
 
 
-@pytest.mark.parametrize("ids", [[70, 71], [9999]])
-def test_token_ids_that_do_not_spell_the_response_are_refused(tiny_model, ids):
+@pytest.mark.parametrize("edit", [{"token_ids": [9999]}, {"response": "4"}, {"prompt": "Pick 101"}], ids=str)
+def test_token_ids_that_do_not_spell_the_text_are_refused(tiny_model, edit):
     chat = ChatFormat(locate_model(str(tiny_model)), settings())
+    ids = {"prompt_token_ids": chat.prompt_ids(sample()), "token_ids": chat.answer_ids("42", finished=True)}
+    assert to_examples([sample("42", **ids)], chat)[0]
     with pytest.raises(InputError, match="another model's"):
-        to_examples([sample("4", prompt_token_ids=[0], token_ids=ids)], chat)
+        to_examples([sample(**{"response": "42"} | ids | edit)], chat)
 
 
 def test_a_loss_that_is_not_finite_fails_the_stage():
@@ -112,7 +114,8 @@ def test_a_loss_that_is_not_finite_fails_the_stage():
 def test_a_tiny_learning_rate_moves_a_bfloat16_checkpoint(tmp_path):
     start = models.save(models.random_model().bfloat16(), tmp_path / "start")
     trainer = policy(start, tmp_path, "train.learning_rate=5e-7")
-    trainer.train([sample()], seed=0, steps_before=0)
+    trainer.begin([sample()], seed=0, steps_before=0)
+    trainer.step(0)
     trainer.save_model(tmp_path / "out")
     before, after = (AutoModelForCausalLM.from_pretrained(each).lm_head.weight for each in (start, tmp_path / "out"))
     assert (before.float() != after).float().mean() > 0.9
@@ -122,14 +125,16 @@ def test_a_tiny_learning_rate_moves_a_bfloat16_checkpoint(tmp_path):
 def test_a_checkpoint_goes_on_exactly_as_the_trainer_that_saved_it(tiny_model, tmp_path, precision):
     store, samples = open_store("store"), [sample("2"), sample("3")]
     first, second = (policy(tiny_model, tmp_path, f"precision={precision}") for _ in range(2))
-    first.train(samples, 0, 0)
-    second.load_checkpoint(store, *first.save_checkpoint(store, "one")[1:])
+    first.begin(samples, 0, 0)
+    first.step(0)
+    before = first.save_model(tmp_path / "before")
+    second.restore(store, first.save_state(store, "one"), steps=1)
     for each in (first, second):
-        each.train(samples, 1, 1)
-    (_, _, state), (_, _, resumed_state) = first.save_checkpoint(store, "a"), second.save_checkpoint(store, "b")
-    assert [file.sha256 for file in state] == [file.sha256 for file in resumed_state]
-    assert seal(tmp_path / "store/a/model") == seal(tmp_path / "store/b/model") != seal(tmp_path / "store/one/model")
-    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "store/a/model")
+        each.begin(samples, 1, 1)
+        each.step(0)
+    assert first.save_state(store, "a")[0].sha256 == second.save_state(store, "b")[0].sha256
+    assert first.save_model(tmp_path / "a") == second.save_model(tmp_path / "b") != before
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "a")
     assert exported.dtype == getattr(torch, precision)
     assert exported.lm_head.weight is exported.model.embed_tokens.weight
 

@@ -46,6 +46,12 @@ def test_items_and_progress_come_back(worker):
     assert not {"prefect", "ratchet.cli"} & set(worker.remote.modules())
 
 
+def test_an_abandoned_stream_does_not_cost_the_worker(worker):
+    for stop in (2, 10**12):
+        assert next(worker.remote.count(stop)) == 0
+    assert list(worker.remote.count(2)) == [0, 1]
+
+
 @pytest.mark.parametrize(
     ("method", "kind", "message"),
     [("refuse", InputError, "^Your mistake.$"), ("bug", RuntimeError, "thing.py"), ("die", WorkerDied, "was killed")],

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from ratchet.cli.blocks import with_endpoint
 from ratchet.cli.options import AsJson, Overrides, RecipeName, Store
 
 app = typer.Typer()
@@ -41,11 +42,12 @@ def check(recipe: RecipeName, overrides: Overrides = None) -> None:
     from ratchet.recipe import load_recipe
     from ratchet.run.check import check
     from ratchet.run.crew import hire
+    from ratchet.run.gpus import LOOP
     from ratchet.run.inputs import Inputs
 
-    loaded = load_recipe(recipe, overrides or ())
+    loaded = with_endpoint(load_recipe(recipe, overrides or ()))
     inputs = Inputs(loaded, known={}, weights=False)
-    with hire(loaded, inputs.models) as crew:
+    with hire(loaded, inputs.models, LOOP) as crew:
         show.findings(loaded, inputs, check(loaded, inputs, crew, weights=False))
 
 

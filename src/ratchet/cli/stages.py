@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ratchet.cli.blocks import with_endpoint
 from ratchet.cli.options import AsJson, InputFile, Model, OutputFile, Overrides, Rewards
 from ratchet.errors import InputError
 
@@ -102,7 +103,7 @@ def _recipe(files: list[str], overrides: list[str] | None, **settings: Any) -> "
         raise InputError("Give the files as arguments. --set can change a source, as in data.sources.0.limit=100.")
     if "model" in settings and not recipe.model:
         raise InputError("--model is empty. Give a Hugging Face hub name, or a folder.")
-    return recipe
+    return with_endpoint(recipe) if "model" in settings else recipe
 
 
 def _score(rewards: list[str] | None) -> dict[str, Any]:

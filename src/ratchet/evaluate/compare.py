@@ -1,7 +1,7 @@
 """A candidate against the best model, prompt by prompt."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from ratchet.records import Sample
@@ -10,13 +10,31 @@ from ratchet.records import Sample
 def paired_gains(candidate: Sequence[Sample], best: Sequence[Sample]) -> list[float]:
     """For each prompt, the candidate's mean reward minus the best's.
 
-    Only answers that the best has a score for count. Where the candidate has none, it gets the lowest reward that
-    either model got anywhere, so it cannot gain by leaving hard prompts unscored.
+    Doubt goes against the candidate: an answer of its that is unscored gets the lowest reward that either model got
+    anywhere, and one of the best's gets the best's mean. Where neither has a score, neither gains.
     """
-    rewards = {(sample.draw, sample.k): sample.reward for sample in candidate if sample.reward is not None}
-    lowest = min((sample.reward for sample in (*candidate, *best) if sample.reward is not None), default=0.0)
-    gains: dict[int, list[float]] = defaultdict(list)
+    known = [sample.reward for sample in best if sample.reward is not None] or [0.0]
+    typical = fmean(known)
+    lowest = min([*known, *(sample.reward for sample in candidate if sample.reward is not None)])
+
+    def gain(ours: float | None, theirs: float | None) -> float:
+        if ours is None and theirs is None:
+            return 0.0
+        return (lowest if ours is None else ours) - (typical if theirs is None else theirs)
+
+    return _by_prompt(candidate, best, gain)
+
+
+def paired_unscored(candidate: Sequence[Sample], best: Sequence[Sample]) -> list[float]:
+    """For each prompt, the candidate's share of unscored answers minus the best's."""
+    return _by_prompt(candidate, best, lambda ours, theirs: (ours is None) - (theirs is None))
+
+
+def _by_prompt(
+    candidate: Sequence[Sample], best: Sequence[Sample], difference: Callable[[float | None, float | None], float]
+) -> list[float]:
+    rewards = {(sample.draw, sample.k): sample.reward for sample in candidate}
+    differences: dict[int, list[float]] = defaultdict(list)
     for sample in best:
-        if sample.reward is not None:
-            gains[sample.draw].append(rewards.get((sample.draw, sample.k), lowest) - sample.reward)
-    return [fmean(values) for values in gains.values()]
+        differences[sample.draw].append(difference(rewards.get((sample.draw, sample.k)), sample.reward))
+    return [fmean(values) for values in differences.values()]

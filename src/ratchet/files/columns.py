@@ -1,5 +1,6 @@
 """What the columns of a user's row mean."""
 
+import json
 import math
 import re
 from dataclasses import replace
@@ -18,6 +19,7 @@ _NAMES = {
     "answer": ("answer", "gt_answer", "ground_truth", "reward_model.ground_truth"),
 }
 _WORKED_SOLUTION = re.compile(r"^#### *(\S.*)\Z", re.MULTILINE)
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:(?s:.*)\]\s*\Z""")
 _ABSENT = object()
 
 AnyPrompt = TypeVar("AnyPrompt", bound=Prompt)
@@ -114,6 +116,11 @@ def _folded(keys: tuple[str, ...]) -> dict[str, str]:
 
 
 def _prompt(value: Any, line: Line) -> str | list[Message]:
+    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):  # a CSV cell can hold them no other way
+        try:
+            value = json.loads(value)
+        except ValueError:
+            raise InputError(f"{line.place}: the prompt looks like messages, but is not valid JSON.") from None
     if isinstance(value, str) and value.strip():
         return value
     if not isinstance(value, list):

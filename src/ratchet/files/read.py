@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 import fsspec
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ratchet.errors import InputError, first_line
@@ -108,7 +109,7 @@ def _csv_rows(file: IO[bytes], path: str) -> Iterator[Line]:
         if line.strip():
             break
     delimiter = max(",;\t|", key="".join(top).count)
-    reader = csv.reader(chain(top, lines), delimiter=delimiter, strict=True)
+    reader = csv.reader(chain(top, lines), delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
     start = 1
     try:
@@ -134,8 +135,16 @@ def _csv_rows(file: IO[bytes], path: str) -> Iterator[Line]:
 
 def _parquet_rows(file: IO[bytes], path: str) -> Iterator[Line]:
     batches = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(batch_size=1024)
-    for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+    for number, row in enumerate(chain.from_iterable(_as_typed(batch) for batch in batches), 1):
         yield Line(f"{path}, row {number}", row)
+
+
+def _as_typed(batch: pa.RecordBatch) -> list[Row]:
+    """A float32 0.1 goes by way of its text, or it would come out as 0.10000000149."""
+    columns = [
+        each.cast(pa.string()).cast(pa.float64()) if each.type == pa.float32() else each for each in batch.columns
+    ]
+    return pa.RecordBatch.from_arrays(columns, batch.schema.names).to_pylist()
 
 
 def _hub_rows(source: Source) -> Iterator[Line]:

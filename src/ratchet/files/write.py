@@ -86,7 +86,7 @@ def _drafting(path: Path) -> Iterator[Path]:
     try:
         yield draft
         draft.replace(path)
-    except OSError as error:
+    except (OSError, pa.ArrowException) as error:
         raise RatchetError(f"Cannot write {path}: {error}.") from error
     finally:
         if draft.is_dir():
@@ -140,4 +140,7 @@ def _uniform(name: str, value: Any) -> Any:
 
 
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    try:
+        return json.dumps(value, ensure_ascii=False, default=str, allow_nan=False)
+    except ValueError:  # JSON has no NaN
+        return _json(json.loads(json.dumps(value, default=str), parse_constant=lambda _: None))

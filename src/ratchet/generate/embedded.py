@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM
 
 from ratchet import progress
 from ratchet.engine import Completion, Request
@@ -13,7 +14,10 @@ from ratchet.generate.cache import fill_gaps, new_cache
 from ratchet.generate.choose import choose
 from ratchet.models.batches import pad
 from ratchet.models.chat import ChatFormat
-from ratchet.models.device import Placement, out_of_memory_advice
+from ratchet.models.device import Placement, out_of_memory_advice, release_memory
+from ratchet.models.load import load_weights
+from ratchet.models.locate import ModelFolder
+from ratchet.recipe import Recipe
 from ratchet.recipe.sections import Sampling
 from ratchet.records import FinishReason
 
@@ -30,11 +34,28 @@ class _Answer:
 class EmbeddedEngine:
     """Computes a prompt once for all its answers, and drops an answer from the batch as soon as it ends."""
 
-    def __init__(self, model: Any, chat: ChatFormat, placement: Placement, batch_size: int) -> None:
+    def __init__(self, model: Any, chat: ChatFormat, placement: Placement, recipe: Recipe) -> None:
+        """`model` is the trainer's, or None until `load` is called."""
         self._model = model
         self._chat = chat
         self._placement = placement
-        self._batch_size = batch_size
+        self._batch_size = recipe.generate.batch_size
+        self._trust = recipe.trust_remote_code
+
+    def load(self, model: ModelFolder) -> None:
+        self._model = None  # the old weights leave the device before the new ones arrive
+        self._model = load_weights(AutoModelForCausalLM, model, self._placement.dtype, self._trust)
+        self.unpark()
+
+    def park(self) -> None:
+        if self._model is not None:
+            self._model.to("cpu")
+            release_memory()
+
+    def unpark(self) -> None:
+        if self._model is not None:
+            with out_of_memory_advice("Use the vllm engine, which can spread a model over several GPUs"):
+                self._model.to(self._placement.device)
 
     def complete(self, shards: Iterable[Sequence[Request]], sampling: Sampling) -> Iterator[list[list[Completion]]]:
         for requests in shards:

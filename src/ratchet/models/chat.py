@@ -29,7 +29,10 @@ class ChatFormat:
         if recipe.data.format == "chat" and not self.uses_template:
             raise InputError(f"{model.name} has no chat template. Set data.format to plain.")
         defaults = model.path / _GENERATION_CONFIG
-        self._generation_config = json.loads(defaults.read_bytes()) if defaults.exists() else {}
+        try:
+            self._generation_config = dict(json.loads(defaults.read_bytes())) if defaults.exists() else {}
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{defaults} is not a JSON object: {error}. Mend or remove it.") from None
         declared = [
             self._end_of_turn(),
             self.tokenizer.eos_token_id,
@@ -69,6 +72,10 @@ class ChatFormat:
         lead = self.decode(before[-4:])
         whole = self.decode([*before[-4:], *ids])
         return whole[len(lead) :] if whole.startswith(lead) else self.decode(ids)
+
+    def probe(self) -> list[int]:
+        """A fixed text, whose log-probs tell one set of weights from another."""
+        return self.encode("Seven herons waited by the weir at 6:45, and so the answer is 128 + 19 = 147.")[:32]
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer, and a generation config under which other tools stop where Ratchet does."""

@@ -1,6 +1,7 @@
 """Where a model computes, and in what precision."""
 
 import ctypes
+import gc
 import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,6 +12,9 @@ import torch
 
 from ratchet.errors import InputError, RatchetError, first_line
 from ratchet.recipe import Recipe
+
+LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo0" if platform.system() == "Darwin" else "lo")
+"""The variables that keep a torch process group off the network."""
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -46,6 +50,12 @@ def out_of_memory_advice(advice: str) -> Iterator[None]:
         if not any(sign in str(error) for sign in ("out of memory", "can't allocate memory")):
             raise
         raise RatchetError(f"Out of memory: {first_line(error)}. {advice}, and run again.") from error
+
+
+def release_memory() -> None:
+    """Hand what torch has cached back to the GPU, for another process to use."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _keep_freed_memory() -> None:

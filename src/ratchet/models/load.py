@@ -41,8 +41,9 @@ def load_weights(auto_class: Any, model: ModelFolder, dtype: torch.dtype, trust_
             f"{type(module).__name__}. Choose a checkpoint that was saved as one."
         )
     # Tensors mapped from a file are aligned as its header happens to leave them, and alignment changes how a CPU
-    # rounds. A copy makes loaded weights compute exactly as they did before they were saved.
-    for parameter in module.parameters():
+    # rounds. A copy makes loaded weights compute exactly as they did before they were saved. bfloat16 weights are
+    # bound for a GPU, and stay mapped, so that all ranks share one copy in host memory.
+    for parameter in module.parameters() if dtype == torch.float32 else ():
         parameter.data = parameter.data.clone()
     return module.eval()
 

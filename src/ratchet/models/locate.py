@@ -10,7 +10,9 @@ from huggingface_hub.utils import disable_progress_bars, filter_repo_objects  # 
 from ratchet.errors import InputError, first_line
 from ratchet.progress import console
 
-_DESCRIPTION = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+_TOKENIZER = ["*token*.json", "tekken.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*"]
+_DESCRIPTION = ["config.json", "generation_config.json", "*processor_config.json", "model*.index.json", *_TOKENIZER]
+_CODE = ["*.py"]
 _WEIGHTS = ["model*.safetensors"]
 
 
@@ -24,7 +26,8 @@ class ModelFolder:
     def files(self) -> list[Path]:
         """The files that make up the model; not a trainer's leftovers or another framework's weights."""
         names = sorted(path.name for path in self.path.iterdir() if path.is_file())
-        return [self.path / name for name in filter_repo_objects(names, allow_patterns=_DESCRIPTION + _WEIGHTS)]
+        code = _CODE if b"auto_map" in (self.path / "config.json").read_bytes() else []
+        return [self.path / name for name in filter_repo_objects(names, allow_patterns=_DESCRIPTION + _WEIGHTS + code)]
 
     def digest(self) -> str:
         if self.commit:
@@ -43,7 +46,7 @@ def locate_model(name: str, commit: str | None = None, weights: bool = True) -> 
             raise InputError(f"The model folder {name} does not exist. Correct the path.")
         model = ModelFolder(name, Path(name))
     else:
-        model = _download(name, commit, _DESCRIPTION + _WEIGHTS if weights else _DESCRIPTION)
+        model = _download(name, commit, _DESCRIPTION + _CODE + (_WEIGHTS if weights else []))
     if not (model.path / "config.json").is_file():
         raise InputError(f"{name} has no config.json, so it is not a Hugging Face model.")
     has_weights = any(model.path.glob("model*.safetensors*"))

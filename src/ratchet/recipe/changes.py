@@ -27,4 +27,6 @@ def _shaping(recipe: Recipe) -> dict[str, Any]:
             settings[key] = value
         elif isinstance(value, list):
             settings[key] = [item.name for item in value]
+        else:
+            settings[key] = "set"
     return settings

@@ -15,7 +15,7 @@ from ratchet.errors import InputError, first_line, suggest
 from ratchet.recipe.base import LOCATION, NEEDED_BY_LOOP
 from ratchet.recipe.rewards import PythonReward
 from ratchet.recipe.sections import Recipe
-from ratchet.recipe.text import apply_override, parse_yaml
+from ratchet.recipe.text import apply_override, key_steps, parse_yaml
 from ratchet.urls import is_url, refuse_credentials
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -53,10 +53,11 @@ def load_settings(settings: dict[str, Any], overrides: Sequence[str], folder: st
     except ValidationError as error:
         raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
     here = str(Path.cwd())
-    for _, section, setting, declared in recipe.walk():
+    typed = [".".join(key_steps(override)) + "." for override in overrides]
+    for key, section, setting, declared in recipe.walk():
         if LOCATION in declared.metadata and (value := getattr(section, setting)):
             path = section.file if isinstance(section, PythonReward) else value
-            typed_here = any(path in override for override in overrides) and Path(path).exists()
+            typed_here = f"{key}.".startswith(tuple(typed)) and Path(path).exists()
             base = here if folder is None or typed_here else folder
             setattr(section, setting, _anchor(path, base) + value.removeprefix(path))
     return recipe

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION, NEEDED_BY_LOOP, Section, Texts
+from ratchet.recipe.hardware import Gpus, Vllm
 from ratchet.recipe.rewards import AnyReward, BaseReward
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -106,8 +107,9 @@ class Sampling(Section):
 class Generate(Sampling):
     """How answers are sampled. The model's own generation config supplies its end tokens and nothing else."""
 
-    engine: Annotated[Literal["transformers"], HOW_TO_RUN] = "transformers"
-    """What runs the model."""
+    engine: Annotated[Literal["transformers", "vllm"], HOW_TO_RUN] = "transformers"
+    """`transformers` runs the model in a worker. `vllm` uses a server, which Ratchet starts or attaches to."""
+    vllm: Vllm = Vllm()
     batch_size: Annotated[PositiveInt, HOW_TO_RUN] = 64
     """Answers that the `transformers` engine decodes at once."""
     shard_size: Annotated[PositiveInt, HOW_TO_RUN] = 64
@@ -145,13 +147,32 @@ class Select(Section):
     """An iteration trains nothing if a larger share of its answers is cut off, unless `keep_cut_off` is set."""
 
 
+class Lora(Section):
+    """The adapter that `train.lora` describes. It carries over from one iteration to the next."""
+
+    rank: PositiveInt = 16
+    """Of each layer's update."""
+    alpha: PositiveInt = 32
+    """The update is scaled by alpha / rank."""
+    target_modules: Texts | None = None
+    """Names of the layers to adapt, such as `q_proj`. Defaults to every linear layer but the output."""
+
+
 class Train(Section):
     """How the model is updated. The optimizer is AdamW, and its state carries over from one iteration to the next."""
 
     loss: Literal["sft"] = "sft"
     """`sft` is the mean negative log-likelihood of the answers' tokens."""
-    backend: Annotated[Literal["single"], HOW_TO_RUN] = "single"
-    """`single` trains in one process, on one device."""
+    backend: Annotated[Literal["single", "fsdp", "deepspeed"], HOW_TO_RUN] = "single"
+    """`single` trains in one process. `fsdp` and `deepspeed` shard the work over several."""
+    processes: Annotated[PositiveInt | None, HOW_TO_RUN] = None
+    """Ranks for `fsdp` and `deepspeed`, one to a GPU. Defaults to the trainer's GPUs, or 1 without any."""
+    zero_stage: Annotated[int, Field(ge=1, le=3), HOW_TO_RUN] = 3
+    """What `deepspeed` shards: 1 the optimizer, 2 gradients too, 3 weights too."""
+    offload: Annotated[bool, HOW_TO_RUN] = False
+    """With `fsdp` or `deepspeed`, keep what is sharded in host memory."""
+    lora: Lora | None = None
+    """Train an adapter instead of all weights. `true` or `{}` takes the defaults."""
     learning_rate: Annotated[float, Field(ge=0)] = 1e-5
     """Constant after the warm-up."""
     warmup_steps: Annotated[int, Field(ge=0)] = 0
@@ -168,6 +189,19 @@ class Train(Section):
     """Tokens in one forward pass, padding included. A longer example goes alone."""
     gradient_checkpointing: Annotated[bool, HOW_TO_RUN] = False
     """Recompute activations in the backward pass, to save memory."""
+    snapshot_minutes: Annotated[float, Field(ge=0), HOW_TO_RUN] = 30
+    """How often a long stage saves a snapshot to resume from: the most training that a crash can cost."""
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _from_switch(cls, given: Any) -> Any:
+        return {"true": {}, "false": None}.get(str(given).lower(), given)
+
+    @model_validator(mode="after")
+    def _one_process_is_single(self) -> Self:
+        if self.backend == "single" and (self.processes or 1) > 1:
+            raise ValueError("the single backend is one process; set backend to fsdp or deepspeed")
+        return self
 
 
 class Evaluate(Section):
@@ -232,6 +266,7 @@ class Recipe(Section):
     devices that have it, else float32."""
     trust_remote_code: Annotated[bool, HOW_TO_RUN] = False
     """Let models run the Python code that they ship."""
+    gpus: Gpus = Gpus()
     data: Data = Data()
     generate: Generate = Generate()
     score: Score = Score()

@@ -36,6 +36,8 @@ def parse_yaml(text: str, origin: str) -> Any:
         raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
     except yaml.YAMLError:
         raise InputError(f"{origin} holds control characters. Save it as UTF-8 text.") from None
+    except (ValueError, KeyError) as error:
+        raise InputError(f"{origin} has a value that does not fit its YAML tag: {error}.") from None
 
 
 def apply_override(settings: dict[str, Any], override: str) -> None:
@@ -43,9 +45,16 @@ def apply_override(settings: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key.strip():
         raise InputError(f"--set takes KEY=VALUE, such as train.learning_rate=1e-5, not '{override}'.")
-    steps = re.sub(r"\[(\d+)\]", r".\1", key.strip()).split(".")
-    verbatim = _takes_text(steps) and text != "null" and not re.fullmatch(r"\".*\"|'.*'", text)
+    steps = key_steps(override)
+    is_text = _takes(steps, str, str | None) or (_takes(steps, list[str]) and not text.startswith("["))
+    if not text and not is_text:  # more likely an unset shell variable than a wish
+        raise InputError(f"--set {key} has no value. To unset it, write {key}=null.")
+    verbatim = is_text and text != "null" and not re.fullmatch(r"\".*\"|'.*'", text)
     _put(settings, steps, text if verbatim else parse_yaml(text, f"The value of --set {key}"), key)
+
+
+def key_steps(override: str) -> list[str]:
+    return re.sub(r"\[(\d+)\]", r".\1", override.partition("=")[0].strip()).split(".")
 
 
 def _put(node: Any, steps: list[str], value: Any, key: str) -> Any:
@@ -68,11 +77,11 @@ def _put(node: Any, steps: list[str], value: Any, key: str) -> Any:
     return node
 
 
-def _takes_text(steps: list[str]) -> bool:
-    """Whether a key names a text setting, whose value may look like YAML without being it: `[0-9]+`, `Note: x`."""
+def _takes(steps: list[str], *wanted: Any) -> bool:
+    """Whether a key's setting has one of these types. Text may look like YAML without being it: `[0-9]+`, `Q: x`."""
     sections: list[type[Section]] = [Recipe]
     types = []
     for step in (step for step in steps if not step.isdecimal()):
         types = [section.model_fields[step].annotation for section in sections if step in section.model_fields]
         sections = [section for annotation in types for section in sections_in(annotation)]
-    return any(annotation in (str, str | None) for annotation in types)
+    return any(annotation in wanted for annotation in types)

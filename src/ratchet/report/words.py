@@ -14,7 +14,8 @@ def interval(figures: Status) -> str:
 
 def verdict(iteration: Status) -> str:
     if gate := iteration["gate"]:
-        return f"{'new best' if gate['best'] else 'accepted' if gate['accepted'] else 'rejected'} ({gate['gain']:+.3f})"
+        word = "new best" if gate["best"] else "accepted" if gate["accepted"] else "rejected"
+        return f"{word} (more unscored)" if gate["more_unscored"] else f"{word} ({gate['gain']:+.3f})"
     return "nothing to train on" if iteration["stages"]["train"]["state"] == "skipped" else "unfinished"
 
 

@@ -7,6 +7,7 @@ from ratchet.blend.pool import Pool
 from ratchet.errors import InputError, suggest
 from ratchet.recipe import Recipe
 from ratchet.recipe.rewards import AnyReward
+from ratchet.recipe.sections import Train
 from ratchet.records import Preview
 from ratchet.run.crew import Crew
 from ratchet.run.inputs import Inputs
@@ -32,12 +33,10 @@ def check(recipe: Recipe, inputs: Inputs, crew: Crew, weights: bool) -> Findings
     for key, pool in inputs.pools():
         findings.warnings += check_rewards(pool, recipe.score.rewards if _trains(key) else recipe.evaluation_rewards)
 
-    crew.start(rewards)
-    for scorer in crew.scorers(rewards):
-        scorer.prepare(weights)
+    crew.prepare(rewards, weights)
     for key, pool in inputs.pools():
         sampling = recipe.generate if _trains(key) else recipe.evaluation_sampling
-        preview = findings.previews[key] = crew.preview(list(islice(pool.prompts, PROMPTS_PREVIEWED)), sampling)
+        preview = findings.previews[key] = crew.sampler.preview(list(islice(pool.prompts, PROMPTS_PREVIEWED)), sampling)
         if preview.skipped:
             findings.warnings.append(
                 f"{preview.skipped:,} of the first {preview.prompts:,} prompts of '{pool.source.name}' are too long "
@@ -55,7 +54,20 @@ def check(recipe: Recipe, inputs: Inputs, crew: Crew, weights: bool) -> Findings
         findings.warnings.append("With no select.min_reward, a wrong answer is kept where a prompt has no right one.")
     if recipe.generate.temperature == 0 and recipe.generate.n > 1:
         findings.warnings.append("generate.temperature is 0, so the n answers to a prompt will all be the same.")
+    for key, ignored in _ignored_settings(recipe).items():
+        if ignored:
+            findings.warnings.append(f"{key} is ignored with this engine and backend.")
     return findings
+
+
+def _ignored_settings(recipe: Recipe) -> dict[str, bool]:
+    train, vllm = recipe.train, recipe.generate.vllm
+    return {
+        "train.zero_stage": train.backend != "deepspeed" and train.zero_stage != Train().zero_stage,
+        "train.offload": train.backend == "single" and train.offload,
+        "generate.vllm.url": recipe.generate.engine != "vllm" and vllm.url is not None,
+        "generate.vllm.args": recipe.generate.engine == "vllm" and vllm.url is not None and bool(vllm.args),
+    }
 
 
 def _trains(key: str) -> bool:

@@ -1,80 +1,222 @@
-"""The workers of one job. They start when first needed, stay warm, and start again if they die."""
+"""The workers of one job: which weights each holds, and whose turn it is on a shared GPU.
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import replace
+Workers start when first needed, stay warm, and start again if they die.
+"""
+
+import os
+import shutil
+import uuid
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ratchet.errors import InputError, RatchetError
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
+from ratchet.recipe.hardware import Role
 from ratchet.recipe.rewards import AnyReward
 from ratchet.recipe.sections import Sampling
-from ratchet.records import Draw, Outcome, Preview, Prompt, Sample
-from ratchet.score.stage import Scorer
+from ratchet.records import Draw, Outcome, Sample
+from ratchet.run.gpus import lay_out, visible_gpus
+from ratchet.score.stage import Scorer, score
+from ratchet.store.entries import File
+from ratchet.store.objects import Store
 from ratchet.workers.local import Worker
 from ratchet.workers.tether import scratch_folder
 
 if TYPE_CHECKING:
-    from ratchet.run.policy import Policy
+    from ratchet.run.sampler import Sampler
+    from ratchet.run.trainer import Trainer
+
+_LESS_MEMORY = " If it did, lower train.micro_batch_tokens, or set train.gradient_checkpointing or train.lora."
+
+
+@dataclass(frozen=True)
+class Weights:
+    """An iteration's weights, and where they are stored. The default is the starting model."""
+
+    iteration: int | None = 0
+    """None for a snapshot."""
+    store: Store | None = None
+    model: Sequence[File] = ()
+    resume_state: Sequence[File] = ()
+    steps: int = 0
+    probes: Mapping[int, list[float]] = field(default_factory=dict)
+
+
+@dataclass
+class _Member:
+    worker: Worker
+    holds: int | None = None
+    """The iteration whose weights it has loaded, if they are those of one."""
 
 
 class Crew:
-    def __init__(self, recipe: Recipe, models: Mapping[str, ModelFolder], scratch: Path, trains: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, models: Mapping[str, ModelFolder], roles: Collection[Role], scratch: Path, handover: Path
+    ) -> None:
         self._recipe = recipe
         self._models = models
+        self._roles = roles
         self._scratch = scratch
-        self._trains = trains
-        self._policy: Worker | None = None
+        self._handover = handover
+        self.layout = lay_out(recipe, roles, visible_gpus())
+        # Unmerged LoRA weights round differently from the merged model that is exported, so they are not sampled from.
+        self._trainer_samples = (
+            {"sampler", "trainer"} <= set(roles)
+            and (recipe.generate.engine, recipe.train.backend, recipe.train.lora) == ("transformers", "single", None)
+            and self.layout.gpus["sampler"] == self.layout.gpus["trainer"]
+        )
+        self._members: dict[Role, _Member] = {}
         self._scorers: dict[str, Scorer] = {}
-        self._loaded: int | None = None
+        self._resident: set[Role] = set()
+        self._folders: dict[int | None, Path] = {}
 
-    def start(self, rewards: Sequence[AnyReward]) -> None:
-        """Start all workers at once, so that their imports overlap."""
-        _ = self.policy, self.scorers(rewards)
+    def prepare(self, rewards: Sequence[AnyReward], weights: bool) -> None:
+        """Start every worker at once, so that their imports overlap, and have each refuse what cannot work."""
+        members = [self._member(role) for role in self._roles if role != "scorer"]
+        scorers = self._scorers_for(rewards)
+        self._take_turn("scorer")
+        for scorer in scorers:
+            scorer.prepare(weights)
+        for member in members:
+            member.worker.remote.check()
 
     @property
-    def policy(self) -> "Policy":
-        if self._policy is None or not self._policy.alive:
-            arguments = self._recipe, self._models[self._recipe.model], self._scratch, self._trains
-            self._policy = Worker("model's worker", "ratchet.run.policy:Policy", *arguments)
-            self._loaded = None
-        return self._policy.remote
+    def sampler(self) -> "Sampler":
+        return self._member("sampler").worker.remote
 
-    @property
-    def loaded(self) -> int | None:
-        """The iteration whose weights the policy holds, if they are those of one."""
-        return self._loaded if self._policy and self._policy.alive else None
+    def load_sampler(self, weights: Weights) -> None:
+        if self._trainer_samples:
+            self._load_trainer(weights)
+            return
+        member = self._member("sampler")
+        self._take_turn("sampler")
+        if member.holds != weights.iteration:
+            before, member.holds = member.holds or 0, None
+            probes = weights.probes.get(before), weights.probes.get(weights.iteration or 0)
+            self.sampler.load(self._folder(weights), *probes)
+            member.holds = weights.iteration
 
-    @loaded.setter
-    def loaded(self, iteration: int | None) -> None:
-        self._loaded = iteration
+    def sample(
+        self, shards: Sequence[Sequence[Draw]], sampling: Sampling, seed: int, weights: Weights
+    ) -> Iterator[Outcome[Sample]]:
+        self.load_sampler(weights)
+        for outcome in self.sampler.sample(shards, sampling, seed):
+            yield replace(outcome, kept=[replace(sample, weights_from=weights.iteration) for sample in outcome.kept])
 
-    def preview(self, prompts: Sequence[Prompt], sampling: Sampling) -> Preview:
-        return self.policy.preview(prompts, sampling)
+    def score(self, samples: Sequence[Sample], rewards: Sequence[AnyReward]) -> list[Sample]:
+        if any(reward.kind == "model" for reward in rewards):
+            self._take_turn("scorer")
+        return score(samples, self._scorers_for(rewards))
 
-    def sample(self, shards: Sequence[Sequence[Draw]], sampling: Sampling, seed: int) -> Generator[Outcome[Sample]]:
-        with closing(self.policy.sample(shards, sampling, seed)) as outcomes:  # type: ignore[type-var]
-            for outcome in outcomes:
-                yield replace(outcome, kept=[replace(sample, weights_from=self._loaded) for sample in outcome.kept])
+    def load_trainer(self, weights: Weights, to_change: bool = False) -> "Trainer":
+        """Once it is given them `to_change`, its weights are no iteration's until `trained` says so."""
+        member = self._load_trainer(weights)
+        if to_change:
+            member.holds = None
+        return member.worker.remote
 
-    def scorers(self, rewards: Sequence[AnyReward]) -> list[Scorer]:
+    def new_folder(self) -> Path:
+        """A place for a model that the sampler can read."""
+        return self._handover / f"model-{uuid.uuid4().hex[:8]}"
+
+    def trained(self, iteration: int, folder: Path) -> None:
+        """The trainer now holds this iteration's weights, and has saved them in `folder`."""
+        self._members["trainer"].holds = iteration
+        self._remember(iteration, folder)
+
+    def stop(self) -> None:
+        with ExitStack() as stack:
+            for scorer in self._scorers.values():
+                stack.callback(scorer.stop)
+            for member in self._members.values():
+                stack.callback(member.worker.stop)
+            if (sampler := self._members.get("sampler")) and sampler.worker.alive and self._recipe.generate.vllm.url:
+                with suppress(RatchetError):
+                    sampler.worker.remote.close()
+
+    def _load_trainer(self, weights: Weights) -> _Member:
+        member = self._member("trainer")
+        self._take_turn("trainer")
+        if weights.iteration is None or member.holds != weights.iteration:
+            member.holds = None
+            trainer: Trainer = member.worker.remote
+            if weights.store and weights.resume_state:
+                trainer.restore(weights.store, weights.resume_state, weights.steps)
+            else:
+                trainer.reset(self._folder(weights))
+            member.holds = weights.iteration
+        return member
+
+    def _member(self, role: Role) -> _Member:
+        role = "trainer" if self._trainer_samples else role
+        if role not in self._members or not self._members[role].worker.alive:
+            self._resident.discard(role)
+            self._members[role] = _Member(self._start(role))
+        return self._members[role]
+
+    def _start(self, role: Role) -> Worker:
+        scratch = self._scratch / f"{role}-{uuid.uuid4().hex[:4]}"
+        scratch.mkdir()
+        arguments = self._recipe, self._models[self._recipe.model], scratch
+        environment = self.layout.environment(role)
+        if role == "sampler":
+            takes_turns = any(self.layout.overlap(role, other) for other in self._roles)
+            plan = self.layout.replicas, takes_turns, "trainer" in self._roles
+            return Worker(role, "ratchet.run.sampler:Sampler", *arguments, *plan, environment=environment)
+        target = f"ratchet.run.trainer:{'SamplingTrainer' if self._trainer_samples else 'Trainer'}"
+        return Worker(role, target, *arguments, ranks=self.layout.ranks, environment=environment, advice=_LESS_MEMORY)
+
+    def _scorers_for(self, rewards: Sequence[AnyReward]) -> list[Scorer]:
         keys = [reward.model_dump_json() for reward in rewards]
         for key, reward in zip(keys, rewards, strict=True):
             if key not in self._scorers:
-                self._scorers[key] = Scorer(reward, self._recipe, self._models)
+                self._scorers[key] = Scorer(reward, self._recipe, self._models, self.layout.environment("scorer"))
         return [self._scorers[key] for key in keys]
 
-    def stop(self) -> None:
-        for member in (self._policy, *self._scorers.values()):
-            if member:
-                member.stop()
+    def _take_turn(self, role: Role) -> None:
+        """Clear the role's GPUs of the others, then bring it back onto them."""
+        for other in [other for other in self._resident if self.layout.overlap(role, other)]:
+            self._resident.remove(other)
+            if other == "scorer":
+                for scorer in self._scorers.values():
+                    scorer.park()
+            elif self._members[other].worker.alive:
+                self._members[other].worker.remote.park()
+        if role not in self._resident and role != "scorer":  # a scorer comes back by itself, in `prepare`
+            self._members[role].worker.remote.unpark()
+        self._resident.add(role)
+
+    def _folder(self, weights: Weights) -> ModelFolder:
+        start = self._models[self._recipe.model]
+        if weights.store is None:
+            return start
+        if weights.iteration not in self._folders:
+            weights.store.download_folder(weights.model, folder := self.new_folder())
+            self._remember(weights.iteration, folder)
+        self._remember(weights.iteration, self._folders[weights.iteration])
+        return ModelFolder(f"the model of iteration {weights.iteration}", self._folders[weights.iteration])
+
+    def _remember(self, iteration: int | None, folder: Path) -> None:
+        """Keep the two models last used, which are head and the candidate, so that a rejection downloads nothing."""
+        self._folders.pop(iteration, None)
+        self._folders[iteration] = folder
+        while len(self._folders) > 2:
+            shutil.rmtree(self._folders.pop(next(iter(self._folders))))
 
 
 @contextmanager
-def hire(recipe: Recipe, models: Mapping[str, ModelFolder], trains: bool = False) -> Iterator[Crew]:
-    with scratch_folder() as scratch:
-        crew = Crew(recipe, models, scratch, trains)
+def hire(recipe: Recipe, models: Mapping[str, ModelFolder], roles: Collection[Role]) -> Iterator[Crew]:
+    shared = recipe.generate.vllm.weights_folder
+    if shared and not (Path(shared).is_dir() and os.access(shared, os.W_OK)):
+        raise InputError(f"generate.vllm.weights_folder, {shared}, is not a folder that you may write to.")
+    with scratch_folder() as scratch, scratch_folder(shared) as handover:
+        if shared:
+            handover.chmod(0o755)  # the server may run as another user
+        crew = Crew(recipe, models, roles, scratch, handover)
         try:
             yield crew
         finally:

@@ -10,11 +10,12 @@ from ratchet.recipe import Recipe
 from ratchet.recipe.changes import changed_settings
 from ratchet.run import plan
 from ratchet.run.check import check
-from ratchet.run.crew import Crew, hire
+from ratchet.run.crew import Crew, Weights, hire
+from ratchet.run.gpus import LOOP
 from ratchet.run.inputs import Inputs
 from ratchet.run.state import State
 from ratchet.store import heartbeat
-from ratchet.store.entries import Closed, Entry, Fingerprint, Opened, Released
+from ratchet.store.entries import Closed, Entry, Fingerprint, Opened, Released, Snapshot, Trained
 from ratchet.store.journal import Journal, run_folder
 from ratchet.store.objects import open_store
 
@@ -57,26 +58,28 @@ class Driver:
         """Before a stage is tried again: a commit that reported an error may have gone through."""
         self._journal.catch_up(self.writer.id)
 
-    def load(self, iteration: int) -> None:
-        """Have the policy hold an iteration's weights and, if it is still kept, its optimizer."""
-        if self.crew.loaded == iteration:
-            return
-        self.crew.loaded = None
+    def weights(self, iteration: int) -> Weights:
+        """Where the crew can find an iteration's weights."""
         if iteration == 0:
-            self.crew.policy.load_start()
-        else:
-            checkpoint = self.state.trained[iteration]
-            resume_state = [] if iteration in self.state.released else checkpoint.resume_state
-            self.crew.policy.load_checkpoint(self.folder, checkpoint.model, resume_state)
-        self.crew.loaded = iteration
+            return Weights(probes=self.state.probes)
+        entry = self.state.trained[iteration]
+        resume_state = entry.resume_state if entry.number in self.state.resumable else []
+        return Weights(iteration, self.folder, entry.model, resume_state, entry.steps, self.state.probes)
 
-    def release_resume_states(self) -> None:
-        for iteration in plan.unneeded_resume_states(self.state):
-            self.commit(Released(iteration=iteration))
-            self.remove_resume_state(iteration)
+    def weights_entry(self, iteration: int) -> int:
+        """The entry that names an iteration's weights. The journal's first names the starting model."""
+        return self.state.trained[iteration].number if iteration else 1
 
-    def remove_resume_state(self, iteration: int) -> None:
-        self.folder.remove([file.key for file in self.state.trained[iteration].resume_state])
+    def release(self, entry: Trained | Snapshot) -> None:
+        self.commit(Released(entry=entry.number))
+        self.remove_resume_state(entry)
+
+    def release_unneeded(self) -> None:
+        for entry in plan.unneeded_resume_states(self.state):
+            self.release(entry)
+
+    def remove_resume_state(self, entry: Trained | Snapshot) -> None:
+        self.folder.remove([file.key for file in entry.resume_state])
 
 
 @contextmanager
@@ -94,7 +97,7 @@ def drive(recipe: Recipe, name: str | None, store: str | None) -> Iterator[Drive
     fingerprints = inputs.fingerprints()
     _refuse_changes(state, recipe, fingerprints)
 
-    with hire(recipe, inputs.models, trains=True) as crew:
+    with hire(recipe, inputs.models, LOOP) as crew:
         driver = Driver(recipe, journal, inputs, crew)
         if state.closed and state.closed.state == plan.ending(state, recipe) and not plan.untested(state, recipe):
             log.info("The run '%s' has nothing left to do.", recipe.name)
@@ -106,7 +109,8 @@ def drive(recipe: Recipe, name: str | None, store: str | None) -> Iterator[Drive
             for warning in check(recipe, inputs, crew, weights=True).warnings:
                 log.warning("%s", warning)
             if not state.opened:
-                driver.load(0)
+                crew.load_trainer(Weights())
+                crew.load_sampler(Weights())
             with _writing(driver, fingerprints):
                 yield driver
     if plan.ending(driver.state, recipe) == "stalled":
@@ -121,9 +125,9 @@ def _writing(driver: Driver, fingerprints: dict[str, Fingerprint]) -> Iterator[N
     )
     try:
         with heartbeat.beating(driver.folder, driver.writer):
-            for iteration in sorted(driver.state.released)[-2:]:  # the last writer may have died while deleting
-                driver.remove_resume_state(iteration)
-            driver.release_resume_states()
+            for entry in driver.state.released[-1:]:  # the last writer may have died while deleting
+                driver.remove_resume_state(entry)
+            driver.release_unneeded()
             yield
     except BaseException as error:
         failed = isinstance(error, Exception)

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from ratchet.recipe import Recipe
 from ratchet.run.state import State
-from ratchet.store.entries import Ending, Table
+from ratchet.store.entries import Ending, Snapshot, Table, Trained
 
 
 def ending(state: State, recipe: Recipe) -> Ending | None:
@@ -33,9 +33,15 @@ def untested(state: State, recipe: Recipe) -> list[int]:
     return [iteration for iteration in wanted if ("test", iteration) not in state.evaluated]
 
 
-def unneeded_resume_states(state: State) -> list[int]:
-    """Training can go on only from head, or from a candidate that has no verdict yet."""
-    return [each for each in state.trained if each <= state.finished and each not in {state.head, *state.released}]
+def unneeded_resume_states(state: State) -> list[Trained | Snapshot]:
+    """Training can go on from head, from a candidate with no verdict yet, or from an unfinished stage's snapshots.
+
+    Of those two are kept, in case the newer turns out to be damaged.
+    """
+    current = state.finished + 1
+    needed = [state.trained.get(state.head), state.trained.get(current)]
+    snapshots = [] if current in state.trained else state.snapshots(current)[:2]
+    return [each for each in state.resumable.values() if each not in [*needed, *snapshots]]
 
 
 def missing(state: State, iteration: int, table: Table, draws: range, size: int) -> Iterator[range]:

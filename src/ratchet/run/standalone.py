@@ -25,15 +25,17 @@ from ratchet.recipe import Recipe
 from ratchet.recipe.sections import Sampling
 from ratchet.records import Draw, Evaluation, Prompt, Row, Sample
 from ratchet.run.check import PROMPTS_PREVIEWED, check_rewards
-from ratchet.run.crew import Crew, hire
+from ratchet.run.crew import Crew, Weights, hire
 from ratchet.run.inputs import locate_models
-from ratchet.score.stage import Failures, score
+from ratchet.score.stage import Failures
 from ratchet.seeds import derive_seed
 from ratchet.select.stage import select, why_not_train
 
 log = logging.getLogger(__name__)
 
+_ABOUT_A_RESPONSE = ("prompt_token_ids", "token_ids", "logprobs", "reward", "rewards", "unscored")
 _ROWS_AT_ONCE = 1024
+_SHARDS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,12 @@ def generate_file(recipe: Recipe, path: Path) -> Result:
     def row(sample: Sample) -> Row:
         names = ["response", "finish_reason", *(["prompt_token_ids", "token_ids", "logprobs"] * output.is_parquet)]
         written = {name: getattr(sample, name) for name in names} | {"num_tokens": len(sample.token_ids or ())}
-        return output.merge(sample.row, _prompt_columns(sample) | written)
+        stale = dict.fromkeys(name for name in _ABOUT_A_RESPONSE if name in sample.row)
+        return output.merge(sample.row, stale | _prompt_columns(sample) | written)
 
-    with hire(recipe, locate_models(recipe.model, [], {})) as crew:
-        crew.preview(list(islice(prompts, PROMPTS_PREVIEWED)), recipe.generate)
-        crew.policy.load_start()
+    with hire(recipe, locate_models(recipe.model, [], {}), ["sampler"]) as crew:
+        crew.sampler.preview(list(islice(prompts, PROMPTS_PREVIEWED)), recipe.generate)
+        crew.load_sampler(Weights())
         with progress.track("generate", len(prompts) * recipe.generate.n):
             samples = _sample(crew, recipe, draw(prompts, 0, count()), recipe.generate, recipe.seed, dropped)
             return Result(output.write(map(row, samples)), dropped)
@@ -83,7 +86,7 @@ def score_file(recipe: Recipe, path: Path) -> Result:
     def rows(crew: Crew) -> Iterator[Row]:
         nonlocal total, scored_rows
         for batch in batched(samples, _ROWS_AT_ONCE):
-            scored = score(batch, crew.scorers(rewards))
+            scored = crew.score(batch, rewards)
             failures.add(scored)
             for sample in scored:
                 total += sample.reward or 0.0
@@ -102,7 +105,7 @@ def score_file(recipe: Recipe, path: Path) -> Result:
                 f"The reward '{reward.name}' needs reference answers, and the rows have none. Their columns: "
                 f"{', '.join(first.row)}. Name the right one in the source's columns.answer."
             )
-    with hire(recipe, locate_models("", rewards, {})) as crew, progress.track("score", len(samples)):
+    with hire(recipe, locate_models("", rewards, {}), ["scorer"]) as crew, progress.track("score", len(samples)):
         written = output.write(rows(crew))
     if failures.reasons:
         log.warning("%s", failures)
@@ -139,11 +142,12 @@ def train_file(recipe: Recipe, folder: Path) -> Result:
     usable = [sample for sample in samples if sample.finished or recipe.select.keep_cut_off]
     if not usable:
         raise InputError("Every answer is cut off. To train on them all the same, set select.keep_cut_off.")
-    with new_folder(folder) as draft, hire(recipe, locate_models(recipe.model, [], {}), trains=True) as crew:
-        crew.policy.load_start()
+    with new_folder(folder) as draft, hire(recipe, locate_models(recipe.model, [], {}), ["trainer"]) as crew:
+        trainer = crew.load_trainer(Weights())
+        total, dropped = trainer.begin(usable, derive_seed(recipe.seed, "train", 0), steps_before=0)
         with progress.track("train", len(usable) * recipe.train.epochs):
-            steps, dropped = crew.policy.train(usable, derive_seed(recipe.seed, "train", 0), steps_before=0)
-        crew.policy.save_model(draft)
+            steps = [trainer.step(index) for index in range(total)]
+        trainer.save_model(draft)
     dropped += Counter(cut_off=len(samples) - len(usable))
     remark = f"Steps: {len(steps):,}, with a mean loss of {fmean(step.loss for step in steps):.4f}."
     return Result(len(samples) - dropped.total(), dropped, remark)
@@ -156,15 +160,13 @@ def evaluate_files(recipe: Recipe) -> Evaluation:
         for warning in check_rewards(pool, rewards):
             log.warning("%s", warning)
     draws = list(draw(chain.from_iterable(pool.prompts for pool in pools), 0, count()))
-    with hire(recipe, locate_models(recipe.model, rewards, {})) as crew:
-        crew.start(rewards)
-        for scorer in crew.scorers(rewards):
-            scorer.prepare()
-        crew.preview(draws[:PROMPTS_PREVIEWED], sampling)
-        crew.policy.load_start()
+    with hire(recipe, locate_models(recipe.model, rewards, {}), ["sampler", "scorer"]) as crew:
+        crew.prepare(rewards, weights=True)
+        crew.sampler.preview(draws[:PROMPTS_PREVIEWED], sampling)
+        crew.load_sampler(Weights())
         with progress.track("generate", len(draws) * sampling.n):
             samples = list(_sample(crew, recipe, draws, sampling, derive_seed(recipe.seed, "eval"), dropped))
-        samples = score(samples, crew.scorers(rewards))
+        samples = crew.score(samples, rewards)
     Failures().add(samples).require_at_most(recipe.score.max_unscored)
     if dropped:
         log.warning("Left out: %s.", progress.tally(dropped))
@@ -185,8 +187,8 @@ def _sample(
     crew: Crew, recipe: Recipe, draws: Iterable[Draw], sampling: Sampling, seed: int, dropped: Counter[str]
 ) -> Iterator[Sample]:
     shards = batched(draws, max(recipe.generate.shard_size // sampling.n, 1))
-    for several in batched(shards, 64):
-        for outcome in crew.sample(several, sampling, seed):
+    for several in batched(shards, _SHARDS_AT_ONCE):
+        for outcome in crew.sample(several, sampling, seed, Weights()):
             dropped += outcome.drop_counts
             yield from outcome.kept
 

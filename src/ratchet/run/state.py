@@ -3,7 +3,19 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ratchet.store.entries import Closed, Entry, Evaluated, Opened, Released, Shard, Skipped, Split, Table, Trained
+from ratchet.store.entries import (
+    Closed,
+    Entry,
+    Evaluated,
+    Opened,
+    Released,
+    Shard,
+    Skipped,
+    Snapshot,
+    Split,
+    Table,
+    Trained,
+)
 
 
 @dataclass
@@ -23,7 +35,9 @@ class State:
     trained: dict[int, Trained] = field(default_factory=dict)
     skipped: dict[int, Skipped] = field(default_factory=dict)
     evaluated: dict[tuple[Split, int], Evaluated] = field(default_factory=dict)
-    released: set[int] = field(default_factory=set)
+    resumable: dict[int, Trained | Snapshot] = field(default_factory=dict)
+    """The entries whose resume state is still kept, by number."""
+    released: list[Trained | Snapshot] = field(default_factory=list)
     _shards: dict[tuple[int, Table], list[Shard]] = field(default_factory=dict)
 
     def apply(self, entries: Iterable[Entry]) -> "State":
@@ -36,14 +50,16 @@ class State:
                     self._shards.setdefault((entry.iteration, entry.table), []).append(entry)
                     self.cursor = entry.cursor or self.cursor
                 case Trained():
-                    self.trained[entry.iteration] = entry
+                    self.trained[entry.iteration] = self.resumable[entry.number] = entry
+                case Snapshot():
+                    self.resumable[entry.number] = entry
                 case Skipped():
                     self.skipped[entry.iteration] = entry
                     self.finished = entry.iteration
                 case Evaluated():
                     self._apply_evaluation(entry)
                 case Released():
-                    self.released.add(entry.iteration)
+                    self.released.append(self.resumable.pop(entry.entry))
                 case Closed():
                     self.closed = entry
         return self
@@ -55,6 +71,18 @@ class State:
     def covered(self, iteration: int, table: Table) -> int:
         """For how many draws a table is committed."""
         return sum(len(shard.draws) for shard in self._shards.get((iteration, table), ()))
+
+    def snapshots(self, iteration: int) -> list[Snapshot]:
+        """Those still kept, the newest first."""
+        kept = reversed(self.resumable.values())
+        return [each for each in kept if isinstance(each, Snapshot) and each.iteration == iteration]
+
+    @property
+    def probes(self) -> dict[int, list[float]]:
+        """By iteration, the starting model's included."""
+        first = next(iter(self.trained.values()), None)
+        start = {0: first.probe_before} if first and first.probe_before else {}
+        return start | {iteration: each.probe for iteration, each in self.trained.items()}
 
     @property
     def started(self) -> int:

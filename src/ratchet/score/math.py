@@ -18,6 +18,12 @@ from ratchet.score.reward import Reward, Score
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 _DECIMAL = re.compile(r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,4})?")
+# A sum that is restated and not worked out. Paying for it would teach a model to copy the question.
+_UNFINISHED = re.compile(
+    r"\(?-?[\d.]+(?:(?: ?(?:[-+*x\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}]|\\(?:times|cdot|div)) ?| / | )[\d.]+)+\)?"
+)
+_NO_ANSWER = re.compile(r"^not |[({\[]{12}")
+_SCALES = {"thousand": "e3", "million": "e6", "billion": "e9"}
 
 
 class MathVerifier(Reward):
@@ -39,18 +45,23 @@ def equivalent(reference: str, given: str) -> bool:
         return expected == found
     if _words(reference) == _words(given):
         return True
+    if (expected is not None and _UNFINISHED.fullmatch(given)) or _NO_ANSWER.search(given):
+        return False
+    if re.fullmatch(r"[a-z ]{2,}", _words(reference)) and re.fullmatch(r"[a-z]{2,}", _words(given)):
+        return False  # as products of letters, "no" would equal "on"
     gold, answer = _parse(reference), _parse(given)
     return math_verify.verify(gold, answer, timeout_seconds=None) and not _differ_in_value(gold, answer)
 
 
 def _reference(answer: str) -> str:
     """A reference may be a worked solution or a number with its unit; anything else is taken whole."""
-    worked = re.search(r"\\boxed|####|\$|\\\(|\d [a-z]{3,}\.?$", answer)
+    worked = re.search(r"\\boxed|####|\$|\\\(|[Aa]nswer|^[\d,.]+ [a-z]{3,}\.?$", answer)
     return (worked and final_answer(answer)) or answer.strip()
 
 
 def _decimal(text: str) -> Decimal | None:
-    text = re.sub(r"\\?\$|\\!\s*", "", text).replace("{,}", ",").strip()
+    text = re.sub(r"(?<=\d)(?:\{,\}|\\,)(?=\d{3})", ",", re.sub(r"\\?\$|\\!\s*", "", text)).strip()
+    text = re.sub(rf" ({'|'.join(_SCALES)})$", lambda scale: _SCALES[scale[1]], text)
     return Decimal(text.replace(",", "")) if _DECIMAL.fullmatch(text) else None
 
 

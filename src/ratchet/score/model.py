@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 
 from ratchet.errors import InputError, suggest
 from ratchet.models.batches import by_token_budget, pad
-from ratchet.models.device import choose_placement, out_of_memory_advice
+from ratchet.models.device import choose_placement, out_of_memory_advice, release_memory
 from ratchet.models.load import context_length, load_config, load_tokenizer, load_weights
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
@@ -36,9 +36,16 @@ class Classifier(Reward):
 
     def prepare(self, weights: bool) -> None:
         if weights and self._model is None:
-            model = load_weights(AutoModelForSequenceClassification, self._folder, self._placement.dtype, self._trust)
-            with out_of_memory_advice("Choose a smaller reward model"):
-                self._model = model.to(self._placement.device)
+            dtype = self._placement.dtype
+            self._model = load_weights(AutoModelForSequenceClassification, self._folder, dtype, self._trust)
+        if weights:
+            with out_of_memory_advice("Choose a smaller reward model, or give it a GPU of its own in gpus.scorer"):
+                self._model.to(self._placement.device)
+
+    def park(self) -> None:
+        if self._model is not None:
+            self._model.to("cpu")
+            release_memory()
 
     def score(self, samples: Sequence[Sample]) -> Iterator[Score]:
         results = [self._encode(sample) for sample in samples]

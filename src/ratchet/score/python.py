@@ -11,7 +11,7 @@ from typing import Any, SupportsFloat
 from ratchet.errors import InputError, first_line, suggest
 from ratchet.recipe.rewards import PythonReward
 from ratchet.records import Sample
-from ratchet.score.reward import DECLINED, Reward, Score
+from ratchet.score.reward import Reward, Score
 
 # The keyword that a function may declare, and the attribute of the sample that it gets.
 _KEYWORDS = {
@@ -41,7 +41,7 @@ class UserFunction(Reward):
             if inspect.iscoroutine(value):
                 value = self._runner.run(value)
             if value is None:
-                return Score(None, DECLINED)
+                return Score(None, "declined")
             if not isinstance(value, SupportsFloat):
                 return Score(None, f"not_a_number: the function returned {value!r:.60}")
             return Score(float(value))

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 
 from ratchet.records import Sample
 
-NO_REWARD_APPLIES = "no_reward_applies"
-DECLINED = "declined"
-
 # By name, because each is imported only in its own worker.
 KINDS = {
     "math": "ratchet.score.math:MathVerifier",
@@ -31,6 +28,9 @@ class Reward:
 
     def prepare(self, weights: bool) -> None:
         """Get ready to score; without `weights`, only as far as checking needs."""
+
+    def park(self) -> None:
+        """Leave the GPU to another role, until the next `prepare`."""
 
     def score(self, samples: Sequence[Sample]) -> Iterator[Score]:
         """A score for each sample, in order. Yield each as soon as it is known: the timeout runs between them."""

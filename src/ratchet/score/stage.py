@@ -12,14 +12,19 @@ from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
 from ratchet.recipe.rewards import AnyReward, ModelReward
 from ratchet.records import Sample
-from ratchet.score.reward import KINDS, NO_REWARD_APPLIES, Reward, Score
+from ratchet.score.reward import KINDS, Reward, Score
 from ratchet.workers.local import Worker, WorkerDied, WorkerTimedOut
+
+NO_REWARD_APPLIES = "no_reward_applies"
 
 
 class Scorer:
     """A reward in a worker, where it can be killed if it hangs. That costs one row, not the stage."""
 
-    def __init__(self, settings: AnyReward, recipe: Recipe, models: Mapping[str, ModelFolder]) -> None:
+    def __init__(
+        self, settings: AnyReward, recipe: Recipe, models: Mapping[str, ModelFolder], environment: Mapping[str, str]
+    ) -> None:
+        self._environment = environment
         self.settings = settings
         self._timeout = getattr(settings, "timeout", None)
         self._arguments: list[Any] = [settings]
@@ -49,12 +54,18 @@ class Scorer:
                     done += 1
                     yield Score(None, f"{'timeout' if isinstance(error, WorkerTimedOut) else 'crash'}: {error}")
 
+    def park(self) -> None:
+        if self._worker.alive:
+            self._worker.remote.park()
+
     def stop(self) -> None:
         self._worker.stop()
 
     def _start(self) -> Worker:
         role = f"reward '{self.settings.name}'"
-        return Worker(role, KINDS[self.settings.kind], *self._arguments, item_timeout=self._timeout)
+        return Worker(
+            role, KINDS[self.settings.kind], *self._arguments, environment=self._environment, item_timeout=self._timeout
+        )
 
 
 def score(samples: Sequence[Sample], scorers: Sequence[Scorer]) -> list[Sample]:
@@ -84,7 +95,6 @@ def _with_scores(sample: Sample, scores: list[tuple[AnyReward, Score]]) -> Sampl
 class Failures:
     """A count of the samples that could not be scored."""
 
-    forgiven: tuple[str, ...] = (NO_REWARD_APPLIES,)
     rows: int = 0
     reasons: Counter[str] = field(default_factory=Counter)
     detail: str = ""
@@ -93,7 +103,7 @@ class Failures:
         self.rows += len(samples)
         for sample in samples:
             reason, _, detail = (sample.unscored or "").partition(": ")
-            if reason and reason not in self.forgiven:
+            if reason and reason != NO_REWARD_APPLIES:
                 self.reasons[reason] += 1
                 self.detail = self.detail or detail
         return self
@@ -103,7 +113,9 @@ class Failures:
 
     def require_at_most(self, share: float) -> None:
         if self.exceed(share):
-            raise RatchetError(f"{self} That is more than score.max_unscored ({share:g}): mend the cause, or raise it.")
+            raise RatchetError(
+                f"{self} That is more than score.max_unscored ({share:g}). Raise that, or mend the cause."
+            )
 
     def __str__(self) -> str:
         first = f" The first: {self.detail.rstrip('.')}." if self.detail else ""

@@ -54,6 +54,8 @@ class Verdict(BaseModel):
     against: int
     gain: float
     interval: tuple[float, float]
+    more_unscored: bool
+    """Whether a paired interval shows that it leaves more answers unscored."""
     best: bool
     accepted: bool
 
@@ -106,18 +108,33 @@ class Shard(_Work):
         return range(self.start, self.stop)
 
 
-class Trained(_Work):
+class _Resumable(_Work):
+    resume_state: list[File]
+    steps_file: File
+    """This iteration's steps so far."""
+    steps: int
+    """How many the weights have had, those of earlier iterations included."""
+
+
+class Snapshot(_Resumable):
+    """The trainer, part of the way through an iteration."""
+
+    kind: Literal["snapshot"] = "snapshot"
+
+
+class Trained(_Resumable):
     """A checkpoint."""
 
     kind: Literal["trained"] = "trained"
     weights: str
     """A SHA-256 of the model's tensors."""
     model: list[File]
-    resume_state: list[File]
-    steps_file: File
     rows: int
-    steps: int
     loss: float
+    probe: list[float]
+    """The log-probs of a fixed text, by which a server is seen to have loaded these weights."""
+    probe_before: list[float] | None = None
+    """In a run's first checkpoint, the same under the starting model."""
 
 
 class Skipped(_Work):
@@ -135,10 +152,10 @@ class Evaluated(_Work):
 
 
 class Released(_Entry):
-    """A checkpoint's resume state is no longer needed, and its files are deleted."""
+    """A checkpoint's or snapshot's resume state is no longer needed, and its files are deleted."""
 
     kind: Literal["released"] = "released"
-    iteration: int
+    entry: int
 
 
 class Closed(_Entry):
@@ -149,4 +166,6 @@ class Closed(_Entry):
     message: str | None = None
 
 
-Entry = Annotated[Opened | Shard | Trained | Skipped | Evaluated | Released | Closed, Field(discriminator="kind")]
+Entry = Annotated[
+    Opened | Shard | Snapshot | Trained | Skipped | Evaluated | Released | Closed, Field(discriminator="kind")
+]

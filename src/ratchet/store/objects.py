@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import fsspec
 
-from ratchet.errors import InputError, RatchetError, TransientError, first_line
+from ratchet.errors import DamagedError, InputError, RatchetError, TransientError, first_line
 from ratchet.store.entries import File
 from ratchet.urls import is_url, refuse_credentials
 
@@ -110,7 +110,7 @@ class Store:
     def _check(self, file: File, sha256: str | None) -> None:
         if sha256 != file.sha256:
             fault = "is missing" if sha256 is None else "is damaged: its hash is not the one in the journal"
-            raise RatchetError(f"{self.locate(file.key)} {fault}. Restore it from a copy, or start a new run.")
+            raise DamagedError(f"{self.locate(file.key)} {fault}.")
 
     @property
     def _fs(self) -> Any:

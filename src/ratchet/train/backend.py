@@ -1,38 +1,101 @@
-"""The protocol of a training backend."""
+"""The protocol of a training backend, and the register of them."""
 
-from pathlib import Path
-from typing import Any, Protocol
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pkgutil import resolve_name
+from typing import Any, Literal
 
 import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ratchet.errors import InputError
 from ratchet.models.device import Placement
 from ratchet.recipe.sections import Train
+from ratchet.train.ranks import Ranks
+
+BACKENDS = {
+    "single": "ratchet.train.single:SingleBackend",
+    "fsdp": "ratchet.train.fsdp:FsdpBackend",
+    "deepspeed": "ratchet.train.deepspeed:DeepSpeedBackend",
+}
+
+Kind = Literal["weight", "exp_avg", "exp_avg_sq"]
+"""What there is for each trained parameter: its float32 value, and AdamW's two moments."""
 
 
-class Backend(Protocol):
-    """Holds a model with float32 weights, and its optimizer."""
+class Backend(ABC):
+    """Holds a model and its optimizer. Every rank calls the same methods in the same order."""
 
-    model: Any
-    placement: Placement
+    optimizer: torch.optim.AdamW
 
-    def backward(self, loss: torch.Tensor) -> None: ...
+    def __init__(self, model: Any, placement: Placement, settings: Train, ranks: Ranks) -> None:
+        """`model` is on the CPU, in the placement's precision."""
+        self.model = model
+        self.placement = placement
+        self.settings = settings
+        self.ranks = ranks
+        self.wrap()
 
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The trained ones, by name."""
+        return {name: each for name, each in self.model.named_parameters() if each.requires_grad}
+
+    @abstractmethod
+    def wrap(self) -> None:
+        """Put the model on the device, with float32 master weights, and make its optimizer."""
+
+    @abstractmethod
+    def forward(self, **inputs: Any) -> Any: ...
+
+    @abstractmethod
+    def backward(self, loss: torch.Tensor) -> None:
+        """Add to the gradients, which are averaged over the ranks."""
+
+    @abstractmethod
     def step(self, learning_rate: float) -> float:
         """Clip, update and clear the gradients. Returns their norm before clipping."""
 
-    def save_model(self, folder: Path) -> None:
-        """Write the config and the weights, in the placement's precision."""
+    @abstractmethod
+    def read(self, parameter: Any, kind: Kind) -> torch.Tensor:
+        """The whole tensor, on every rank."""
 
-    def save_state(self, folder: Path) -> None:
-        """Write what a resume needs beyond the saved model."""
+    @abstractmethod
+    def write(self, parameter: Any, kind: Kind, whole: torch.Tensor) -> None:
+        """Take this rank's part of a whole tensor. The model may compute with new weights only after a `step`."""
 
-    def load_state(self, folder: Path) -> None: ...
+    @abstractmethod
+    def park(self) -> None:
+        """Move to host memory, to leave the GPU to another role."""
+
+    @abstractmethod
+    def unpark(self) -> None: ...
+
+    def make_optimizer(self) -> None:
+        trained = self.parameters.values()
+        groups = [
+            {"params": [each for each in trained if each.ndim > 1], "weight_decay": self.settings.weight_decay},
+            {"params": [each for each in trained if each.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self.optimizer = torch.optim.AdamW([group for group in groups if group["params"]], fused=True)
+
+    def set_learning_rate(self, learning_rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
 
 
-def adamw(model: torch.nn.Module, settings: Train) -> torch.optim.AdamW:
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, lr=settings.learning_rate, fused=True)
+def layers(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The repeated blocks of a transformers model."""
+    return (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
+
+
+def backend_class(name: str, placement: Placement) -> type[Backend]:
+    if name != "single" and placement.device.type == "mps":
+        raise InputError(f"The {name} backend does not run on MPS. Set train.backend to single, or device to cpu.")
+    if name == "deepspeed":
+        if find_spec("deepspeed") is None:
+            raise InputError("The deepspeed backend is not installed. In Ratchet's folder: pip install '.[deepspeed]'")
+        os.environ["DS_ACCELERATOR"] = placement.device.type  # read as it is imported
+    return resolve_name(BACKENDS[name])

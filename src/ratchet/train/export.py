@@ -1,16 +1,44 @@
-"""Checks that a saved model is one that others can load, and names its weights."""
+"""From a backend's weights to a folder that others can load."""
 
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
+from transformers import GenerationConfig
 
 from ratchet.errors import RatchetError
+from ratchet.models.chat import ChatFormat
+from ratchet.train.backend import Backend
+
+
+def gather(backend: Backend, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """The trained weights, in the first rank's host memory. A device holds one whole tensor at a time."""
+    weights = {}
+    for name, parameter in backend.parameters.items():
+        whole = backend.read(parameter, "weight")
+        if backend.ranks.rank == 0:
+            weights[name] = whole.to("cpu", dtype)
+    return weights
+
+
+def replace_weights(model: torch.nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
+    for name, parameter in model.named_parameters():
+        if name in weights:
+            parameter.data = weights[name]
+
+
+def save(model: Any, chat: ChatFormat, folder: Path) -> None:
+    # transformers refuses to save some generation configs that it loads. The chat format writes the real one.
+    model.generation_config = GenerationConfig()
+    model.save_pretrained(folder)
+    chat.save(folder)
 
 
 def seal(folder: Path) -> str:
-    """A SHA-256 of the tensors' names, types, shapes and values, however they are split over files."""
+    """Check a saved model, and hash its tensors' names, types, shapes and values, however they are split in files."""
     for name in ("config.json", "tokenizer_config.json"):
         if not (folder / name).is_file():
             raise RatchetError(f"The saved model has no {name}.")

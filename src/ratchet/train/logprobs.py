@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ratchet.models.batches import pad
 from ratchet.records import Example
+from ratchet.train.backend import layers
 
 
 def answer_logprobs(
@@ -31,6 +31,5 @@ def answer_logprobs(
 
 def recompute_activations(model: torch.nn.Module) -> None:
     """Gradient checkpointing. transformers' own works only in training mode, which would turn dropout on."""
-    for layer in model.modules():
-        if isinstance(layer, GradientCheckpointingLayer):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    for layer in layers(model):
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

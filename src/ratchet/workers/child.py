@@ -25,14 +25,17 @@ class _ToParent(logging.Handler):
 def serve(parent: Connection) -> None:
     target, arguments = parent.recv()
     worker = resolve_name(target)(*arguments)
-    parent.send(("return", None))
     while True:
-        method, arguments, keywords = parent.recv()
+        if (call := parent.recv()) is None:  # the parent wants no more of a stream
+            continue
+        method, arguments, keywords = call
         result = getattr(worker, method)(*arguments, **keywords)
         if isinstance(result, Iterator):
             parent.send(("stream", None))
             for item in result:
                 parent.send(("item", item))
+                if parent.poll():
+                    break
             result = None
         parent.send(("return", result))
 
@@ -54,7 +57,8 @@ def main() -> None:
         sent = error if isinstance(error, RatchetError) else RuntimeError(f"In a worker:\n{traceback.format_exc()}")
         with suppress(OSError, EOFError):
             parent.send(("raise", sent))
-            parent.recv()  # stay until stopped, so that the parent sees the error and not a death
+            while True:  # stay until stopped, so that the parent sees the error and not a death
+                parent.recv_bytes()
 
 
 if __name__ == "__main__":

@@ -1,21 +1,23 @@
-"""Runs an object of a plain class in a child process.
+"""Runs an object of a plain class in a child process, or one copy of it on each of several ranks.
 
 multiprocessing's own launchers are no use here: they import the parent's `__main__` again in the child, which would
 load Prefect into every worker and run an unguarded user script twice.
 """
 
 import logging
+import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from multiprocessing import Pipe
-from subprocess import TimeoutExpired
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from ratchet import progress
-from ratchet.errors import TransientError
+from ratchet.errors import RatchetError, TransientError
 from ratchet.workers.tether import TetheredProcess
 
 log = logging.getLogger(__name__)
@@ -32,75 +34,122 @@ class WorkerTimedOut(TransientError):
 class Worker:
     """Builds `module:Class(*arguments)` in the background. Calls on `remote` wait for it, and then run there.
 
-    A generator method gives an iterator here. A call that does not run to its end stops the worker, because the
-    object's state is then unknown.
+    With several ranks, each gets every call and the first one's result is returned. A generator method gives an
+    iterator here. A call that fails on any rank stops them all, because the objects' state is then unknown.
     """
 
-    def __init__(self, role: str, target: str, *arguments: Any, item_timeout: float | None = None) -> None:
-        self.role = role
+    def __init__(
+        self,
+        role: str,
+        target: str,
+        *arguments: Any,
+        ranks: int = 1,
+        environment: Mapping[str, str] | None = None,
+        item_timeout: float | None = None,
+        advice: str = "",
+    ) -> None:
         self.remote: Any = _Remote(self)
+        self.alive = True
+        self._role = role
         self._item_timeout = item_timeout
-        self._pipe, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-P", "-m", "ratchet.workers.child", str(theirs.fileno())]
-            # What a worker prints is never a result, so it goes to standard error.
-            self._child = TetheredProcess(command, pass_fds=[theirs.fileno()], stdout=2)
-        self._pipe.send((target, arguments))
-        self._built = False
-
-    @property
-    def alive(self) -> bool:
-        return not self._pipe.closed
+        self._advice = advice
+        self._streaming = False
+        self._children: dict[Connection, TetheredProcess] = {}
+        for rank in range(ranks):
+            ours, theirs = Pipe()
+            place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)} if ranks > 1 else {}
+            with theirs:
+                self._children[ours] = TetheredProcess(
+                    [sys.executable, "-P", "-m", "ratchet.workers.child", str(theirs.fileno())],
+                    env={**_without_ranks(os.environ), **place, **(environment or {})},
+                    pass_fds=[theirs.fileno()],
+                    stdout=2,  # what a worker prints is never a result
+                )
+            ours.send((target, arguments))
 
     def stop(self) -> None:
-        self._pipe.close()
-        self._child.stop()
+        self.alive = False
+        for pipe, child in self._children.items():
+            child.stop()
+            pipe.close()
 
     def call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         with self._stopping_on_failure():
-            if not self._built:
-                self._receive()
-                self._built = True
-            self._pipe.send((method, arguments, keywords))
+            if self._streaming:  # an iterator was abandoned
+                self._send(None)
+                with progress.listening(lambda rows: None):
+                    while self._receive()[0] == "item":
+                        pass
+            self._send((method, arguments, keywords))
             kind, value = self._receive()
-        return self._items() if kind == "stream" else value
+            self._streaming = kind == "stream"
+        return self._items() if self._streaming else value
 
     def _items(self) -> Iterator[Any]:
-        with self._stopping_on_failure():
-            while (reply := self._receive(self._item_timeout))[0] == "item":
-                yield reply[1]
+        while True:
+            with self._stopping_on_failure():
+                kind, value = self._receive(self._item_timeout)
+            if kind != "item":
+                self._streaming = False
+                return
+            yield value
+
+    def _send(self, message: Any) -> None:
+        for pipe in self._children:
+            pipe.send(message)
 
     def _receive(self, timeout: float | None = None) -> tuple[str, Any]:
-        while self._pipe.poll(timeout):
-            match self._pipe.recv():
-                case "progress", rows:
-                    progress.advance(rows)
-                case "log", (level, message):
-                    log.log(level, "%s", message)
-                case "raise", error:
-                    raise error
-                case reply:
-                    return reply
-        raise WorkerTimedOut(f"The {self.role} gave no answer for {timeout:g} s.")
+        """Wait for a reply from every rank at once, so that one's failure is seen while the others wait for it."""
+        first = next(iter(self._children))
+        replies: dict[Any, tuple[str, Any]] = {}
+        while waiting := [pipe for pipe in self._children if pipe not in replies]:
+            ready: list[Any] = wait(waiting, timeout)
+            if not ready:
+                raise WorkerTimedOut(f"The {self._role} gave no answer for {timeout:g} s.")
+            for pipe in ready:
+                match pipe.recv():
+                    case "raise", error:
+                        raise error
+                    case "progress", rows:
+                        progress.advance(rows if pipe is first else 0)
+                    case "log", (level, message):
+                        log.log(level if pipe is first else logging.DEBUG, "%s", message)
+                    case reply:
+                        replies[pipe] = reply
+        return replies[first]
 
     @contextmanager
     def _stopping_on_failure(self) -> Iterator[None]:
         try:
-            try:
-                yield
-            except (EOFError, ConnectionError):
-                raise WorkerDied(f"The {self.role} {self._cause_of_death()}.") from None
-        except BaseException:
+            yield
+        except BaseException as error:
+            # When a rank dies, the others fail on their next collective call, and one of them may report first.
+            suspect = isinstance(error, EOFError | ConnectionError) or (
+                len(self._children) > 1 and isinstance(error, RuntimeError)
+            )
+            death = self._find_death() if suspect else None
             self.stop()
+            if death:
+                raise death from None
             raise
 
-    def _cause_of_death(self) -> str:
-        with suppress(TimeoutExpired):
-            code = self._child.process.wait(timeout=5)
-            if code == -signal.SIGKILL:
-                return "was killed, as the system does when memory runs out"
-            return f"ended with {signal.strsignal(-code)}" if code < 0 else f"exited with status {code}"
-        return "closed its connection"
+    def _find_death(self) -> RatchetError | None:
+        deadline = time.monotonic() + 5
+        while time.monotonic() < deadline:
+            for rank, child in enumerate(self._children.values()):
+                if (code := child.process.poll()) is not None:
+                    who = f"Rank {rank} of the {self._role}" if len(self._children) > 1 else f"The {self._role}"
+                    if code == -signal.SIGKILL:
+                        return WorkerDied(f"{who} was killed, as the system does when memory runs out.{self._advice}")
+                    how = f"ended with '{signal.strsignal(-code)}'" if code < 0 else f"exited with status {code}"
+                    return WorkerDied(f"{who} {how}.")
+            time.sleep(0.05)
+        return None
+
+
+def _without_ranks(environment: Mapping[str, str]) -> dict[str, str]:
+    """A launcher that started the flow may have set these, for a group that our workers are no part of."""
+    return {name: value for name, value in environment.items() if name not in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
 
 
 class _Remote:

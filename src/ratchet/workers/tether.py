@@ -36,9 +36,9 @@ class TetheredProcess:
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """A temporary folder under TMPDIR."""
-    folder = tempfile.mkdtemp(prefix="ratchet-")
+def scratch_folder(parent: str | None = None) -> Iterator[Path]:
+    """A temporary folder, by default under TMPDIR."""
+    folder = tempfile.mkdtemp(prefix="ratchet-", dir=parent)
     # The second try is for a worker that added a file in the moment before it died.
     tether = _when_we_end('rm -rf -- "$1" || rm -rf -- "$1"', folder)
     try:

@@ -1,0 +1,15 @@
+"""Prefect blocks for the commands that run no flow."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ratchet.recipe import Recipe
+
+
+def with_endpoint(recipe: "Recipe") -> "Recipe":
+    """The recipe with its endpoint block filled in. Prefect is imported only if it names one."""
+    if recipe.generate.vllm.block is None:
+        return recipe
+    from ratchet.blocks.endpoint import attach_endpoint
+
+    return attach_endpoint(recipe)

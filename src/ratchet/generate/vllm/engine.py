@@ -1,0 +1,213 @@
+"""Keeps vLLM servers full of requests, and hands back their answers shard by shard."""
+
+import logging
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import tenacity
+
+from ratchet import progress
+from ratchet.engine import Completion, Request
+from ratchet.errors import RatchetError
+from ratchet.generate.vllm.server import Server, ServerFault
+from ratchet.models.chat import ChatFormat
+from ratchet.models.locate import ModelFolder
+from ratchet.recipe.sections import Sampling
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+ATTEMPTS = 5
+
+
+@dataclass(eq=False)
+class _Job:
+    """One answer. It has a request to itself, because vLLM would derive the seeds of a request's n answers."""
+
+    server: Server
+    prompt: list[int]
+    seed: int
+    completion: Completion | None = None
+    failures: int = 0
+
+
+class VllmEngine:
+    def __init__(self, servers: Sequence[Server], chat: ChatFormat) -> None:
+        self._servers = servers
+        self._chat = chat
+        self._concurrency = servers[0].settings.concurrency
+        self._pools = {server: ThreadPoolExecutor(self._concurrency) for server in servers}
+        self._processed_logprobs = True
+        self._limit_context()
+
+    def load(self, weights: ModelFolder) -> None:
+        for server in self._servers:
+            server.start()  # all at once
+        for server in self._servers:
+            _persistently(server, server.load, weights)
+        self._limit_context()
+        # Where log-probs are those of the distribution sampled from, the only candidate is certain.
+        first = self._servers[0]
+        only = _persistently(first, first.complete, self._chat.probe()[:5], max_tokens=1, temperature=1, top_k=1)
+        self._processed_logprobs = only["logprobs"]["token_logprobs"] == [0]
+
+    def require_new_weights(self, old_probe: list[float], new_probe: list[float]) -> None:
+        """vLLM only warns of weights that it fails to load. Rounding alone cannot make the old ones twice as near."""
+        for server in self._servers:
+            found = _persistently(server, server.logprobs_of, self._chat.probe())
+            if math.dist(found, old_probe) < math.dist(found, new_probe) / 2:
+                raise RatchetError(
+                    f"{server.name} still answers as the old weights do, after loading the new ones. "
+                    "Upgrade vLLM, or set generate.engine to transformers."
+                )
+
+    def park(self) -> None:
+        for server in self._servers:
+            server.park()
+
+    def unpark(self) -> None:
+        for server in self._servers:
+            _persistently(server, server.unpark)
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()
+
+    def complete(self, shards: Iterable[Sequence[Request]], sampling: Sampling) -> Iterator[list[list[Completion]]]:
+        for server in self._servers:
+            _persistently(server, server.recover)
+        flight = _Flight(self._pools, lambda job: self._ask(job, sampling))
+        waiting = iter(shards)
+        window: deque[list[list[_Job]]] = deque()
+        try:
+            while True:
+                # Twice what the servers take, so that they stay full while a finished shard is being stored.
+                while len(flight) < 2 * self._concurrency * len(self._servers):
+                    if (requests := next(waiting, None)) is None:
+                        break
+                    window.append([flight.add(request) for request in requests])
+                if not window:
+                    return
+                if all(job.completion for group in window[0] for job in group):
+                    yield [[job.completion for job in group if job.completion] for group in window.popleft()]
+                else:
+                    flight.land_one()
+        finally:
+            flight.cancel()
+
+    def _ask(self, job: _Job, sampling: Sampling) -> Completion:
+        # Every setting is given, so that none comes from the server's defaults or the model's generation config.
+        choice = job.server.complete(
+            job.prompt,
+            seed=job.seed,
+            max_tokens=sampling.max_new_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k or 0,
+            min_p=0,
+            repetition_penalty=sampling.repetition_penalty,
+            presence_penalty=0,
+            frequency_penalty=0,
+            stop=sampling.stop,
+            stop_token_ids=self._chat.end_ids,
+            skip_special_tokens=False,
+            spaces_between_special_tokens=False,
+        )
+        if choice["finish_reason"] not in ("stop", "length"):
+            raise ServerFault(f"{job.server.name} ended an answer with '{choice['finish_reason']}'.")
+        logprobs = choice["logprobs"]["token_logprobs"] if self._logprobs_are_ours(sampling) else None
+        return Completion(choice["token_ids"], logprobs, choice["finish_reason"])
+
+    def _logprobs_are_ours(self, sampling: Sampling) -> bool:
+        """vLLM gives them before temperature or after everything. Neither is always after temperature alone."""
+        if not self._processed_logprobs:
+            return sampling.temperature in (0, 1)
+        truncated = sampling.temperature and (sampling.top_k or sampling.top_p < 1)
+        return sampling.repetition_penalty == 1 and not truncated
+
+    def _limit_context(self) -> None:
+        limits = [limit for limit in (self._chat.context, *(server.context for server in self._servers)) if limit]
+        self._chat.context = min(limits, default=None)
+
+
+class _Flight:
+    """The jobs that have been sent and have no answer yet."""
+
+    def __init__(self, pools: dict[Server, ThreadPoolExecutor], ask: Callable[[_Job], Completion]) -> None:
+        self._pools = pools
+        self._ask = ask
+        self._jobs: dict[Future[Completion], _Job] = {}
+        self._landed: SimpleQueue[Future[Completion]] = SimpleQueue()
+        self._load = Counter[Server]()
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def add(self, request: Request) -> list[_Job]:
+        """A prompt's answers all go to the least busy server, whose prefix cache then computes it once."""
+        server = min(self._pools, key=self._load.__getitem__)
+        return [self._send(_Job(server, request.token_ids, seed)) for seed in request.seeds]
+
+    def land_one(self) -> None:
+        """Wait for an answer. After a failure, let the rest land, mend the servers, and send again what is missing.
+
+        No request is retried by itself: a server that has restarted meanwhile would answer from the wrong weights.
+        """
+        job, fault = self._land()
+        if fault is None:
+            return
+        self.cancel()
+        missing = [job, *(each for each, _ in [self._land() for _ in range(len(self))] if not each.completion)]
+        if any(each.failures >= ATTEMPTS for each in missing):
+            raise RatchetError(f"{fault} It has failed {ATTEMPTS} times on one answer.")
+        log.warning("%s Asking again for %d answers.", fault, len(missing))
+        time.sleep(2 ** (job.failures - 1))
+        for server in {each.server for each in missing}:
+            _persistently(server, server.recover)
+        for each in missing:
+            self._send(each)
+
+    def _land(self) -> tuple[_Job, ServerFault | None]:
+        future = self._landed.get()
+        job = self._jobs.pop(future)
+        self._load[job.server] -= 1
+        if not future.cancelled():
+            try:
+                job.completion = future.result()
+            except ServerFault as fault:
+                job.failures += 1
+                return job, fault
+            progress.advance()
+        return job, None
+
+    def cancel(self) -> None:
+        for future in self._jobs:
+            future.cancel()
+
+    def _send(self, job: _Job) -> _Job:
+        future = self._pools[job.server].submit(self._ask, job)
+        self._jobs[future] = job
+        self._load[job.server] += 1
+        future.add_done_callback(self._landed.put)
+        return job
+
+
+def _persistently(server: Server, call: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
+    """Make a call, and again after mending the server if it fails."""
+    for attempt in tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(ServerFault),
+        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        wait=tenacity.wait_exponential(),
+        reraise=True,
+    ):
+        with attempt:
+            if attempt.retry_state.attempt_number > 1:
+                server.recover()
+            result = call(*arguments, **keywords)
+    return result

@@ -1,0 +1,166 @@
+"""A vLLM server that Ratchet starts, restarts and stops."""
+
+import logging
+import os
+import re
+import shlex
+import shutil
+import sys
+import time
+from pathlib import Path
+
+from ratchet.errors import InputError, RatchetError
+from ratchet.generate.vllm.server import Server
+from ratchet.models.device import LOOPBACK, Placement
+from ratchet.models.locate import ModelFolder
+from ratchet.progress import SECONDS_BETWEEN_LINES
+from ratchet.recipe import Recipe
+from ratchet.workers.tether import TetheredProcess
+
+log = logging.getLogger(__name__)
+
+_PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )?(\w+ \d\d-\d\d [\d:]+ \[[^]]*\] )?")
+_CAUSE = re.compile(r"^\s*[\w.]*(Error|Exception)\b|\berror:|^\s*Value error")
+
+
+class ManagedServer(Server):
+    """It listens on a socket in a private folder: no key guards the routes that replace weights."""
+
+    def __init__(
+        self, recipe: Recipe, start: ModelFolder, placement: Placement, scratch: Path, replica: int, sleeps: bool
+    ) -> None:
+        settings = recipe.generate.vllm
+        super().__init__(settings, "http://vllm", socket=str(scratch / f"{replica}.sock"))
+        self.name = f"vLLM replica {replica}" if replica else "vLLM"
+        self.model = "policy"
+        self._start = start
+        self._log = scratch / f"{replica}.log"
+        self._process: TetheredProcess | None = None
+        self._holds: ModelFolder | None = None
+        self._asleep = False
+        on_gpu = placement.device.type == "cuda"
+        options = {
+            "uds": self._socket,
+            "served-model-name": self.model,
+            "dtype": str(placement.dtype).removeprefix("torch."),
+            "generation-config": "vllm",
+            "logprobs-mode": "processed_logprobs",
+            "tensor-parallel-size": settings.tensor_parallel_size,
+        } | ({"gpu-memory-utilization": settings.gpu_memory_utilization} if on_gpu else {})
+        switches = {
+            "enable-prefix-caching": settings.prefix_caching,
+            "no-enable-prefix-caching": not settings.prefix_caching,
+            "enable-sleep-mode": on_gpu and sleeps,
+            "trust-remote-code": recipe.trust_remote_code,
+            "disable-uvicorn-access-log": True,
+            # On a CPU, compiling takes longer than it saves, and a seeded request dies in a chunked prefill.
+            "enforce-eager": not on_gpu,
+            "no-enable-chunked-prefill": not on_gpu,
+        }
+        self.command = [
+            *_program(settings.command),
+            *("serve", str(start.path)),
+            *(f"--{name}={value}" for name, value in options.items()),
+            *(f"--{name}" for name, on in switches.items() if on),
+            *settings.args,
+        ]
+        self.environment = _environment(self.command[0], replica, settings.tensor_parallel_size)
+
+    def start(self) -> None:
+        if self._process is None:
+            log.info("Starting %s, which can take a few minutes.", self.name)
+            Path(self._socket or "").unlink(missing_ok=True)
+            with self._log.open("wb") as output:
+                self._process = TetheredProcess(self.command, env=self.environment, stdout=output, stderr=output)
+            self._holds, self._asleep = None, False
+
+    def load(self, weights: ModelFolder) -> None:
+        self.weights = weights
+        self.start()
+        if self._holds is None:
+            self._wait_until_ready()
+            self._holds = self._start
+        self.unpark()
+        if self._holds != weights:
+            self.replace_weights(str(weights.path))
+            self._holds = weights
+
+    def recover(self) -> None:
+        if not self.is_healthy():
+            log.warning("%s has died, and will be restarted. %s", self.name, self._why())
+            self.close()
+        assert self.weights
+        self.load(self.weights)
+
+    def park(self) -> None:
+        if self._holds and not self._asleep:
+            try:
+                self.sleep()
+                self._asleep = True
+            except RatchetError:  # whatever is wrong with it, the GPU must be freed
+                self.close()
+
+    def unpark(self) -> None:
+        if self._process and self._asleep:
+            self.wake()
+            self._asleep = False
+
+    def close(self) -> None:
+        if self._process:
+            self._process.stop()
+        self._process = self._holds = None
+
+    def _wait_until_ready(self) -> None:
+        assert self._process
+        started = last_line = time.monotonic()
+        while not self.is_healthy():
+            waited = time.monotonic() - started
+            if self._process.process.poll() is not None:
+                raise RatchetError(f"{self.name} did not start. {self._why()}\nThe command: {shlex.join(self.command)}")
+            if waited > self.settings.start_timeout:
+                raise RatchetError(f"{self.name} was not ready within generate.vllm.start_timeout. {self._why()}")
+            if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+                log.info("Waiting for %s (%.0f s): %.100s", self.name, waited, "".join(self._lines()[-1:]))
+                last_line = time.monotonic()
+            time.sleep(0.25)
+        self.context = self.request("GET", "/v1/models")["data"][0].get("max_model_len")
+        log.info("%s is ready.", self.name)
+
+    def _lines(self) -> list[str]:
+        lines = (_PREFIX.sub("", line).rstrip() for line in self._log.read_text(errors="replace").splitlines())
+        return [line for line in lines if line]
+
+    def _why(self) -> str:
+        """The lines of the log that state an error, since its end only says that something else failed."""
+        lines = self._lines()
+        causes = list(dict.fromkeys(line for line in lines if _CAUSE.search(line)))[-6:]
+        return "Its log says:" + "".join(f"\n  {line:.600}" for line in causes or lines[-3:] or ["nothing"])
+
+
+def _program(given: str | None) -> list[str]:
+    command = given or os.environ.get("RATCHET_VLLM") or "vllm"
+    program, *arguments = [command] if Path(command).is_file() else shlex.split(command)
+    # Ratchet's own environment may not be activated.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    if not (found := shutil.which(str(Path(program).expanduser()), path=path)):
+        raise InputError(
+            f"The vllm engine needs the program '{program}', which is not there. In Ratchet's folder: pip install "
+            "'.[vllm]'. Or install vLLM in an environment of its own, and set RATCHET_VLLM to its `vllm` program."
+        )
+    return [str(Path(found).absolute()), *arguments]
+
+
+def _environment(program: str, replica: int, gpus_each: int) -> dict[str, str]:
+    defaults = {"VLLM_CPU_KVCACHE_SPACE": "3", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    inherited = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
+    fixed = {
+        "VLLM_SERVER_DEV_MODE": "1",  # the routes that replace weights and sleep
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        **LOOPBACK,
+        "PATH": os.pathsep.join([str(Path(program).parent), os.environ.get("PATH", "")]),  # for its compilers
+    }
+    if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        fixed["CUDA_VISIBLE_DEVICES"] = ",".join(gpus.split(",")[replica * gpus_each :][:gpus_each])
+    return defaults | inherited | fixed

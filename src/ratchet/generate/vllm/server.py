@@ -1,0 +1,114 @@
+"""What can be asked of any vLLM server over HTTP."""
+
+import ssl
+import threading
+import time
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import Any
+
+import httpx
+
+from ratchet.errors import InputError, RatchetError, first_line
+from ratchet.models.locate import ModelFolder
+from ratchet.recipe.hardware import Vllm
+
+
+class ServerFault(RatchetError):
+    """A request failed for a reason that may pass."""
+
+
+class Server(ABC):
+    name: str
+    """For messages."""
+    model: str
+    """Its name for the model."""
+    context: int | None = None
+
+    def __init__(self, settings: Vllm, url: str, socket: str | None = None, key: str | None = None) -> None:
+        self.settings = settings
+        self.weights: ModelFolder | None = None
+        """What it should be answering from."""
+        self._url = url
+        self._socket = socket
+        self._key = key
+        self._tls = ssl.create_default_context()
+        self._threads = threading.local()
+
+    @abstractmethod
+    def load(self, weights: ModelFolder) -> None:
+        """Answer from these weights from now on, with nothing cached from others."""
+
+    @abstractmethod
+    def recover(self) -> None:
+        """After a failed request: return once the server is up again, and holds the weights that it should."""
+
+    def start(self) -> None:  # noqa: B027
+        """Begin to get ready, without waiting."""
+
+    def park(self) -> None:  # noqa: B027
+        """Leave the GPU to another role."""
+
+    def unpark(self) -> None: ...  # noqa: B027
+
+    def close(self) -> None: ...  # noqa: B027
+
+    def request(self, method: str, route: str, body: Any = None, timeout: float | None = None) -> Any:
+        try:
+            reply = self._client().request(method, route, json=body, timeout=timeout or self.settings.request_timeout)
+            if reply.is_success:
+                return reply.json() if reply.content else None
+        except (httpx.HTTPError, ValueError) as error:
+            raise ServerFault(f"{self.name} gave no answer: {first_line(error)}.") from None
+        if reply.status_code in (401, 403):
+            raise InputError(f"{self.name} refuses the key. Put the right one in {self.settings.api_key_variable}.")
+        text = reply.text.replace(self._key, "***") if self._key else reply.text
+        kind = ServerFault if reply.status_code in (408, 429) or reply.is_server_error else InputError
+        raise kind(f"{self.name} answered {route} with {reply.status_code}: {text.strip():.400}")
+
+    def complete(self, prompt: list[int], **parameters: Any) -> dict[str, Any]:
+        body = {"model": self.model, "prompt": prompt, "return_token_ids": True, "logprobs": 0, **parameters}
+        return self.request("POST", "/v1/completions", body)["choices"][0]
+
+    def logprobs_of(self, ids: list[int]) -> list[float]:
+        """Those of each token after the first."""
+        positions = self.complete(ids, max_tokens=1, temperature=0, prompt_logprobs=0)["prompt_logprobs"]
+        return [position[str(token)]["logprob"] for token, position in zip(ids[1:], positions[1:], strict=True)]
+
+    def is_healthy(self) -> bool:
+        with suppress(ServerFault):
+            self.request("GET", "/health", timeout=10)
+            return True
+        return False
+
+    def sleep(self) -> None:
+        """Move the weights to host memory, and drop the cache."""
+        self.request("POST", "/sleep?level=1")
+
+    def wake(self) -> None:
+        self.request("POST", "/wake_up")
+
+    def replace_weights(self, path: str) -> None:
+        """`path` is as the server sees it."""
+        self.request("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+        deadline = time.monotonic() + 60
+        # It reports failure, with status 200, while any request still holds a block.
+        while not (self.request("POST", "/reset_prefix_cache?reset_running_requests=true") or {}).get("success", True):
+            if time.monotonic() > deadline:
+                raise ServerFault(f"{self.name} cannot empty its prefix cache. Is another client using it?")
+            time.sleep(0.5)
+
+    def _client(self) -> httpx.Client:
+        """One for each thread: a shared pool slows down with the square of its size."""
+        if not hasattr(self._threads, "client"):
+            self._threads.client = httpx.Client(
+                base_url=self._url,
+                headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+                verify=self._tls,
+                # vLLM closes a connection after five idle seconds, and a request sent just then would be lost.
+                limits=(limits := httpx.Limits(keepalive_expiry=2)),
+                transport=httpx.HTTPTransport(uds=self._socket, verify=self._tls, limits=limits)
+                if self._socket
+                else None,
+            )
+        return self._threads.client

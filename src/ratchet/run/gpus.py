@@ -1,0 +1,75 @@
+"""Which GPUs each role gets. The flow's process has no torch, so it counts them as the driver's tools do."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ratchet.errors import InputError
+from ratchet.recipe import Recipe
+from ratchet.recipe.hardware import Role
+
+LOOP: tuple[Role, ...] = ("sampler", "trainer", "scorer")
+
+
+@dataclass(frozen=True)
+class Layout:
+    gpus: dict[Role, list[str]]
+    """As CUDA_VISIBLE_DEVICES names them. Empty for a role that uses none."""
+    ranks: int
+    replicas: int
+
+    def environment(self, role: Role) -> dict[str, str]:
+        return {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[role])} if self.gpus[role] else {}
+
+    def overlap(self, one: Role, other: Role) -> bool:
+        return one != other and bool(set(self.gpus[one]) & set(self.gpus[other]))
+
+
+def visible_gpus() -> list[str]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
+    count = sum(line.startswith("GPU ") for line in listing.splitlines())
+    named = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
+    return [name.strip() for name in named.split(",") if count and name.strip() not in ("", "-1")]
+
+
+def lay_out(recipe: Recipe, roles: Collection[Role], visible: list[str]) -> Layout:
+    asked, vllm = recipe.gpus, recipe.generate.vllm
+    if recipe.device in ("cpu", "mps") or not visible:
+        return Layout({role: [] for role in LOOP}, recipe.train.processes or 1, vllm.replicas or 1)
+    everything = list(range(len(visible)))
+    managed = recipe.generate.engine == "vllm" and not vllm.url
+    replicas = vllm.replicas or max(len(asked.sampler or ()) // vllm.tensor_parallel_size, 1)
+
+    def take(role: Role, count: int, setting: str, *choices: list[int]) -> list[int]:
+        if role not in roles or not count:
+            return []
+        named = getattr(asked, role)
+        if named and max(named) >= len(visible):
+            raise InputError(f"gpus.{role} names GPU {max(named)}, and only {len(visible)} are visible.")
+        if named and len(set(named)) != count:
+            raise InputError(f"gpus.{role} names {len(set(named))} GPUs, and {setting} needs {count}.")
+        if count > len(visible):
+            raise InputError(f"{setting} needs {count} GPUs, and only {len(visible)} are visible. Lower it.")
+        return named or next(choice for choice in (*choices, everything) if len(choice) >= count)[:count]
+
+    def free(*taken: list[int] | None) -> list[int]:
+        return [index for index in everything if not any(index in each for each in taken if each)]
+
+    unclaimed = free(asked.sampler, asked.scorer)
+    ranks = 1 if recipe.train.backend == "single" else recipe.train.processes
+    ranks = ranks or len(asked.trainer or unclaimed or everything)
+    trainer = take("trainer", ranks, "train.processes", unclaimed)
+    if managed:
+        setting = "generate.vllm.replicas times tensor_parallel_size"
+        sampler = take("sampler", replicas * vllm.tensor_parallel_size, setting, free(trainer, asked.scorer))
+    else:
+        beside_trainer = trainer if recipe.train.backend == "single" else free(trainer, asked.scorer)
+        sampler = take("sampler", int(recipe.generate.engine != "vllm"), "the transformers engine", beside_trainer)
+    has_model = any(reward.kind == "model" for reward in (*recipe.score.rewards, *recipe.evaluation_rewards))
+    scorer = take("scorer", int(has_model), "a reward model", free(trainer, sampler), sampler[-1:])
+    indices: dict[Role, list[int]] = {"trainer": trainer, "sampler": sampler, "scorer": scorer}
+    return Layout({role: [visible[index] for index in each] for role, each in indices.items()}, ranks, replicas)

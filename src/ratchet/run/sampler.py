@@ -1,0 +1,62 @@
+"""The worker that turns draws into samples, with whichever engine the recipe names."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ratchet.generate.embedded import EmbeddedEngine
+from ratchet.generate.stage import generate, preview
+from ratchet.generate.vllm.attached import AttachedServer
+from ratchet.generate.vllm.engine import VllmEngine
+from ratchet.generate.vllm.managed import ManagedServer
+from ratchet.models.chat import ChatFormat
+from ratchet.models.device import choose_placement
+from ratchet.models.load import require_language_model
+from ratchet.models.locate import ModelFolder
+from ratchet.recipe import Recipe
+from ratchet.recipe.sections import Sampling
+from ratchet.records import Draw, Outcome, Preview, Prompt, Sample
+
+
+class Sampler:
+    def __init__(
+        self, recipe: Recipe, start: ModelFolder, scratch: Path, replicas: int, takes_turns: bool, gets_weights: bool
+    ) -> None:
+        self._chat = ChatFormat(start, recipe)
+        require_language_model(start, self._chat.config)
+        placement = choose_placement(recipe)
+        self._engine: EmbeddedEngine | VllmEngine
+        if recipe.generate.engine == "transformers":
+            self._engine = EmbeddedEngine(None, self._chat, placement, recipe)
+        elif recipe.generate.vllm.url:
+            attached = AttachedServer(recipe.generate.vllm, start, self._chat.probe(), gets_weights)
+            self._engine = VllmEngine([attached], self._chat)
+        else:
+            servers = [
+                ManagedServer(recipe, start, placement, scratch, index, takes_turns) for index in range(replicas)
+            ]
+            self._engine = VllmEngine(servers, self._chat)
+
+    def check(self) -> None:
+        """The constructor has done the checking, and calling anything waits for it."""
+
+    def preview(self, prompts: Sequence[Prompt], sampling: Sampling) -> Preview:
+        return preview(prompts, self._chat, sampling)
+
+    def load(self, model: ModelFolder, old_probe: list[float] | None, new_probe: list[float] | None) -> None:
+        """Answer from these weights from now on. The probes are the trainer's, for them and for those held now."""
+        self._engine.load(model)
+        if isinstance(self._engine, VllmEngine) and old_probe and new_probe:
+            self._engine.require_new_weights(old_probe, new_probe)
+
+    def sample(self, shards: Sequence[Sequence[Draw]], sampling: Sampling, seed: int) -> Iterator[Outcome[Sample]]:
+        return generate(shards, self._engine, self._chat, sampling, seed)
+
+    def park(self) -> None:
+        self._engine.park()
+
+    def unpark(self) -> None:
+        self._engine.unpark()
+
+    def close(self) -> None:
+        if isinstance(self._engine, VllmEngine):
+            self._engine.close()

@@ -1,0 +1,143 @@
+"""The worker that trains: one on each rank, and every rank gets every call."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from ratchet.errors import InputError
+from ratchet.generate.embedded import EmbeddedEngine
+from ratchet.generate.stage import generate, preview
+from ratchet.models.chat import ChatFormat
+from ratchet.models.device import choose_placement, out_of_memory_advice, release_memory
+from ratchet.models.load import load_weights, require_language_model
+from ratchet.models.locate import ModelFolder
+from ratchet.progress import tally
+from ratchet.recipe import Recipe
+from ratchet.recipe.sections import Sampling
+from ratchet.records import Draw, Example, Outcome, Preview, Prompt, Sample, Step
+from ratchet.store.entries import File
+from ratchet.store.objects import Store
+from ratchet.train import export, lora, state
+from ratchet.train.backend import Backend, backend_class
+from ratchet.train.examples import to_examples
+from ratchet.train.logprobs import answer_logprobs, recompute_activations
+from ratchet.train.loop import TrainingLoop
+from ratchet.train.ranks import join_ranks
+
+_FIT = "Shard it with train.backend and train.processes, or set train.lora or train.offload"
+
+
+class Trainer:
+    _loop: TrainingLoop
+
+    def __init__(self, recipe: Recipe, start: ModelFolder, scratch: Path) -> None:
+        self._recipe = recipe
+        self._start = start
+        self._scratch = scratch
+        self._chat = ChatFormat(start, recipe)
+        require_language_model(start, self._chat.config)
+        self._placement = choose_placement(recipe)
+        self._backend_class = backend_class(recipe.train.backend, self._placement)
+
+    def check(self) -> None:
+        if self._recipe.train.lora:
+            with torch.device("meta"):
+                lora.add_adapter(self._empty_model(), self._recipe)
+
+    def reset(self, model: ModelFolder) -> None:
+        """Take this model's weights, and a fresh optimizer."""
+        if "_backend" in vars(self) or model != self._start:
+            state.reset(self._backend, dict(self._load(model).named_parameters()))
+        _ = self._backend
+
+    def restore(self, store: Store, files: Sequence[File], steps: int) -> None:
+        ranks = self._backend.ranks
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            if mine := files[ranks.rank :: ranks.size]:
+                store.download_folder(mine, Path(folder))
+            state.load(self._backend, Path(folder), steps)
+
+    def begin(self, samples: Sequence[Sample], seed: int, steps_before: int) -> tuple[int, Counter[str]]:
+        """Take a stage's samples. Returns how many steps they make, and counts of those that cannot be used."""
+        examples, dropped = to_examples(samples, self._chat)
+        if not examples:
+            raise InputError(f"{self._start.name} can be trained on none of the rows: {tally(dropped)}.")
+        self._loop = TrainingLoop(examples, self._backend, self._recipe.train, seed, steps_before)
+        return len(self._loop.batches), dropped
+
+    def step(self, index: int) -> Step:
+        return self._loop.step(index)
+
+    def probe(self) -> list[float]:
+        first, *rest = self._chat.probe()
+        with torch.no_grad():
+            [logprobs] = answer_logprobs(self._backend.forward, [Example([first], rest)], self._placement.device)
+        return logprobs.nan_to_num().tolist()
+
+    def save_model(self, folder: Path) -> str:
+        """Write a plain Hugging Face folder from the first rank, and return the hash of its tensors."""
+        dtype = torch.float32 if self._recipe.train.lora else self._placement.dtype
+        trained = export.gather(self._backend, dtype)
+        if self._backend.ranks.rank:
+            return ""
+        model = self._load(self._start)
+        export.replace_weights(model, trained)
+        if self._recipe.train.lora:
+            model = lora.merge(model, folder / "adapter", self._start.name)
+        export.save(model, self._chat, folder)
+        return export.seal(folder)
+
+    def upload_model(self, folder: Path, store: Store, prefix: str) -> list[File]:
+        return [] if self._backend.ranks.rank else store.upload_folder(folder, prefix)
+
+    def save_state(self, store: Store, prefix: str) -> list[File]:
+        """Each rank uploads its own part. Returns the files of all."""
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            state.save(self._backend, Path(folder))
+            mine = store.upload_folder(Path(folder), prefix)
+        return [file for files in self._backend.ranks.gather(mine) for file in files]
+
+    def park(self) -> None:
+        if "_backend" in vars(self):
+            self._backend.park()
+            release_memory()
+
+    def unpark(self) -> None:
+        if "_backend" in vars(self):
+            with out_of_memory_advice(_FIT):
+                self._backend.unpark()
+
+    @cached_property
+    def _backend(self) -> Backend:
+        """Built once, from the starting model. Other weights are written into it."""
+        model = self._load(self._start)
+        if self._recipe.train.gradient_checkpointing:
+            recompute_activations(model)
+        ranks = join_ranks(self._recipe.train, self._placement, self._scratch)
+        with out_of_memory_advice(_FIT):
+            return self._backend_class(model, self._placement, self._recipe.train, ranks)
+
+    def _load(self, folder: ModelFolder) -> Any:
+        """On the CPU, with a fresh adapter if the recipe asks for one."""
+        model = load_weights(AutoModelForCausalLM, folder, self._placement.dtype, self._recipe.trust_remote_code)
+        return lora.add_adapter(model, self._recipe) if self._recipe.train.lora else model
+
+    def _empty_model(self) -> Any:
+        return AutoModelForCausalLM.from_config(self._chat.config, trust_remote_code=self._recipe.trust_remote_code)
+
+
+class SamplingTrainer(Trainer):
+    """On one device the embedded engine samples from the trainer's own model, so there is nothing to hand over."""
+
+    def preview(self, prompts: Sequence[Prompt], sampling: Sampling) -> Preview:
+        return preview(prompts, self._chat, sampling)
+
+    def sample(self, shards: Sequence[Sequence[Draw]], sampling: Sampling, seed: int) -> Iterator[Outcome[Sample]]:
+        engine = EmbeddedEngine(self._backend.model, self._chat, self._placement, self._recipe)
+        return generate(shards, engine, self._chat, sampling, seed)

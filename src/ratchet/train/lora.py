@@ -1,0 +1,33 @@
+"""LoRA, through peft."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ratchet.errors import InputError, first_line
+from ratchet.recipe import Recipe
+from ratchet.seeds import derive_seed
+
+
+def add_adapter(model: Any, recipe: Recipe) -> Any:
+    """The model with its weights frozen and a new adapter, which is the same on every rank and at every attempt."""
+    import peft  # takes seconds
+
+    settings = recipe.train.lora
+    assert settings
+    targets = settings.target_modules or "all-linear"
+    config = peft.LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=targets, task_type="CAUSAL_LM")
+    torch.manual_seed(derive_seed(recipe.seed, "lora"))
+    try:
+        return peft.get_peft_model(model, config, autocast_adapter_dtype=False).eval()
+    except ValueError as error:
+        raise InputError(f"train.lora does not fit the model: {first_line(error)}.") from None
+
+
+def merge(model: Any, adapter_folder: Path, base_name: str) -> Any:
+    """Save the adapter, and return the plain model that it amounts to."""
+    model.peft_config["default"].base_model_name_or_path = base_name
+    model.save_pretrained(adapter_folder, save_embedding_layers=False)
+    (adapter_folder / "README.md").unlink(missing_ok=True)  # an empty template
+    return model.merge_and_unload()

@@ -1,0 +1,220 @@
+"""The vllm engine against a real server that the tests share."""
+
+import json
+import shutil
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import httpx
+import pytest
+
+from ratchet import InputError, RatchetError, open_run, run_recipe
+from ratchet.blocks.endpoint import InferenceEndpoint
+from ratchet.models.locate import locate_model
+from ratchet.recipe.sections import Sampling
+from ratchet.run.sampler import Sampler
+from ratchet.run.trainer import Trainer
+from tests.support import models, vllm
+from tests.support.data import draw, read_rows, settings, snapshot
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("inline")]
+
+# The last is longer than a block of the prefix cache.
+DRAWS = [draw(prompt, number) for number, prompt in enumerate(["Pick 100", "Hi", "Pick 123 " * 18])]
+GREEDY = Sampling(n=1, temperature=0, max_new_tokens=12)
+
+
+@pytest.fixture(scope="module")
+def served(tiny_model, tmp_path_factory):
+    """The tiny model, with a generation config that the server takes its defaults from."""
+    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("served") / "model")
+    opinions = {"do_sample": True, "top_k": 1, "repetition_penalty": 1.5, "eos_token_id": models.END}
+    (folder / "generation_config.json").write_text(json.dumps(opinions))
+    return locate_model(str(folder))
+
+
+@pytest.fixture(scope="module")
+def server(served):
+    with vllm.serve(served.path) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    model = models.random_model(tie_word_embeddings=True, head_dim=32, initializer_range=0.3)
+    return locate_model(str(models.save(model, tmp_path_factory.mktemp("other"))))
+
+
+@pytest.fixture
+def attach(served, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", vllm.KEY)
+
+    def attach(url, start=served, in_loop=True, **options):
+        generate = {"engine": "vllm", "vllm": {"url": url, **options}} if url else {}
+        sampler = Sampler(settings(device="cpu", generate=generate), start, tmp_path, 1, False, in_loop)
+        sampler.load(start, None, None)
+        return sampler
+
+    return attach
+
+
+def samples(sampler, sampling=GREEDY, draws=DRAWS):
+    return [each for outcome in sampler.sample([[one] for one in draws], sampling, 0) for each in outcome.kept]
+
+
+def assert_same(found, expected):
+    for one, other in zip(found, expected, strict=True):
+        assert (one.token_ids, one.response, one.finish_reason) == (
+            other.token_ids,
+            other.response,
+            other.finish_reason,
+        )
+        assert one.logprobs == pytest.approx(other.logprobs, abs=1e-3)
+
+
+def probe(model, tmp_path):
+    trainer = Trainer(settings(device="cpu"), model, tmp_path)
+    return trainer.probe()
+
+
+def test_greedy_tokens_and_logprobs_are_the_embedded_engines_before_and_after_new_weights(
+    server, attach, served, other
+):
+    sampler, old, new = attach(server), samples(attach(None)), samples(attach(None, other))
+    assert_same(samples(sampler), old)
+    sampler.load(other, None, None)
+    assert_same(samples(sampler), new)
+    assert [each.token_ids for each in old] != [each.token_ids for each in new]
+    sampler.close()
+    assert_same(samples(attach(server, in_loop=False)), old)
+
+
+def test_the_servers_probe_agrees_with_the_new_weights_and_not_with_the_old(server, attach, served, other, tmp_path):
+    sampler, old, new = attach(server), probe(served, tmp_path), probe(other, tmp_path)
+    sampler.load(other, old, new)
+    found = sampler._engine._servers[0].logprobs_of(sampler._chat.probe())
+    assert found == pytest.approx(new, abs=1e-3)
+    assert found != pytest.approx(old, abs=0.1)
+
+
+def test_a_server_that_only_claims_to_have_loaded_weights_is_caught(server, attach, served, other, tmp_path):
+    attach(server)
+    with vllm.proxy(server, lambda path, body: 200 if path == "/collective_rpc" else None) as url:
+        sampler = attach(url)
+        with pytest.raises(RatchetError, match="still answers as the old weights"):
+            sampler.load(other, probe(served, tmp_path), probe(other, tmp_path))
+
+
+def test_a_server_that_lost_its_weights_gets_them_again(server, attach, served, other):
+    sampler = attach(server)
+    sampler.load(other, None, None)
+    attach(server)  # as a restart would, this puts the starting model back
+    assert_same(samples(sampler), samples(attach(None, other)))
+
+
+def test_sampling_follows_the_recipe_and_the_seeds_alone(server, attach):
+    sampler, sampling = attach(server), Sampling(n=24, max_new_tokens=4)
+    found = samples(sampler, sampling, DRAWS[:1])
+    assert {"1", "2", "3"} <= {each.response for each in found}
+    assert all(each.token_ids[-1] == models.END for each in found if each.finished)
+    assert [each.token_ids for each in samples(attach(server, concurrency=2), sampling, DRAWS[:1])] == [
+        each.token_ids for each in found
+    ]
+    # This server's log-probs are before temperature, and are not passed off as ours.
+    assert samples(sampler, Sampling(n=1, temperature=0.5, max_new_tokens=4))[0].logprobs is None
+
+
+def test_stop_texts_and_penalties_act_as_in_the_embedded_engine(server, attach, other):
+    sampler, embedded = attach(server), attach(None, other)
+    sampler.load(other, None, None)
+    text = next(each.response for each in samples(embedded) if any(c.isascii() for c in each.response[1:]))
+    stop = next(c for c in text[1:] if c.isascii())
+    for change in ({"stop": [stop]}, {"repetition_penalty": 1.5}):
+        sampling = GREEDY.model_copy(update=change)
+        assert samples(embedded, sampling) != samples(embedded)
+        assert_same(samples(sampler, sampling), samples(embedded, sampling))
+
+
+def test_requests_stay_in_flight_across_shards_within_the_limit(server, attach):
+    lock, flying, most = threading.Lock(), Counter(), Counter()
+
+    def watch(path, body):
+        if "seed" in body:
+            with lock:
+                flying["now"] += 1
+                most["ever"] = max(most["ever"], flying["now"])
+            time.sleep(0.3)
+            with lock:
+                flying["now"] -= 1
+
+    with vllm.proxy(server, watch) as url:
+        assert len(samples(attach(url, concurrency=5), GREEDY, [draw(number=number) for number in range(15)])) == 15
+    assert most["ever"] == 5
+
+
+def test_only_the_answers_that_failed_are_asked_for_again(server, attach):
+    asked, faults = Counter(), [503, 429, "silence"]
+
+    def misbehave(path, body):
+        if "seed" in body:
+            asked[body["seed"]] += 1
+            fault = faults.pop() if faults else None
+            return time.sleep(4) or 500 if fault == "silence" else fault
+        return None
+
+    sampling = Sampling(n=4, max_new_tokens=4)
+    expected = samples(attach(server), sampling)
+    with vllm.proxy(server, misbehave) as url:
+        assert_same(samples(attach(url, request_timeout=3), sampling), expected)
+    assert sorted(asked.values()) == [1] * 9 + [2] * 3
+
+
+def test_a_request_that_always_fails_ends_the_stage(server, attach, monkeypatch):
+    monkeypatch.setattr("ratchet.generate.vllm.engine.ATTEMPTS", 2)
+    with vllm.proxy(server, lambda path, body: 500 if "seed" in body else None) as url:
+        sampler = attach(url)
+        with pytest.raises(RatchetError, match=r"500.*failed 2 times"):
+            samples(sampler)
+
+
+def test_a_sleeping_server_answers_again_once_woken(server, attach):
+    sampler = attach(server)
+    before, [real] = samples(sampler), sampler._engine._servers
+    real.sleep()
+    assert httpx.get(f"{server}/is_sleeping").json() == {"is_sleeping": True}
+    real.wake()
+    assert_same(samples(sampler), before)
+
+
+def test_the_wrong_model_or_key_is_refused(server, attach, other, monkeypatch):
+    with pytest.raises(InputError, match=r"serves .*model, not .*other"):
+        attach(server, other)
+    monkeypatch.setenv("VLLM_API_KEY", "wrong")
+    with pytest.raises(InputError, match="refuses the key"):
+        attach(server)
+
+
+def test_a_server_with_fixed_weights_serves_single_stages_but_no_loop(server, attach, cli, recipe, served):
+    attach(server)
+    with vllm.proxy(server, lambda path, body: None if path.startswith(("/v1/", "/health")) else 404) as url:
+        options = ["--set", f"generate={{engine: vllm, max_new_tokens: 4, vllm: {{url: '{url}/v1'}}}}"]
+        assert "not a loop" in cli("check", recipe, "--set", f"model={served.name}", *options, code=2).err
+        cli("generate", "valid.jsonl", "--model", served.name, "-o", "out.jsonl", *options)
+    assert len(read_rows("out.jsonl")) == 48
+
+
+def test_a_loop_through_a_block_rejects_a_candidate_and_leaks_no_key(server, cli, recipe, served, prefect, tmp_path):
+    InferenceEndpoint(url=server, api_key=vllm.KEY).save("shared", overwrite=True)
+    Path("shared").mkdir()
+    engine = [f"model={served.name}", "generate.engine=vllm", "generate.vllm={block: shared, weights_folder: ./shared}"]
+    ruinous = [*engine, "train.learning_rate=1", "evaluate.gate=improve"]
+    shown = cli("run", recipe, *(f"--set={each}" for each in ruinous))
+    run, untrained = open_run("demo"), run_recipe(recipe, name="still", overrides=[*engine, "train.learning_rate=0"])
+    assert [iteration["accepted"] for iteration in run.status()["iterations"]] == [False, False]
+    assert run.table("samples", 2)["token_ids"] == untrained.table("samples", 2)["token_ids"]
+    assert not list(Path("shared").iterdir())
+    in_prefect = "".join(httpx.post(f"{prefect}/{what}/filter").text for what in ("flow_runs", "logs"))
+    assert vllm.KEY not in shown.out + shown.err + in_prefect
+    assert not any(vllm.KEY.encode() in content for content in snapshot("runs").values())

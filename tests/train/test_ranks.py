@@ -1,0 +1,138 @@
+"""Real ranks on the CPU, against one process."""
+
+import os
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from ratchet import RatchetError
+from ratchet.models.locate import locate_model
+from ratchet.run.crew import Weights, hire
+from ratchet.run.trainer import Trainer
+from ratchet.store.objects import open_store
+from ratchet.workers.local import WorkerDied
+from tests.support import models
+from tests.support.data import sample, settings
+from tests.support.processes import running, workers
+
+pytestmark = pytest.mark.slow
+
+# Eleven rows of 5 to 50 answer tokens. The token budget gives the ranks different numbers of micro-batches.
+ROWS = [sample("abcdefghij"[length % 10] * length) for length in (4, 49, 9, 30, 5, 12, 45, 7, 21, 6, 38)]
+TRAIN = {"batch_size": 4, "learning_rate": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.5, "micro_batch_tokens": 80}
+FSDP = {"backend": "fsdp", "processes": 2}
+ZERO = {stage: {"backend": "deepspeed", "processes": 2, "zero_stage": stage} for stage in (1, 2, 3)}
+FRUGAL = {"lora": {"rank": 3}, "gradient_checkpointing": True}
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    """Its tensors have odd sizes, which two ranks cannot share evenly."""
+    model = models.random_model(hidden_size=36, intermediate_size=33, vocab_size=261, tie_word_embeddings=True)
+    return locate_model(str(models.save(model, tmp_path_factory.mktemp("start"))))
+
+
+def recipe_for(start, train, precision="float32"):
+    return settings(model=start.name, device="cpu", precision=precision, train=TRAIN | train)
+
+
+@contextmanager
+def ranks(start, train, precision="float32"):
+    with hire(recipe_for(start, train, precision), {start.name: start}, ["trainer"]) as crew:
+        yield crew.load_trainer(Weights())
+
+
+def stage(trainer, rows=ROWS, steps_before=0):
+    total, _ = trainer.begin(rows, 0, steps_before)
+    return [trainer.step(index) for index in range(total)]
+
+
+def flat(folder):
+    return torch.cat([each.flatten() for each in AutoModelForCausalLM.from_pretrained(folder).float().parameters()])
+
+
+def update(trainer, start, name):
+    trainer.save_model(Path(name).absolute())
+    return flat(name) - flat(start.path)
+
+
+def assert_same_steps(found, expected, tolerance=1e-4):
+    assert [step.examples for step in found] == [step.examples for step in expected]
+    assert [step.loss for step in found] == pytest.approx([step.loss for step in expected], abs=tolerance)
+    assert [step.grad_norm for step in found] == pytest.approx([s.grad_norm for s in expected], rel=10 * tolerance)
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        FSDP,
+        *ZERO.values(),
+        *(backend | {"offload": True} for backend in (FSDP, ZERO[2], ZERO[3])),
+        *(backend | FRUGAL for backend in (FSDP, ZERO[2], ZERO[3])),
+    ],
+    ids=lambda train: "-".join(str(value if key in ZERO[1] else key) for key, value in train.items()),
+)
+def test_two_ranks_train_save_and_resume_as_one_process_does(start, tmp_path, train):
+    store = open_store("store")
+    alone = Trainer(recipe_for(start, {"lora": train.get("lora")}), start, tmp_path)
+    with ranks(start, train) as together:
+        first = stage(together)
+        assert_same_steps(first, stage(alone))
+        found, expected = update(together, start, "together"), update(alone, start, "alone")
+        assert (found - expected).norm() < 0.02 * expected.norm()
+        assert together.probe() == pytest.approx(alone.probe(), abs=1e-4)
+
+        state = together.save_state(store, "state")
+        assert [Path(file.key).name for file in state] == ["part-00000.safetensors", "part-00001.safetensors"]
+        together.park()
+        together.unpark()
+        # Five rows: the last batch is smaller than the number of ranks.
+        second = stage(together, ROWS[:5], steps_before=3)
+        assert_same_steps(second, stage(alone, ROWS[:5], steps_before=3))
+
+        together.restore(store, state, 3)
+        assert stage(together, ROWS[:5], steps_before=3) == second
+        alone.restore(store, state, 3)  # saved by two ranks, resumed by one, with the optimizer kept
+        assert_same_steps(stage(alone, ROWS[:5], steps_before=3), second)
+        together.reset(start)
+        assert stage(together) == first
+
+
+@pytest.mark.parametrize("train", [FSDP, ZERO[2], ZERO[3]], ids=["fsdp", "zero2", "zero3"])
+def test_bfloat16_computation_keeps_float32_master_weights(start, tmp_path, train):
+    store, tiny = open_store("store"), {"learning_rate": 5e-7}
+    alone = Trainer(recipe_for(start, tiny, "bfloat16"), start, tmp_path)
+    with ranks(start, train | tiny, "bfloat16") as together:
+        assert_same_steps(stage(together), stage(alone), tolerance=0.01)
+        together.save_model(tmp_path / "out")
+        exact = Trainer(recipe_for(start, {}), start, tmp_path)
+        exact.restore(store, together.save_state(store, "state"), 3)
+    assert AutoModelForCausalLM.from_pretrained("out").dtype == torch.bfloat16
+    exact.save_model(tmp_path / "master")
+    assert (flat("master") != flat(start.path).bfloat16().float()).float().mean() > 0.9
+
+
+def test_a_dead_rank_ends_the_stage_by_name_and_hangs_nothing(start):
+    with ranks(start, FSDP) as together:
+        together.begin(ROWS, 0, 0)
+        both = workers(psutil.Process())
+        os.kill(next(each for each in both if each.environ()["RANK"] == "1").pid, signal.SIGKILL)
+        with pytest.raises(WorkerDied, match=r"Rank 1 of the trainer was killed.*train\.micro_batch_tokens"):
+            together.step(0)
+        assert not running(both)
+
+
+def test_a_rank_that_runs_out_of_memory_names_the_setting_and_hangs_nothing(start):
+    with ranks(start, FSDP | {"batch_size": 4000, "micro_batch_tokens": 10**6}) as together:
+        stage(together, ROWS[:2])
+        together.begin([sample("x" * 200)] * 4000, 0, 0)
+        both = workers(psutil.Process())
+        both[1].rlimit(psutil.RLIMIT_AS, (both[1].memory_info().vms + 150 * 2**20,) * 2)
+        with pytest.raises(RatchetError, match=r"Out of memory.*Lower train\.micro_batch_tokens"):
+            together.step(0)
+        assert not running(both)

@@ -4,6 +4,7 @@ PIP := PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --constraint constraints
 # The editable install links files one by one, so it is renewed whenever the list of files changes.
 LINKED := .venv/linked-$(firstword $(shell find src/ratchet flows tasks blocks recipes -type f -not -name '*.pyc' | sort | cksum))
 
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 CPU_VLLM := $(CURDIR)/.venv-vllm/bin/vllm
 
 .PHONY: quickstart test test-slow test-gpu lint docs install cpu-vllm
@@ -12,10 +13,10 @@ quickstart: install
 	$(BIN)/ratchet run quickstart
 
 test: install
-	$(BIN)/pytest -m "not slow and not gpu"
+	$(PYTEST) -m "not slow and not gpu"
 
 test-slow: install .tools/bin/weed cpu-vllm
-	RATCHET_VLLM="$(CPU_VLLM)" PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m "slow and not gpu"
+	RATCHET_VLLM="$(CPU_VLLM)" PATH="$(CURDIR)/.tools/bin:$$PATH" $(PYTEST) -m "slow and not gpu"
 
 test-gpu: install
 	RATCHET_VLLM="$${RATCHET_VLLM:-vllm}" $(BIN)/pytest -m gpu

@@ -38,7 +38,10 @@ def main(folder, *overrides):
     train, test = Path(folder, "train.jsonl").absolute(), Path(folder, "test.jsonl").absolute()
     task = [
         f"data.sources.0.path={train}",
-        "data.prompts_per_iteration=48",
+        "data.prompts_per_iteration=64",
+        "generate.temperature=0.6",
+        "select.top_k=2",
+        "train.learning_rate=3e-5",
         f"evaluate.sources.0.path={train}",
         "evaluate.sources.0.limit=100",
         f"evaluate.test.0.path={test}",

@@ -19,6 +19,7 @@ _home = tempfile.TemporaryDirectory()
 os.environ |= {
     "PREFECT_HOME": _home.name,
     "DO_NOT_TRACK": "1",
+    "OMP_NUM_THREADS": "1",  # the models are tiny, and tests run side by side
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
     "AWS_CONFIG_FILE": os.devnull,

@@ -1,4 +1,4 @@
-"""Iterative post-training of language models. The names in `__all__` are the whole public Python API."""
+"""Iterative post-training of language models. The names in `__all__` are its public Python API."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

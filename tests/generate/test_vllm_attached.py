@@ -52,7 +52,7 @@ def attach(served, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", vllm.KEY)
 
     def attach(url, start=served, in_loop=True, **options):
-        generate = {"engine": "vllm", "vllm": {"url": url, **options}} if url else {}
+        generate = {"engine": "vllm", "vllm": {"url": url, "start_timeout": 10, **options}} if url else {}
         sampler = Sampler(settings(device="cpu", generate=generate), start, tmp_path, 1, False, in_loop)
         sampler.load(start, None, None)
         return sampler
@@ -103,8 +103,23 @@ def test_a_server_that_only_claims_to_have_loaded_weights_is_caught(server, atta
     attach(server)
     with vllm.proxy(server, lambda path, body: 200 if path == "/collective_rpc" else None) as url:
         sampler = attach(url)
-        with pytest.raises(RatchetError, match="still answers as the old weights"):
+        with pytest.raises(RatchetError, match="does not answer as the new weights"):
             sampler.load(other, probe(served, tmp_path), probe(other, tmp_path))
+
+
+def test_a_server_that_loaded_only_some_of_the_weights_is_caught(server, attach, served, other, tmp_path, monkeypatch):
+    sampler = attach(server)
+    monkeypatch.setattr("ratchet.generate.vllm.handover._add_tied_head", lambda *_: None)
+    with pytest.raises(RatchetError, match="does not answer as the new weights"):
+        sampler.load(other, probe(served, tmp_path), probe(other, tmp_path))
+
+
+def test_a_load_that_fails_names_the_setting(server, attach):
+    with (
+        vllm.proxy(server, lambda path, body: 500 if path == "/collective_rpc" else None) as url,
+        pytest.raises(InputError, match="weights_folder"),
+    ):
+        attach(url)
 
 
 def test_a_server_that_lost_its_weights_gets_them_again(server, attach, served, other):
@@ -161,13 +176,13 @@ def test_only_the_answers_that_failed_are_asked_for_again(server, attach):
         if "seed" in body:
             asked[body["seed"]] += 1
             fault = faults.pop() if faults else None
-            return time.sleep(4) or 500 if fault == "silence" else fault
+            return time.sleep(9) or 500 if fault == "silence" else fault
         return None
 
     sampling = Sampling(n=4, max_new_tokens=4)
     expected = samples(attach(server), sampling)
     with vllm.proxy(server, misbehave) as url:
-        assert_same(samples(attach(url, request_timeout=3), sampling), expected)
+        assert_same(samples(attach(url, request_timeout=8), sampling), expected)
     assert sorted(asked.values()) == [1] * 9 + [2] * 3
 
 

@@ -37,6 +37,7 @@ def serve(model):
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_OFFLINE": "1",
     }
     command, url = [program(), "serve", str(model), *options], f"http://127.0.0.1:{port}"
     with scratch_folder() as folder, (folder / "log").open("wb") as log:

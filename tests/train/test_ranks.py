@@ -108,6 +108,8 @@ def test_bfloat16_computation_keeps_float32_master_weights(start, tmp_path, trai
     store, tiny = open_store("store"), {"learning_rate": 5e-7}
     alone = Trainer(recipe_for(start, tiny, "bfloat16"), start, tmp_path)
     with ranks(start, train | tiny, "bfloat16") as together:
+        together.park()
+        together.unpark()
         assert_same_steps(stage(together), stage(alone), tolerance=0.01)
         together.save_model(tmp_path / "out")
         exact = Trainer(recipe_for(start, {}), start, tmp_path)

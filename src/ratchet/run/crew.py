@@ -3,7 +3,6 @@
 Workers start when first needed, stay warm, and start again if they die.
 """
 
-import os
 import shutil
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ratchet.errors import InputError, RatchetError
+from ratchet.errors import RatchetError
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
 from ratchet.recipe.hardware import Role
@@ -55,13 +54,12 @@ class _Member:
 
 class Crew:
     def __init__(
-        self, recipe: Recipe, models: Mapping[str, ModelFolder], roles: Collection[Role], scratch: Path, handover: Path
+        self, recipe: Recipe, models: Mapping[str, ModelFolder], roles: Collection[Role], scratch: Path
     ) -> None:
         self._recipe = recipe
         self._models = models
         self._roles = roles
         self._scratch = scratch
-        self._handover = handover
         self.layout = lay_out(recipe, roles, visible_gpus())
         # Unmerged LoRA weights round differently from the merged model that is exported, so they are not sampled from.
         self._trainer_samples = (
@@ -121,7 +119,7 @@ class Crew:
 
     def new_folder(self) -> Path:
         """A place for a model that the sampler can read."""
-        return self._handover / f"model-{uuid.uuid4().hex[:8]}"
+        return self._scratch / f"model-{uuid.uuid4().hex[:8]}"
 
     def trained(self, iteration: int, folder: Path) -> None:
         """The trainer now holds this iteration's weights, and has saved them in `folder`."""
@@ -210,13 +208,8 @@ class Crew:
 
 @contextmanager
 def hire(recipe: Recipe, models: Mapping[str, ModelFolder], roles: Collection[Role]) -> Iterator[Crew]:
-    shared = recipe.generate.vllm.weights_folder
-    if shared and not (Path(shared).is_dir() and os.access(shared, os.W_OK)):
-        raise InputError(f"generate.vllm.weights_folder, {shared}, is not a folder that you may write to.")
-    with scratch_folder() as scratch, scratch_folder(shared) as handover:
-        if shared:
-            handover.chmod(0o755)  # the server may run as another user
-        crew = Crew(recipe, models, roles, scratch, handover)
+    with scratch_folder() as scratch:
+        crew = Crew(recipe, models, roles, scratch)
         try:
             yield crew
         finally:

@@ -44,9 +44,10 @@ class Sampler:
 
     def load(self, model: ModelFolder, old_probe: list[float] | None, new_probe: list[float] | None) -> None:
         """Answer from these weights from now on. The probes are the trainer's, for them and for those held now."""
-        self._engine.load(model)
-        if isinstance(self._engine, VllmEngine) and old_probe and new_probe:
-            self._engine.require_new_weights(old_probe, new_probe)
+        if isinstance(self._engine, VllmEngine):
+            self._engine.load(model, old_probe, new_probe)
+        else:
+            self._engine.load(model)
 
     def sample(self, shards: Sequence[Sequence[Draw]], sampling: Sampling, seed: int) -> Iterator[Outcome[Sample]]:
         return generate(shards, self._engine, self._chat, sampling, seed)

@@ -94,8 +94,8 @@ def layers(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
 def backend_class(name: str, placement: Placement) -> type[Backend]:
     if name != "single" and placement.device.type == "mps":
         raise InputError(f"The {name} backend does not run on MPS. Set train.backend to single, or device to cpu.")
-    if name == "deepspeed":
-        if find_spec("deepspeed") is None:
-            raise InputError("The deepspeed backend is not installed. In Ratchet's folder: pip install '.[deepspeed]'")
-        os.environ["DS_ACCELERATOR"] = placement.device.type  # read as it is imported
+    if name == "deepspeed" and find_spec("deepspeed") is None:
+        raise InputError("The deepspeed backend is not installed. In Ratchet's folder: pip install '.[deepspeed]'")
+    # Read as DeepSpeed is imported, which transformers does on any backend when it saves a model.
+    os.environ["DS_ACCELERATOR"] = placement.device.type
     return resolve_name(BACKENDS[name])

@@ -1,11 +1,13 @@
 """The `deepspeed` backend: ZeRO stages 1 to 3 around the same AdamW as the others."""
 
 import logging
+import warnings
 from typing import Any
 
 import deepspeed
 import torch
 from deepspeed import utils as zero
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum as States
 
 from ratchet.train.backend import Backend, Kind
 
@@ -13,12 +15,13 @@ from ratchet.train.backend import Backend, Kind
 class DeepSpeedBackend(Backend):
     def wrap(self) -> None:
         zero.logger.setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # at every step
         # On a CPU it would spend minutes compiling an inference kernel that training never calls.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
         config = self._config()
         self.make_optimizer()
-        if self.settings.zero_stage == 3:
+        if self._shards_weights:
             # Shards each parameter as it reaches the device. `initialize` alone would move the whole model there.
             deepspeed.zero.Init(module=self.model, config_dict_or_path=config, dtype=self.placement.dtype)
             for buffer in self.model.buffers():
@@ -35,6 +38,9 @@ class DeepSpeedBackend(Backend):
     def step(self, learning_rate: float) -> float:
         self.set_learning_rate(learning_rate)
         self._engine.step()
+        if not self._shards_weights and self._engine.global_steps == 1:
+            # It links moments to parameters after the first group's step, when the second group has none yet.
+            self._engine.optimizer._relink_hp_params_optimizer_state()
         # In bfloat16 it skips a step whose gradients are not finite, and leaves the norm of the one before.
         return float("nan") if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
 
@@ -44,28 +50,42 @@ class DeepSpeedBackend(Backend):
         return zero.safe_get_full_optimizer_state(parameter, kind)
 
     def write(self, parameter: Any, kind: Kind, whole: torch.Tensor) -> None:
-        if self.settings.zero_stage == 3:
-            # DeepSpeed's own setter fails on a tensor whose size the ranks do not divide, unless given one part.
+        value, set_weight, set_moment = whole, zero.safe_set_full_fp32_param, zero.safe_set_full_optimizer_state
+        if self._shards_weights:
+            # There the setters of whole tensors fail on a size that the ranks do not divide.
             size = parameter.ds_tensor.ds_numel
-            part = torch.nn.functional.pad(whole.flatten(), (0, size * self.ranks.size - whole.numel()))
-            whole = part[size * self.ranks.rank :][:size]
-        local = self.settings.zero_stage == 3
+            part = whole.flatten()[size * self.ranks.rank :][:size]
+            value = torch.nn.functional.pad(part, (0, size - len(part)))
+            set_weight, set_moment = zero.safe_set_local_fp32_param, zero.safe_set_local_optimizer_state
         if kind == "weight":
-            (zero.safe_set_local_fp32_param if local else zero.safe_set_full_fp32_param)(parameter, whole)
+            set_weight(parameter, value)
         else:
-            (zero.safe_set_local_optimizer_state if local else zero.safe_set_full_optimizer_state)(
-                parameter, whole, kind
-            )
+            set_moment(parameter, value, kind)
 
     def park(self) -> None:
-        if not self.settings.offload:
-            self._engine.offload_states(pin_memory=False)
-            self._parked = True
+        if self._parked or (self._shards_weights and self.settings.offload):
+            return
+        # Stage 3 refuses to move the state of any optimizer but DeepSpeed's own.
+        refused = {States.hp_params, States.optim_states} if self._shards_weights else set()
+        self._engine.offload_states([state for state in States if state not in refused], pin_memory=False)
+        self._move_stage_3_optimizer(torch.device("cpu"))
+        self._parked = True
 
     def unpark(self) -> None:
         if self._parked:
+            self._move_stage_3_optimizer(self.placement.device)
             self._engine.reload_states()
             self._parked = False
+
+    def _move_stage_3_optimizer(self, device: torch.device) -> None:
+        if self._shards_weights:
+            moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
+            for tensor in [*self._engine.optimizer.fp32_partitioned_groups_flat, *moments]:
+                tensor.data = tensor.data.to(device)
+
+    @property
+    def _shards_weights(self) -> bool:
+        return self.settings.zero_stage == 3
 
     def _config(self) -> dict[str, Any]:
         stage, host = self.settings.zero_stage, {"device": "cpu", "pin_memory": self.placement.device.type == "cuda"}
@@ -78,6 +98,7 @@ class DeepSpeedBackend(Backend):
             "managed_gradient_accumulation": False,
             "gradient_clipping": self.settings.max_grad_norm or 0.0,
             "bf16": {"enabled": self.placement.dtype == torch.bfloat16},
+            "data_types": {"keep_in_fp32_modules": []},  # weights of two types could not be parked
             "zero_optimization": sharding,
             "zero_force_ds_cpu_optimizer": False,
         }

@@ -1,16 +1,16 @@
 """A vLLM server that someone else runs."""
 
 import logging
-import shutil
+import os
 import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from ratchet.errors import InputError, RatchetError
+from ratchet.generate.vllm.handover import handed_over
 from ratchet.generate.vllm.server import Server, ServerFault
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe.hardware import Vllm
-from ratchet.workers.tether import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class AttachedServer(Server):
                 f"{self.name} serves {', '.join(each['id'] for each in cards) or 'nothing'}, not {start.name}. "
                 "If one of those is the same model, name it in generate.vllm.served_model."
             )
-        self.model, self.context, self._own_weights = card["id"], card.get("max_model_len"), card.get("root")
+        self.model, self.context = card["id"], card.get("max_model_len")
         if gets_weights:
             self._require_replaceable_weights(url)
 
@@ -44,14 +44,8 @@ class AttachedServer(Server):
         if not self._gets_weights:
             return
         # Even the starting model is loaded anew: a run that was killed leaves its last weights in the server.
-        if weights == self._start and self.settings.weights_folder:
-            with scratch_folder(self.settings.weights_folder) as folder:
-                folder.chmod(0o755)
-                for file in weights.files:
-                    shutil.copyfile(file, folder / file.name)
-                self._replace_or_restore(folder)
-        else:
-            self._replace_or_restore(weights.path)
+        with handed_over(weights, self.settings.weights_folder) as folder:
+            self._load_from(folder)
         self._last_seen = self.logprobs_of(self._probe)
 
     def recover(self) -> None:
@@ -68,8 +62,8 @@ class AttachedServer(Server):
 
     def close(self) -> None:
         """Give the server its own weights back, so that nobody gets ours under its name."""
-        if self._gets_weights and self.weights and self._own_weights:
-            self.replace_weights(self._own_weights)
+        if self.weights not in (None, self._start):
+            self.load(self._start)
 
     def _is_our_model(self, card: dict[str, str]) -> bool:
         if self.settings.served_model:
@@ -88,19 +82,23 @@ class AttachedServer(Server):
                 f"{self.name} cannot take new weights, so it can serve single stages but not a loop. Start it with "
                 "VLLM_SERVER_DEV_MODE=1, or remove generate.vllm.url to let Ratchet start its own."
             ) from None
-        if urlsplit(url).hostname not in ("127.0.0.1", "localhost", "::1") and not self.settings.weights_folder:
+        shared = self.settings.weights_folder
+        if shared and not (Path(shared).is_dir() and os.access(shared, os.W_OK)):
+            raise InputError(f"generate.vllm.weights_folder, {shared}, is not a folder that you may write to.")
+        if urlsplit(url).hostname not in ("127.0.0.1", "localhost", "::1") and not shared:
             raise InputError(
                 f"{self.name} reads new weights from its own disk. Set generate.vllm.weights_folder to a folder "
                 "that it and this machine both see under the same path."
             )
 
-    def _replace_or_restore(self, folder: Path) -> None:
+    def _load_from(self, folder: Path) -> None:
         try:
             self.replace_weights(str(folder))
         except ServerFault as error:
             if not self.is_healthy():
                 raise
-            self.close()  # a load that fails half-way leaves it with no usable weights
+            self.weights = None
             raise InputError(
-                f"{error} It may not see {folder}: set generate.vllm.weights_folder to a folder that both see."
+                f"{error} It may not see {folder}: set generate.vllm.weights_folder to a folder that both see. "
+                "Restart the server too, because a load that fails leaves vLLM with no weights."
             ) from None

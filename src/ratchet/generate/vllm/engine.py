@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import SimpleQueue
+from statistics import fmean
 from typing import Any, TypeVar
 
 import tenacity
@@ -22,6 +23,7 @@ from ratchet.recipe.sections import Sampling
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
+Probe = list[float] | None
 
 ATTEMPTS = 5
 
@@ -46,26 +48,27 @@ class VllmEngine:
         self._processed_logprobs = True
         self._limit_context()
 
-    def load(self, weights: ModelFolder) -> None:
+    def load(self, weights: ModelFolder, old_probe: Probe = None, new_probe: Probe = None) -> None:
+        """The probes are the trainer's, under the weights held so far and under these."""
         for server in self._servers:
             server.start()  # all at once
         for server in self._servers:
+            rounding = None
+            if old_probe and server.weights:
+                rounding = math.dist(_persistently(server, server.logprobs_of, self._chat.probe()), old_probe)
             _persistently(server, server.load, weights)
+            if old_probe and new_probe:
+                found = _persistently(server, server.logprobs_of, self._chat.probe())
+                if not has_new_weights(found, old_probe, new_probe, rounding):
+                    raise RatchetError(
+                        f"{server.name} does not answer as the new weights do, after loading them. "
+                        "Upgrade vLLM, or set generate.engine to transformers."
+                    )
         self._limit_context()
         # Where log-probs are those of the distribution sampled from, the only candidate is certain.
         first = self._servers[0]
         only = _persistently(first, first.complete, self._chat.probe()[:5], max_tokens=1, temperature=1, top_k=1)
         self._processed_logprobs = only["logprobs"]["token_logprobs"] == [0]
-
-    def require_new_weights(self, old_probe: list[float], new_probe: list[float]) -> None:
-        """vLLM only warns of weights that it fails to load. Rounding alone cannot make the old ones twice as near."""
-        for server in self._servers:
-            found = _persistently(server, server.logprobs_of, self._chat.probe())
-            if math.dist(found, old_probe) < math.dist(found, new_probe) / 2:
-                raise RatchetError(
-                    f"{server.name} still answers as the old weights do, after loading the new ones. "
-                    "Upgrade vLLM, or set generate.engine to transformers."
-                )
 
     def park(self) -> None:
         for server in self._servers:
@@ -134,6 +137,19 @@ class VllmEngine:
     def _limit_context(self) -> None:
         limits = [limit for limit in (self._chat.context, *(server.context for server in self._servers)) if limit]
         self._chat.context = min(limits, default=None)
+
+
+def has_new_weights(found: list[float], old: list[float], new: list[float], rounding: float | None) -> bool:
+    """Whether a server's probe shows all of the new weights. vLLM only warns of those that it fails to load.
+
+    `rounding` is how far it was from the trainer under the old weights, if that is known. An update smaller than that
+    cannot be seen, and passes. So does a ruined model if it is merely nearer the new: its rounding has no bound.
+    """
+    error, update = math.dist(found, new), math.dist(old, new)
+    if math.dist(found, old) < error / 2:
+        return False
+    ruined = abs(fmean(new) - fmean(old)) > 5
+    return rounding is None or ruined or error <= max(10 * rounding, update / 4, 0.01)
 
 
 class _Flight:

@@ -7,9 +7,11 @@ import shlex
 import shutil
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 from ratchet.errors import InputError, RatchetError
+from ratchet.generate.vllm.handover import handed_over
 from ratchet.generate.vllm.server import Server
 from ratchet.models.device import LOOPBACK, Placement
 from ratchet.models.locate import ModelFolder
@@ -39,6 +41,7 @@ class ManagedServer(Server):
         self._holds: ModelFolder | None = None
         self._asleep = False
         on_gpu = placement.device.type == "cuda"
+        self._on_cpu = not on_gpu
         options = {
             "uds": self._socket,
             "served-model-name": self.model,
@@ -82,7 +85,8 @@ class ManagedServer(Server):
             self._holds = self._start
         self.unpark()
         if self._holds != weights:
-            self.replace_weights(str(weights.path))
+            with handed_over(weights) if self._on_cpu else nullcontext(weights.path) as folder:
+                self.replace_weights(str(folder))
             self._holds = weights
 
     def recover(self) -> None:

@@ -1,0 +1,43 @@
+"""A model's weights, laid out for a running vLLM to load."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from ratchet.models.locate import ModelFolder
+from ratchet.workers.tether import scratch_folder
+
+_HEAD = "lm_head.weight"
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
+
+
+@contextmanager
+def handed_over(weights: ModelFolder, shared_folder: str | None = None) -> Iterator[Path]:
+    """A folder of links to the weights, or of copies if it has to be in a folder that another machine sees."""
+    with scratch_folder(shared_folder) as folder:
+        files = list(weights.path.glob("model*.safetensors"))
+        for file in files:
+            if shared_folder:
+                shutil.copyfile(file, folder / file.name)
+            else:
+                (folder / file.name).symlink_to(file)
+        _add_tied_head(files, folder / "head.safetensors")
+        if shared_folder:  # the server may run as another user
+            for path in (folder, *folder.iterdir()):
+                path.chmod(0o755)
+        yield folder
+
+
+def _add_tied_head(files: list[Path], path: Path) -> None:
+    """A checkpoint leaves out an output layer that is tied to the embeddings.
+
+    On a CPU vLLM keeps a packed copy of that layer, and goes on using the old one unless it is loaded by name.
+    """
+    homes = {name: file for file in files for name in safe_open(file, "pt").keys()}  # noqa: SIM118
+    embeddings = next((name for name in homes if name.endswith(_EMBEDDINGS)), None)
+    if embeddings and not any(name.endswith(_HEAD) for name in homes):
+        save_file({_HEAD: safe_open(homes[embeddings], "pt").get_tensor(embeddings)}, path)

@@ -15,10 +15,10 @@ quickstart: install
 test: install
 	$(PYTEST) -m "not slow and not gpu"
 
-test-slow: install .tools/bin/weed cpu-vllm
+test-slow: install .venv/deepspeed .tools/bin/weed cpu-vllm
 	RATCHET_VLLM="$(CPU_VLLM)" PATH="$(CURDIR)/.tools/bin:$$PATH" $(PYTEST) -m "slow and not gpu"
 
-test-gpu: install
+test-gpu: install .venv/deepspeed
 	RATCHET_VLLM="$${RATCHET_VLLM:-vllm}" $(BIN)/pytest -m gpu
 
 lint: install
@@ -35,14 +35,18 @@ install: $(LINKED)
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv; the first time takes a few minutes."
-	$(PIP) --editable '.[dev]'
-	touch $@
+	@$(PIP) --editable '.[dev]'
+	@touch $@
+
+.venv/deepspeed: .venv/installed
+	$(PIP) deepspeed
+	@touch $@
 
 # Strict mode is the one that mypy and import-linter can follow into flows/ and tasks/.
 $(LINKED): .venv/installed
-	$(PIP) --no-deps --editable . --config-settings editable_mode=strict
-	rm -f .venv/linked-*
-	touch $@
+	@$(PIP) --no-deps --editable . --config-settings editable_mode=strict
+	@rm -f .venv/linked-*
+	@touch $@
 
 cpu-vllm: .venv-vllm/installed
 	@echo "RATCHET_VLLM=$(CPU_VLLM)"

@@ -24,7 +24,7 @@ train:
   learning_rate: 5.0e-6
   warmup_steps: 10
   batch_size: 64
-  micro_batch_tokens: 8192
+  micro_batch_tokens: 4096
 
 evaluate:
   # The gate decides on 500 training problems, which are then left out of training. The test set decides nothing.

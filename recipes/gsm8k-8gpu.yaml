@@ -1,4 +1,5 @@
 # Rejection sampling on GSM8K with eight 80 GB GPUs: eight vLLM replicas and eight FSDP ranks take turns on them.
+# By estimate it needs 250 GB of host memory and 150 GB under TMPDIR.
 model: Qwen/Qwen2.5-7B-Instruct
 iterations: 4  # about one pass over the training set
 

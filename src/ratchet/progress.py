@@ -45,7 +45,7 @@ def track(label: str, total: int | None, done: int = 0) -> Iterator[None]:
         nonlocal rows, last_line
         rows += more
         now = time.monotonic()
-        pace = _pace(done + rows, total, rows / max(now - started, 1e-6))
+        pace = _pace(done, rows, total, now - started)
         bar.update(task, advance=more, description=pace)
         if not console.is_terminal and now - last_line >= SECONDS_BETWEEN_LINES:
             log.info("%s  %s", label, pace)
@@ -55,10 +55,13 @@ def track(label: str, total: int | None, done: int = 0) -> Iterator[None]:
         yield
 
 
-def _pace(rows: int, total: int | None, rate: float) -> str:
-    if total is None or not rate:
-        return f"{rows:,} rows, {rate:,.1f}/s"
-    return f"{rows:,}/{total:,} rows, {rate:,.1f}/s, {timedelta(seconds=round(max(total - rows, 0) / rate))} left"
+def _pace(done: int, new: int, total: int | None, seconds: float) -> str:
+    rate = new / max(seconds, 1e-6)
+    pace = f"{done + new:,}{'' if total is None else f'/{total:,}'} rows, {rate:,.1f}/s"
+    # The rows of a batch finish together, so the first few say little about the time left.
+    if total is None or not new or new < min((total - done) / 5, 256):
+        return pace
+    return f"{pace}, {timedelta(seconds=round(max(total - done - new, 0) / rate))} left"
 
 
 def tally(counts: Mapping[str, int]) -> str:

@@ -6,7 +6,10 @@ import pytest
 import torch
 
 from ratchet import run_recipe
-from tests.support import vllm
+from ratchet.models.locate import locate_model
+from ratchet.workers.local import Worker
+from tests.support import models, vllm
+from tests.support.data import sample, settings
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("prefect")]
 
@@ -41,3 +44,40 @@ def test_two_ranks_take_turns_with_the_embedded_engine(recipe, backend):
     assert_improves_and_resumes(
         recipe, "device=cuda", f"train.backend={backend}", "gpus={trainer: [0, 1], sampler: [0]}"
     )
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["generate.vllm.replicas=2", "train={backend: fsdp, offload: true, learning_rate: 3e-3, batch_size: 2}"],
+        ["generate.vllm.tensor_parallel_size=2", "train.backend=fsdp", "train.lora=true", "train.learning_rate=0.02"],
+    ],
+    ids=["replicas", "tensor-parallel"],
+)
+def test_vllm_on_two_gpus(recipe, overrides):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    engine = ["generate.engine=vllm", f"generate.vllm.command={vllm.program()}", "gpus.trainer=[0, 1]"]
+    assert_improves_and_resumes(recipe, "device=cuda", *engine, *overrides)
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+@pytest.mark.parametrize(("backend", "stage"), [("single", 3), ("fsdp", 3), *(("deepspeed", n) for n in (1, 2, 3))])
+def test_a_parked_trainer_leaves_the_gpu(tmp_path, backend, stage, lora):
+    if not torch.cuda.is_available() or (backend == "deepspeed" and not find_spec(backend)):
+        pytest.skip("needs a GPU, or DeepSpeed")
+    model = models.random_model(hidden_size=1024, intermediate_size=8192, num_hidden_layers=16)
+    recipe = settings(device="cuda", train={"backend": backend, "zero_stage": stage, "lora": lora})
+    worker = Worker(
+        "trainer", "ratchet.run.trainer:Trainer", recipe, locate_model(str(models.save(model, tmp_path))), tmp_path
+    )
+    try:
+        worker.remote.begin([sample()], 0, 0)
+        worker.remote.step(0)
+        free_before, _ = torch.cuda.mem_get_info()
+        worker.remote.park()
+        assert torch.cuda.mem_get_info()[0] - free_before > 1.8 * model.num_parameters()
+        worker.remote.unpark()
+        assert worker.remote.step(0).loss > 0
+    finally:
+        worker.stop()

@@ -1,5 +1,6 @@
 """Whole runs as real processes, with a vLLM that Ratchet starts and with sharded trainers."""
 
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -88,7 +89,9 @@ def test_two_vllm_replicas_with_zero_3_and_lora(recipe, managed):
     train = "train={backend: deepspeed, processes: 2, lora: true, learning_rate: 0.01, batch_size: 2}"
     with started(recipe, [*managed, train, "generate.vllm.replicas=2", "generate.temperature=0.8"]):
         pass
-    assert Path("log").read_text().count(" is ready") == 2
+    log = Path("log").read_text()
+    assert log.count(" is ready") == 2
+    assert all(re.match(r"\d\d:\d\d:\d\d  ", line) for line in log.splitlines()), "a library writes noise"
     run = assert_complete_with_every_row_once(96)
     # Its log-probs are after temperature, as the embedded engine's are.
     embedded = run_recipe(recipe, name="embedded", overrides=["iterations=1", "generate.temperature=0.8"])

@@ -211,6 +211,15 @@ def test_the_wrong_model_or_key_is_refused(server, attach, other, monkeypatch):
         attach(server)
 
 
+def test_a_key_is_taken_without_its_line_end_and_never_quoted(server, attach, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", f"{vllm.KEY}\n")
+    assert samples(attach(server))
+    monkeypatch.setenv("VLLM_API_KEY", f"{vllm.KEY}\nmore")
+    with pytest.raises(InputError, match="cannot be sent") as error:
+        attach(server)
+    assert vllm.KEY not in str(error.value)
+
+
 def test_a_server_with_fixed_weights_serves_single_stages_but_no_loop(server, attach, cli, recipe, served):
     attach(server)
     with vllm.proxy(server, lambda path, body: None if path.startswith(("/v1/", "/health")) else 404) as url:

@@ -3,10 +3,10 @@
 import os
 import socket
 import time
-from contextlib import suppress
 
-import psutil
 import pytest
+
+from ratchet.workers.tether import is_running
 
 
 def wait_for(condition, seconds=120):
@@ -18,12 +18,7 @@ def wait_for(condition, seconds=120):
 
 
 def running(processes):
-    alive = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                alive.append(process)
-    return alive
+    return [process for process in processes if is_running(process)]
 
 
 def free_ports(count):

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import logging
 import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -12,6 +13,8 @@ import torch
 
 from ratchet.errors import InputError, RatchetError, first_line
 from ratchet.recipe import Recipe
+
+log = logging.getLogger(__name__)
 
 LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo0" if platform.system() == "Darwin" else "lo")
 """The variables that keep a torch process group off the network."""
@@ -26,6 +29,13 @@ class Placement:
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def warn_if_unplanned(self, given_gpus: bool) -> None:
+        """GPUs are shared out by what nvidia-smi lists, and torch may disagree."""
+        if given_gpus and self.device.type != "cuda":
+            log.warning("This machine has GPUs, but torch cannot use them, so the CPU is used. Install a CUDA build.")
+        if self.device.type == "cuda" and not given_gpus:
+            log.warning("nvidia-smi is not on PATH, so the roles get no GPUs of their own and do not take turns.")
 
 
 def choose_placement(recipe: Recipe) -> Placement:

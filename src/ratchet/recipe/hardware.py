@@ -60,7 +60,10 @@ class Vllm(Section):
 
     @property
     def api_key(self) -> str | None:
-        return self._api_key or os.environ.get(self.api_key_variable)
+        key = (self._api_key or os.environ.get(self.api_key_variable, "")).strip()
+        if not (key.isascii() and key.isprintable()):  # the HTTP client's own error would quote it
+            raise InputError("The vLLM server's key holds characters that cannot be sent. Copy it again.")
+        return key or None
 
     def attach(self, url: str, api_key: str | None) -> None:
         """Use this address and key. The key is in no dump of the recipe."""

@@ -74,13 +74,14 @@ class Crew:
 
     def prepare(self, rewards: Sequence[AnyReward], weights: bool) -> None:
         """Start every worker at once, so that their imports overlap, and have each refuse what cannot work."""
-        members = [self._member(role) for role in self._roles if role != "scorer"]
+        own_workers: list[Role] = ["trainer"] if self._trainer_samples else ["sampler", "trainer"]
+        members = {role: self._member(role) for role in own_workers if role in self._roles}
         scorers = self._scorers_for(rewards)
         self._take_turn("scorer")
         for scorer in scorers:
             scorer.prepare(weights)
-        for member in members:
-            member.worker.remote.check()
+        for role, member in members.items():
+            member.worker.remote.check(bool(self.layout.gpus[role]))
 
     @property
     def sampler(self) -> "Sampler":

@@ -23,7 +23,8 @@ class Sampler:
     ) -> None:
         self._chat = ChatFormat(start, recipe)
         require_language_model(start, self._chat.config)
-        placement = choose_placement(recipe)
+        placement = self._placement = choose_placement(recipe)
+        self._is_attached = recipe.generate.engine == "vllm" and recipe.generate.vllm.url is not None
         self._engine: EmbeddedEngine | VllmEngine
         if recipe.generate.engine == "transformers":
             self._engine = EmbeddedEngine(None, self._chat, placement, recipe)
@@ -36,8 +37,9 @@ class Sampler:
             ]
             self._engine = VllmEngine(servers, self._chat)
 
-    def check(self) -> None:
-        """The constructor has done the checking, and calling anything waits for it."""
+    def check(self, given_gpus: bool) -> None:
+        if not self._is_attached:
+            self._placement.warn_if_unplanned(given_gpus)
 
     def preview(self, prompts: Sequence[Prompt], sampling: Sampling) -> Preview:
         return preview(prompts, self._chat, sampling)

@@ -24,13 +24,11 @@ from ratchet.records import Draw, Example, Outcome, Preview, Prompt, Sample, Ste
 from ratchet.store.entries import File
 from ratchet.store.objects import Store
 from ratchet.train import export, lora, state
-from ratchet.train.backend import Backend, backend_class
+from ratchet.train.backend import SHARD_MORE, Backend, backend_class
 from ratchet.train.examples import to_examples
 from ratchet.train.logprobs import answer_logprobs, recompute_activations
 from ratchet.train.loop import TrainingLoop
 from ratchet.train.ranks import join_ranks
-
-_FIT = "Shard it with train.backend and train.processes, or set train.lora or train.offload"
 
 
 class Trainer:
@@ -45,17 +43,20 @@ class Trainer:
         self._placement = choose_placement(recipe)
         self._backend_class = backend_class(recipe.train.backend, self._placement)
 
-    def check(self) -> None:
+    def check(self, given_gpus: bool) -> None:
+        self._placement.warn_if_unplanned(given_gpus)
         if self._recipe.train.lora:
             with torch.device("meta"):
                 lora.add_adapter(self._empty_model(), self._recipe)
 
+    @out_of_memory_advice(SHARD_MORE)
     def reset(self, model: ModelFolder) -> None:
         """Take this model's weights, and a fresh optimizer."""
         if "_backend" in vars(self) or model != self._start:
             state.reset(self._backend, dict(self._load(model).named_parameters()))
         _ = self._backend
 
+    @out_of_memory_advice(SHARD_MORE)
     def restore(self, store: Store, files: Sequence[File], steps: int) -> None:
         ranks = self._backend.ranks
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
@@ -74,12 +75,17 @@ class Trainer:
     def step(self, index: int) -> Step:
         return self._loop.step(index)
 
+    @out_of_memory_advice(SHARD_MORE)
     def probe(self) -> list[float]:
+        """A fixed text's log-probs under the model that `save_model` writes, or none if they cannot be had."""
+        if self._recipe.train.lora and self._placement.dtype != torch.float32:
+            return []  # merging rounds the smallest updates away
         first, *rest = self._chat.probe()
         with torch.no_grad():
             [logprobs] = answer_logprobs(self._backend.forward, [Example([first], rest)], self._placement.device)
         return logprobs.nan_to_num().tolist()
 
+    @out_of_memory_advice(SHARD_MORE)
     def save_model(self, folder: Path) -> str:
         """Write a plain Hugging Face folder from the first rank, and return the hash of its tensors."""
         dtype = torch.float32 if self._recipe.train.lora else self._placement.dtype
@@ -96,6 +102,7 @@ class Trainer:
     def upload_model(self, folder: Path, store: Store, prefix: str) -> list[File]:
         return [] if self._backend.ranks.rank else store.upload_folder(folder, prefix)
 
+    @out_of_memory_advice(SHARD_MORE)
     def save_state(self, store: Store, prefix: str) -> list[File]:
         """Each rank uploads its own part. Returns the files of all."""
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
@@ -108,10 +115,10 @@ class Trainer:
             self._backend.park()
             release_memory()
 
+    @out_of_memory_advice(SHARD_MORE)
     def unpark(self) -> None:
         if "_backend" in vars(self):
-            with out_of_memory_advice(_FIT):
-                self._backend.unpark()
+            self._backend.unpark()
 
     @cached_property
     def _backend(self) -> Backend:
@@ -120,7 +127,7 @@ class Trainer:
         if self._recipe.train.gradient_checkpointing:
             recompute_activations(model)
         ranks = join_ranks(self._recipe.train, self._placement, self._scratch)
-        with out_of_memory_advice(_FIT):
+        with out_of_memory_advice(SHARD_MORE):
             return self._backend_class(model, self._placement, self._recipe.train, ranks)
 
     def _load(self, folder: ModelFolder) -> Any:

@@ -21,6 +21,8 @@ BACKENDS = {
     "deepspeed": "ratchet.train.deepspeed:DeepSpeedBackend",
 }
 
+SHARD_MORE = "Shard the model with train.backend and train.processes, or set train.offload or train.lora"
+
 Kind = Literal["weight", "exp_avg", "exp_avg_sq"]
 """What there is for each trained parameter: its float32 value, and AdamW's two moments."""
 

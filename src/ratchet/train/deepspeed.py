@@ -65,23 +65,26 @@ class DeepSpeedBackend(Backend):
     def park(self) -> None:
         if self._parked or (self._shards_weights and self.settings.offload):
             return
-        # Stage 3 refuses to move the state of any optimizer but DeepSpeed's own.
-        refused = {States.hp_params, States.optim_states} if self._shards_weights else set()
-        self._engine.offload_states([state for state in States if state not in refused], pin_memory=False)
-        self._move_stage_3_optimizer(torch.device("cpu"))
+        # DeepSpeed moves no frozen weights. Stage 3 fails on them, and on any optimizer but its own.
+        ours = {States.hp_params, States.optim_states, *([States.lp_params] if self.settings.lora else [])}
+        theirs = [state for state in States if not (self._shards_weights and state in ours)]
+        self._engine.offload_states(theirs, pin_memory=False)
+        self._move_the_rest(torch.device("cpu"))
         self._parked = True
 
     def unpark(self) -> None:
         if self._parked:
-            self._move_stage_3_optimizer(self.placement.device)
+            self._move_the_rest(self.placement.device)
             self._engine.reload_states()
             self._parked = False
 
-    def _move_stage_3_optimizer(self, device: torch.device) -> None:
+    def _move_the_rest(self, device: torch.device) -> None:
+        tensors = [getattr(each, "ds_tensor", each) for each in self.model.parameters() if not each.requires_grad]
         if self._shards_weights:
-            moments = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
-            for tensor in [*self._engine.optimizer.fp32_partitioned_groups_flat, *moments]:
-                tensor.data = tensor.data.to(device)
+            tensors += self._engine.optimizer._fp32_partitions_with_own_storage()
+            tensors += [tensor for state in self.optimizer.state.values() for tensor in state.values()]
+        for tensor in tensors:
+            tensor.data = tensor.data.to(device)
 
     @property
     def _shards_weights(self) -> bool:
@@ -92,13 +95,16 @@ class DeepSpeedBackend(Backend):
         sharding: dict[str, Any] = {"stage": stage, "overlap_comm": False}
         if self.settings.offload:
             sharding |= {"offload_optimizer": host} | ({"offload_param": host} if stage == 3 else {})
+        types: dict[str, Any] = {"keep_in_fp32_modules": []}  # weights of two types could not be parked
+        if stage > 1:  # at stage 1 this would select another optimizer, which cannot be parked
+            types["grad_accum_dtype"] = "fp32"
         return {
             # The training loop decides what a batch is, and where a step ends.
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,
             "gradient_clipping": self.settings.max_grad_norm or 0.0,
             "bf16": {"enabled": self.placement.dtype == torch.bfloat16},
-            "data_types": {"keep_in_fp32_modules": []},  # weights of two types could not be parked
+            "data_types": types,
             "zero_optimization": sharding,
             "zero_force_ds_cpu_optimizer": False,
         }

@@ -13,7 +13,7 @@ from ratchet.models.device import out_of_memory_advice
 from ratchet.recipe.sections import Train
 from ratchet.records import Example, Step
 from ratchet.seeds import derive_seed
-from ratchet.train.backend import Backend
+from ratchet.train.backend import SHARD_MORE, Backend
 from ratchet.train.logprobs import answer_logprobs
 from ratchet.train.loss import Loss
 from ratchet.train.sft import SupervisedLoss
@@ -36,6 +36,7 @@ class TrainingLoop:
         learning_rate = self._settings.learning_rate * min(1.0, number / max(self._settings.warmup_steps, 1))
         with out_of_memory_advice("Lower train.micro_batch_tokens or set train.gradient_checkpointing"):
             loss = self._accumulate(batch)
+        with out_of_memory_advice(SHARD_MORE):  # the optimizer's moments are made here
             norm = self._backend.step(learning_rate)
         if not (math.isfinite(loss) and math.isfinite(norm)):
             raise RatchetError(

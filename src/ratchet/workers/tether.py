@@ -8,10 +8,13 @@ import os
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 
 def _when_we_end(script: str, argument: str) -> subprocess.Popen[bytes]:
@@ -29,10 +32,25 @@ class TetheredProcess:
 
     def stop(self) -> None:
         if self._tether.returncode is None:
+            family = []
+            with suppress(psutil.Error):
+                family = (
+                    psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
+                )
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self._tether.communicate()
             self.process.wait()
+            # A GPU's memory is free only when the last of them has gone.
+            deadline = time.monotonic() + 10
+            while any(map(is_running, family)) and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+
+def is_running(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ratchet.errors import InputError, RatchetError
 from ratchet.generate.vllm.handover import handed_over
-from ratchet.generate.vllm.server import Server
+from ratchet.generate.vllm.server import Server, ServerFault
 from ratchet.models.device import LOOPBACK, Placement
 from ratchet.models.locate import ModelFolder
 from ratchet.progress import SECONDS_BETWEEN_LINES
@@ -68,6 +68,8 @@ class ManagedServer(Server):
             *settings.args,
         ]
         self.environment = _environment(self.command[0], replica, settings.tensor_parallel_size)
+        if len(str(scratch)) < 64:  # its own sockets then go with the scratch folder, and their paths stay legal
+            self.environment.setdefault("VLLM_RPC_BASE_PATH", str(scratch))
 
     def start(self) -> None:
         if self._process is None:
@@ -90,8 +92,8 @@ class ManagedServer(Server):
             self._holds = weights
 
     def recover(self) -> None:
-        if not self.is_healthy():
-            log.warning("%s has died, and will be restarted. %s", self.name, self._why())
+        if not self.is_healthy() or self._is_stuck():
+            log.warning("%s has died or hangs, and will be restarted. %s", self.name, self._why())
             self.close()
         assert self.weights
         self.load(self.weights)
@@ -101,7 +103,8 @@ class ManagedServer(Server):
             try:
                 self.sleep()
                 self._asleep = True
-            except RatchetError:  # whatever is wrong with it, the GPU must be freed
+            except RatchetError as error:  # whatever is wrong with it, the GPU must be freed
+                log.warning("%s It cannot sleep, so it is stopped until its next turn. %s", error, self._why())
                 self.close()
 
     def unpark(self) -> None:
@@ -113,6 +116,15 @@ class ManagedServer(Server):
         if self._process:
             self._process.stop()
         self._process = self._holds = None
+
+    def _is_stuck(self) -> bool:
+        """Its health route answers even when its engine is frozen."""
+        if self._holds and not self._asleep:
+            try:
+                self.complete([0], max_tokens=1, timeout=min(self.settings.request_timeout, 120))
+            except ServerFault:
+                return True
+        return False
 
     def _wait_until_ready(self) -> None:
         assert self._process

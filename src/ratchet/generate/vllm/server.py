@@ -66,9 +66,9 @@ class Server(ABC):
         kind = ServerFault if reply.status_code in (408, 429) or reply.is_server_error else InputError
         raise kind(f"{self.name} answered {route} with {reply.status_code}: {text.strip():.400}")
 
-    def complete(self, prompt: list[int], **parameters: Any) -> dict[str, Any]:
+    def complete(self, prompt: list[int], timeout: float | None = None, **parameters: Any) -> dict[str, Any]:
         body = {"model": self.model, "prompt": prompt, "return_token_ids": True, "logprobs": 0, **parameters}
-        return self.request("POST", "/v1/completions", body)["choices"][0]
+        return self.request("POST", "/v1/completions", body, timeout)["choices"][0]
 
     def logprobs_of(self, ids: list[int]) -> list[float]:
         """Those of each token after the first."""

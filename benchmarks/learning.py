@@ -39,9 +39,6 @@ def main(folder, *overrides):
     task = [
         f"data.sources.0.path={train}",
         "data.prompts_per_iteration=64",
-        "generate.temperature=0.6",
-        "select.top_k=2",
-        "train.learning_rate=3e-5",
         f"evaluate.sources.0.path={train}",
         "evaluate.sources.0.limit=100",
         f"evaluate.test.0.path={test}",

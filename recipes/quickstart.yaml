@@ -10,7 +10,7 @@ data:
 
 generate:
   n: 4
-  temperature: 0.8
+  temperature: 0.6
   max_new_tokens: 40
 
 score:
@@ -19,9 +19,10 @@ score:
 select:
   method: best_of_n
   min_reward: 1
+  top_k: 2
 
 train:
-  learning_rate: 5.0e-5
+  learning_rate: 3.0e-5
   batch_size: 8
 
 evaluate:

@@ -54,6 +54,8 @@ class Sample(Draw):
     unscored: str | None = None
     """Why `reward` is None, as `reason` or `reason: detail`."""
     final_answer: str | None = None
+    reasoning: dict[str, list[str]] = field(default_factory=dict)
+    """What each judge wrote, by the reward's name: one text for each vote."""
 
     @property
     def finished(self) -> bool:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_REWARD_ARGUMENTS = {"regex": "pattern", "python": "function", "model": "model"}
+_REWARD_ARGUMENTS = {"regex": "pattern", "python": "function", "model": "model", "judge": "model"}
 
 
 @app.command()

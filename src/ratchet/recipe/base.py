@@ -1,10 +1,11 @@
 """What all sections of a recipe share."""
 
+import re
 from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticCustomError
 
@@ -23,6 +24,21 @@ class Mark(Enum):
 HOW_TO_RUN, LOCATION, NEEDED_BY_LOOP = Mark
 
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def _names_a_function(given: str) -> str:
+    if not re.fullmatch(r".+\.py:\w+", given):
+        raise ValueError(f"write the function as 'file.py:name', not '{given}'")
+    return given
+
+
+Function = Annotated[str, AfterValidator(_names_a_function)]
+
+
+def file_of(location: str) -> str:
+    """A location without the name of the function that it may end in."""
+    return re.sub(r"(?<=\.py):\w+$", "", location)
 
 
 class Section(BaseModel):

@@ -12,8 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ratchet.errors import InputError, first_line, suggest
-from ratchet.recipe.base import LOCATION, NEEDED_BY_LOOP
-from ratchet.recipe.rewards import PythonReward
+from ratchet.recipe.base import LOCATION, NEEDED_BY_LOOP, file_of
 from ratchet.recipe.sections import Recipe
 from ratchet.recipe.text import apply_override, key_steps, parse_yaml
 from ratchet.urls import is_url, refuse_credentials
@@ -56,7 +55,7 @@ def load_settings(settings: dict[str, Any], overrides: Sequence[str], folder: st
     typed = [".".join(key_steps(override)) + "." for override in overrides]
     for key, section, setting, declared in recipe.walk():
         if LOCATION in declared.metadata and (value := getattr(section, setting)):
-            path = section.file if isinstance(section, PythonReward) else value
+            path = file_of(value)
             typed_here = f"{key}.".startswith(tuple(typed)) and Path(path).exists()
             base = here if folder is None or typed_here else folder
             setattr(section, setting, _anchor(path, base) + value.removeprefix(path))

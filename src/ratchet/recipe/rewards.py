@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Section, Texts
+from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Function, Section, Texts
 
 Timeout = Annotated[float, Field(gt=0), HOW_TO_RUN]
 
@@ -25,6 +25,11 @@ class BaseReward(Section):
     @property
     def needs_answer(self) -> bool:
         return False
+
+    @property
+    def local_model(self) -> str | None:
+        """A model that runs on this machine: it is fetched and fingerprinted, and takes its turn on the GPUs."""
+        return None
 
 
 class MathReward(BaseReward):
@@ -67,24 +72,10 @@ class PythonReward(BaseReward):
     """What a function of yours returns."""
 
     kind: Literal["python"]
-    function: Annotated[str, LOCATION]
+    function: Annotated[Function, LOCATION]
     """`file.py:name`."""
     timeout: Timeout = 60
     """Seconds for one answer, after which it is unscored."""
-
-    @model_validator(mode="after")
-    def _names_a_function(self) -> Self:
-        if not re.fullmatch(r".+\.py:\w+", self.function):
-            raise ValueError(f"write the function as 'file.py:name', not '{self.function}'")
-        return self
-
-    @property
-    def file(self) -> str:
-        return self.function.rpartition(":")[0]
-
-    @property
-    def function_name(self) -> str:
-        return self.function.rpartition(":")[2]
 
 
 class ModelReward(BaseReward):
@@ -99,6 +90,10 @@ class ModelReward(BaseReward):
     """Whether the model sees the prompt and the response, or the response alone."""
     batch_tokens: Annotated[int, Field(ge=1), HOW_TO_RUN] = 4096
     """Tokens in one forward pass, padding included."""
+
+    @property
+    def local_model(self) -> str | None:
+        return self.model
 
 
 AnyReward = Annotated[MathReward | RegexReward | PythonReward | ModelReward, Field(discriminator="kind")]

@@ -6,11 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from ratchet.recipe.base import HOW_TO_RUN, LOCATION, NEEDED_BY_LOOP, Section, Texts
+from ratchet.recipe.base import HOW_TO_RUN, LOCATION, NEEDED_BY_LOOP, Section, Share, Texts
 from ratchet.recipe.hardware import Gpus, Vllm
 from ratchet.recipe.rewards import AnyReward, BaseReward
-
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Columns(Section):

@@ -107,7 +107,7 @@ class Crew:
             yield replace(outcome, kept=[replace(sample, weights_from=weights.iteration) for sample in outcome.kept])
 
     def score(self, samples: Sequence[Sample], rewards: Sequence[AnyReward]) -> list[Sample]:
-        if any(reward.kind == "model" for reward in rewards):
+        if any(reward.local_model for reward in rewards):
             self._take_turn("scorer")
         return score(samples, self._scorers_for(rewards))
 

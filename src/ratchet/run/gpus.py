@@ -69,7 +69,7 @@ def lay_out(recipe: Recipe, roles: Collection[Role], visible: list[str]) -> Layo
     else:
         beside_trainer = trainer if recipe.train.backend == "single" else free(trainer, asked.scorer)
         sampler = take("sampler", int(recipe.generate.engine != "vllm"), "the transformers engine", beside_trainer)
-    has_model = any(reward.kind == "model" for reward in (*recipe.score.rewards, *recipe.evaluation_rewards))
+    has_model = any(reward.local_model for reward in (*recipe.score.rewards, *recipe.evaluation_rewards))
     scorer = take("scorer", int(has_model), "a reward model", free(trainer, sampler), sampler[-1:])
     indices: dict[Role, list[int]] = {"trainer": trainer, "sampler": sampler, "scorer": scorer}
     return Layout({role: [visible[index] for index in each] for role, each in indices.items()}, ranks, replicas)

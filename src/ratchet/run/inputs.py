@@ -7,7 +7,7 @@ from ratchet.blend.pool import Pool, identities
 from ratchet.errors import InputError
 from ratchet.models.locate import ModelFolder, locate_model
 from ratchet.recipe import Recipe
-from ratchet.recipe.rewards import AnyReward, ModelReward, PythonReward
+from ratchet.recipe.rewards import AnyReward, PythonReward
 from ratchet.store.entries import Fingerprint, Split
 from ratchet.store.objects import digest
 
@@ -40,13 +40,10 @@ class Inputs:
                 location=pool.source.path, digest=pool.digest, rows=len(pool.prompts), dropped=dropped
             )
         for key, reward in self._rewards():
-            if isinstance(reward, ModelReward):
-                found[key] = Fingerprint(location=reward.model, digest=self.models[reward.model].digest())
+            if model := reward.local_model:
+                found[key] = Fingerprint(location=model, digest=self.models[model].digest())
             elif isinstance(reward, PythonReward):
-                if not Path(reward.file).is_file():
-                    raise InputError(f"{key}: {reward.file} is not a file on this machine. Correct the path.")
-                content = f"{digest(Path(reward.file))}:{reward.function_name}"
-                found[key] = Fingerprint(location=reward.function, digest=content)
+                found[key] = _function_fingerprint(key, reward.function)
         return found
 
     def _rewards(self) -> Iterator[tuple[str, AnyReward]]:
@@ -57,5 +54,12 @@ class Inputs:
 def locate_models(
     policy: str, rewards: Iterable[AnyReward], commits: Mapping[str, str], weights: bool = True
 ) -> dict[str, ModelFolder]:
-    names = [policy, *(reward.model for reward in rewards if isinstance(reward, ModelReward))]
+    names = [policy, *(reward.local_model for reward in rewards)]
     return {name: locate_model(name, commits.get(name), weights) for name in names if name}
+
+
+def _function_fingerprint(key: str, function: str) -> Fingerprint:
+    file, _, name = function.rpartition(":")
+    if not Path(file).is_file():
+        raise InputError(f"{key}: {file} is not a file on this machine. Correct the path.")
+    return Fingerprint(location=function, digest=f"{digest(Path(file))}:{name}")

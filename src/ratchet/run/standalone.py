@@ -92,6 +92,8 @@ def score_file(recipe: Recipe, path: Path) -> Result:
                 total += sample.reward or 0.0
                 scored_rows += sample.reward is not None
                 written = {"reward": sample.reward, "rewards": sample.rewards, "unscored": sample.unscored}
+                if sample.reasoning:
+                    written["reasoning"] = sample.reasoning
                 yield output.merge(sample.row, written)
         failures.require_at_most(recipe.score.max_unscored)
 

@@ -9,7 +9,7 @@ from ratchet.records import Sample
 KINDS = {
     "math": "ratchet.score.math:MathVerifier",
     "regex": "ratchet.score.regex:PatternMatcher",
-    "python": "ratchet.score.python:UserFunction",
+    "python": "ratchet.score.python:FunctionReward",
     "model": "ratchet.score.model:Classifier",
 }
 

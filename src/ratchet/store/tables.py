@@ -37,6 +37,7 @@ _SCORED = _SAMPLE | {
     "rewards": pa.string(),
     "unscored": pa.string(),
     "final_answer": pa.string(),
+    "reasoning": pa.string(),
 }
 _DROP = {"prompt_id": pa.string(), "draw": pa.int64(), "k": pa.int32(), "reason": pa.string()}
 
@@ -86,13 +87,14 @@ def _to_row(record: Draw) -> Row:
     row = vars(record) | {"prompt": record.question, "messages": messages, "row": _json(record.row)}
     if isinstance(record, Sample):
         row |= {"num_tokens": len(record.token_ids or ()), "rewards": _json(record.rewards)}
+        row["reasoning"] = _json(record.reasoning)
     return row
 
 
 def _from_row(row: Row) -> Draw:
     if (messages := row.pop("messages")) is not None:
         row["prompt"] = json.loads(messages)
-    for column in row.keys() & {"row", "rewards"}:
+    for column in row.keys() & {"row", "rewards", "reasoning"}:
         row[column] = json.loads(row[column])
     return Draw(**row) if row.pop("num_tokens", None) is None else Sample(**row)
 

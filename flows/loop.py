@@ -30,8 +30,9 @@ def post_train(
                 blend(driver, iteration, wave)
                 generate(driver, iteration)
                 score(driver, iteration)
-            select(driver, iteration)
+                select(driver, iteration)
             train(driver, iteration)
-            evaluate(driver, iteration)
+            if driver.has_checkpoint(iteration):
+                evaluate(driver, iteration)
         for iteration in driver.untested():
             test(driver, iteration)

@@ -36,7 +36,7 @@ def reported(driver: Driver, iteration: int, stage: str) -> Iterator[None]:
         driver.catch_up()
     yield
     if driver.state.entries > entries:
-        level = logging.WARNING if iteration in driver.state.skipped else logging.INFO
+        level = logging.WARNING if stage == "train" and iteration in driver.state.skipped else logging.INFO
         result = _result(driver.state, iteration, stage)
         log.log(level, "iteration %d %-8s  %s  [%.1f s]", iteration, stage, result, time.monotonic() - started)
 

@@ -1,6 +1,7 @@
 """What flows between stages: a prompt becomes a draw, and a draw becomes a group of samples."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
@@ -56,10 +57,17 @@ class Sample(Draw):
     final_answer: str | None = None
     reasoning: dict[str, list[str]] = field(default_factory=dict)
     """What each judge wrote, by the reward's name: one text for each vote."""
+    advantage: float | None = None
+    beats: list[int] = field(default_factory=list)
+    """The `k` of each answer of its group that it is paired with, as the chosen one."""
 
     @property
     def finished(self) -> bool:
         return self.finish_reason == "stop"
+
+    @property
+    def group(self) -> tuple[int, int, str]:
+        return self.iteration, self.draw, self.prompt_id
 
 
 @dataclass(frozen=True)
@@ -97,15 +105,34 @@ class Preview:
     skipped: int
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Example:
-    """What the trainer sees of a sample."""
+    """What the trainer sees of a sample. Log-probs are those of the answer's tokens."""
 
     prompt_token_ids: list[int]
     token_ids: list[int]
+    group: int = 0
+    beats: list["Example"] = field(default_factory=list)
+    advantage: float = 0.0
+    sampler_logprobs: Sequence[float] | None = None
+    old_logprobs: Sequence[float] | None = None
+    """Under the weights that the stage began with. None while the trainer still has those."""
+    reference_logprobs: Sequence[float] | None = None
 
     def __len__(self) -> int:
         return len(self.prompt_token_ids) + len(self.token_ids)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the trainer makes of a stage's samples."""
+
+    steps: int
+    examples: int
+    """Answers, or pairs."""
+    to_measure: int
+    """Answers whose log-probs must be known before the first step."""
+    dropped: Counter[str]
 
 
 @dataclass(frozen=True)
@@ -118,6 +145,12 @@ class Step:
     learning_rate: float
     examples: int
     tokens: int
+    figures: dict[str, float]
+    """The entropy, and the loss's own."""
+
+    @property
+    def row(self) -> Row:
+        return {name: value for name, value in vars(self).items() if name != "figures"} | self.figures
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import pytest
 from ratchet import InputError
 from ratchet.blend.mix import Mix, draw
 from ratchet.blend.pool import Pool, identities
-from ratchet.recipe.sections import Source
+from ratchet.recipe.sources import Source
 from tests.support.data import write_rows
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from ratchet import InputError
 from ratchet.blend.pool import Pool
-from ratchet.recipe.sections import Source
+from ratchet.recipe.sources import Source
 from tests.support.data import write_rows
 
 ROWS = [{"prompt": "Zoë, twice", "answer": "007"}, {"prompt": "Two\nlines", "answer": "1.50"}]

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ratchet.recipe.sections import Select
+from ratchet.recipe.select import Select
 from ratchet.select.stage import select, why_not_train
 from tests.support.data import sample
 
@@ -46,5 +46,6 @@ def test_every_answer_is_kept_or_dropped_once(answers, top_k):
     [(2, {"cut_off": 98}, "generate.max_new_tokens"), (0, {"below_min_reward": 9, "cut_off": 1}, "select.min_reward")],
 )
 def test_a_useless_selection_names_the_setting_to_change(kept, dropped, setting):
-    assert setting in why_not_train(kept, dropped, Select())
-    assert why_not_train(kept + 50, dropped, Select()) is None
+    answers = kept + sum(dropped.values())
+    assert setting in why_not_train(kept, dropped, answers, dropped["cut_off"], Select())
+    assert why_not_train(kept + 50, dropped, answers + 50, dropped["cut_off"], Select()) is None

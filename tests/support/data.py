@@ -8,6 +8,15 @@ import yaml
 from ratchet.recipe import load_settings
 from ratchet.records import Draw, Sample
 
+# Overrides that make the recipe of `write_recipe` an online one.
+ONLINE = [
+    "iterations=5",
+    "checkpoint_every=3",
+    "data.prompts_per_iteration=6",
+    "select={method: groups, refill: {groups: 3}}",
+    "train={loss: grpo, grpo: {kl_weight: 0.01}, learning_rate: 3e-4, batch_size: 12}",
+]
+
 
 def write_rows(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))

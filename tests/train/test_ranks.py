@@ -16,9 +16,10 @@ from ratchet.run.crew import Weights, hire
 from ratchet.run.trainer import Trainer
 from ratchet.store.objects import open_store
 from ratchet.workers.local import WorkerDied
-from tests.support import models
+from tests.support import models, oracles
 from tests.support.data import sample, settings
 from tests.support.processes import running, workers
+from tests.support.ranks import shared_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -47,9 +48,17 @@ def ranks(start, train, precision="float32"):
         yield crew.load_trainer(Weights())
 
 
+@pytest.fixture(scope="module")
+def shared():
+    with shared_ranks() as build:
+        yield build
+
+
 def stage(trainer, rows=ROWS, steps_before=0):
-    total, _ = trainer.begin(rows, 0, steps_before)
-    return [trainer.step(index) for index in range(total)]
+    work = trainer.begin(rows, 0, steps_before)
+    if work.to_measure:
+        trainer.recall(0, trainer.measure(range(work.to_measure)))
+    return [trainer.step(index) for index in range(work.steps)]
 
 
 def flat(folder):
@@ -77,52 +86,83 @@ def assert_same_steps(found, expected, tolerance=1e-4):
     ],
     ids=lambda train: "-".join(str(value if key in ZERO[1] else key) for key, value in train.items()),
 )
-def test_two_ranks_train_save_and_resume_as_one_process_does(start, tmp_path, train):
+def test_two_ranks_train_save_and_resume_as_one_process_does(shared, start, tmp_path, train):
     store = open_store("store")
     alone = Trainer(recipe_for(start, {"lora": train.get("lora")}), start, tmp_path)
-    with ranks(start, train) as together:
-        first = stage(together)
-        assert_same_steps(first, stage(alone))
-        found, expected = update(together, start, "together"), update(alone, start, "alone")
-        assert (found - expected).norm() < 0.02 * expected.norm()
-        assert together.probe() == pytest.approx(alone.probe(), abs=1e-4)
+    together = shared(recipe_for(start, train), start)
+    first = stage(together)
+    assert_same_steps(first, stage(alone))
+    found, expected = update(together, start, "together"), update(alone, start, "alone")
+    assert (found - expected).norm() < 0.02 * expected.norm()
+    assert together.probe() == pytest.approx(alone.probe(), abs=1e-4)
 
-        state = together.save_state(store, "state")
-        assert [Path(file.key).name for file in state] == ["part-00000.safetensors", "part-00001.safetensors"]
-        together.park()
-        together.unpark()
-        # Five rows: the last batch is smaller than the number of ranks.
-        second = stage(together, ROWS[:5], steps_before=3)
-        assert_same_steps(second, stage(alone, ROWS[:5], steps_before=3))
+    state = together.save_state(store, "state")
+    assert [Path(file.key).name for file in state] == ["part-00000.safetensors", "part-00001.safetensors"]
+    together.park()
+    together.unpark()
+    # Five rows: the last batch is smaller than the number of ranks.
+    second = stage(together, ROWS[:5], steps_before=3)
+    assert_same_steps(second, stage(alone, ROWS[:5], steps_before=3))
 
-        together.restore(store, state, 3)
-        assert stage(together, ROWS[:5], steps_before=3) == second
-        alone.restore(store, state, 3)  # saved by two ranks, resumed by one, with the optimizer kept
-        assert_same_steps(stage(alone, ROWS[:5], steps_before=3), second)
-        together.reset(start)
-        assert stage(together) == first
+    together.restore(store, state, 3)
+    assert stage(together, ROWS[:5], steps_before=3) == second
+    alone.restore(store, state, 3)  # saved by two ranks, resumed by one, with the optimizer kept
+    assert_same_steps(stage(alone, ROWS[:5], steps_before=3), second)
+    together.reset(start)
+    assert stage(together) == first
 
 
 @pytest.mark.parametrize("train", [FSDP, ZERO[2], ZERO[3]], ids=["fsdp", "zero2", "zero3"])
-def test_bfloat16_computation_keeps_float32_master_weights(start, tmp_path, train):
+def test_bfloat16_computation_keeps_float32_master_weights(shared, start, tmp_path, train):
     store, tiny = open_store("store"), {"learning_rate": 5e-7}
     alone = Trainer(recipe_for(start, tiny, "bfloat16"), start, tmp_path)
-    with ranks(start, train | tiny, "bfloat16") as together:
-        together.park()
-        together.unpark()
-        assert_same_steps(stage(together), stage(alone), tolerance=0.01)
-        together.save_model(tmp_path / "out")
-        exact = Trainer(recipe_for(start, {}), start, tmp_path)
-        exact.restore(store, together.save_state(store, "state"), 3)
+    together = shared(recipe_for(start, train | tiny, "bfloat16"), start)
+    together.park()
+    together.unpark()
+    assert_same_steps(stage(together), stage(alone), tolerance=0.01)
+    together.save_model(tmp_path / "out")
+    exact = Trainer(recipe_for(start, {}), start, tmp_path)
+    exact.restore(store, together.save_state(store, "state"), 3)
     assert AutoModelForCausalLM.from_pretrained("out").dtype == torch.bfloat16
     exact.save_model(tmp_path / "master")
     assert (flat("master") != flat(start.path).bfloat16().float()).float().mean() > 0.9
 
 
+@pytest.fixture(scope="module")
+def three(tmp_path_factory):
+    return oracles.three_models(tmp_path_factory.mktemp("models"), models.random_model())
+
+
+# Under this budget the larger group of pairs is cut up, and the ranks get different numbers of micro-batches.
+@pytest.mark.parametrize("tokens", [2048, 60])
+@pytest.mark.parametrize("backend", [FSDP, ZERO[2], ZERO[3]], ids=["fsdp", "zero2", "zero3"])
+def test_on_two_ranks_losses_and_gradients_agree_with_trl(shared, three, backend, tokens):
+    for train, expected in [
+        (
+            {"loss": "dpo", "dpo": {"nll_weight": 0.5}},
+            oracles.trl_dpo(three, loss_type=["sigmoid", "sft"], loss_weights=[1, 0.5]),
+        ),
+        ({"loss": "grpo", "grpo": oracles.EVERY_GRPO_OPTION}, oracles.trl_grpo(three, **oracles.EVERY_TRL_OPTION)),
+        ({"loss": "sft"}, oracles.trl_sft(three)),
+    ]:
+        recipe = settings(device="cpu", **oracles.sections(train | backend | {"micro_batch_tokens": tokens}))
+        oracles.assert_agree(oracles.first_step(shared(recipe, three.start), three, open_store("store")), expected)
+
+
+@pytest.mark.parametrize("more", [FRUGAL, {"offload": True}], ids=["lora", "offload"])
+@pytest.mark.parametrize("backend", [FSDP, ZERO[3]], ids=["fsdp", "zero3"])
+def test_on_two_ranks_the_reference_stays_the_starting_model(shared, start, tmp_path, backend, more):
+    dpo = {"loss": "dpo", "learning_rate": 0.01, "lora": more.get("lora")}
+    alone = Trainer(recipe_for(start, dpo), start, tmp_path)
+    together = shared(recipe_for(start, dpo | backend | more), start)
+    for steps_before in (0, 2, 4):
+        assert_same_steps(*(stage(each, oracles.ANSWERS, steps_before) for each in (together, alone)), tolerance=1e-3)
+
+
 def test_a_dead_rank_ends_the_stage_by_name_and_hangs_nothing(start):
     with ranks(start, FSDP) as together:
         together.begin(ROWS, 0, 0)
-        both = workers(psutil.Process())
+        both = sorted(workers(psutil.Process()), key=psutil.Process.create_time)[-2:]
         os.kill(next(each for each in both if each.environ()["RANK"] == "1").pid, signal.SIGKILL)
         with pytest.raises(WorkerDied, match=r"Rank 1 of the trainer was killed.*train\.micro_batch_tokens"):
             together.step(0)
@@ -133,7 +173,7 @@ def test_a_rank_that_runs_out_of_memory_names_the_setting_and_hangs_nothing(star
     with ranks(start, FSDP | {"batch_size": 4000, "micro_batch_tokens": 10**6}) as together:
         stage(together, ROWS[:2])
         together.begin([sample("x" * 200)] * 4000, 0, 0)
-        both = workers(psutil.Process())
+        both = sorted(workers(psutil.Process()), key=psutil.Process.create_time)[-2:]
         both[1].rlimit(psutil.RLIMIT_AS, (both[1].memory_info().vms + 150 * 2**20,) * 2)
         with pytest.raises(RatchetError, match=r"Out of memory.*Lower train\.micro_batch_tokens"):
             together.step(0)

@@ -82,5 +82,8 @@ def export(
     """Write a run's best model as a plain Hugging Face folder."""
     from ratchet.report.run import open_run
 
-    exported = open_run(name, store).export(to, iteration)
+    opened = open_run(name, store)
+    exported = opened.export(to, iteration)
     print(f"Wrote {f'the model of iteration {exported}' if exported else 'the starting model'} to {to}")
+    if exported and (condition := opened.status()["condition"]):
+        print(f"It was trained with rewards in its prompts. Write each as {condition!r}.")

@@ -97,17 +97,27 @@ def findings(recipe: "Recipe", inputs: "Inputs", found: "Findings") -> None:
         counts = len(pool.prompts), pool.answered, round(found.previews[key].mean_tokens)
         rows.append([pool.source.name, use, *(f"{count:,}" for count in counts)])
     _table(["source", "use", "prompts", "with an answer", "mean tokens"], rows)
-    prompts, n, kept = recipe.data.prompts_per_iteration, recipe.generate.n, recipe.select.top_k
-    steps = math.ceil(prompts * min(kept, n) / recipe.train.batch_size) * recipe.train.epochs
-    held_out = sum(len(pool.prompts) for pool in inputs.held_out["eval"]) * recipe.evaluate.answers
-    line(
-        f"Each of {recipe.iterations} iterations samples {prompts * n:,} answers to {prompts:,} prompts (at most "
-        f"{prompts * n * recipe.generate.max_new_tokens:,} tokens), trains for at most {steps:,} steps, and "
-        f"evaluates {held_out:,} answers."
-    )
+    line(_size(recipe, sum(len(pool.prompts) for pool in inputs.held_out["eval"])))
     for warning in found.warnings:
         line(f"Warning: {warning}")
     line("The recipe is ready to run.")
+
+
+def _size(recipe: "Recipe", held_out: int) -> str:
+    select, n, refill = recipe.select, recipe.generate.n, recipe.select.refill
+    prompts = refill.budget if refill else recipe.data.prompts_per_iteration
+    pairs = n * n // 4 if select.pairing == "all" else 1
+    from_a_group = {"best_of_n": min(select.top_k, n), "pairs": pairs}.get(select.method, n)
+    fixed = (select.fixed_per_iteration or recipe.data.prompts_per_iteration) if select.fixed else 0
+    examples = (refill.groups if refill else prompts) * from_a_group + fixed
+    steps = math.ceil(examples / recipe.train.batch_size) * recipe.train.epochs
+    return (
+        f"Each of {recipe.iterations} iterations samples {'up to ' if refill else ''}{prompts * n:,} answers to "
+        f"{prompts:,} prompts (at most {prompts * n * recipe.generate.max_new_tokens:,} tokens), and trains for at "
+        f"most {steps:,} steps{' and those on earlier examples' if select.accumulate else ''}. "
+        f"Each of {math.ceil(recipe.iterations / recipe.checkpoint_every)} checkpoints is evaluated on "
+        f"{held_out * recipe.evaluate.answers:,} answers."
+    )
 
 
 _FIGURES = ["reward", "95% interval", "finished", "tokens"]

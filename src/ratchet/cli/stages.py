@@ -58,7 +58,9 @@ def score(file: InputFile, output: OutputFile, rewards: Rewards = None, override
 def select(
     file: InputFile,
     output: OutputFile,
-    method: Annotated[str, typer.Option("--method", metavar="METHOD", help="The selector.")] = "best_of_n",
+    method: Annotated[
+        str, typer.Option("--method", metavar="METHOD", help="best_of_n, conditional, pairs or groups.")
+    ] = "best_of_n",
     overrides: Overrides = None,
 ) -> None:
     """Keep the scored answers that are worth training on."""
@@ -74,7 +76,7 @@ def train(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
     overrides: Overrides = None,
 ) -> None:
-    """Fine-tune a model on a file's answers."""
+    """Train a model on a file's answers, pairs or advantages."""
     from ratchet.run.standalone import train_file
 
     _report(train_file(_recipe([file], overrides, model=model), output), f"trained into {output}")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ratchet.errors import InputError
 from ratchet.files.read import Line
-from ratchet.recipe.sections import Source
+from ratchet.recipe.sources import Source
 from ratchet.records import Message, Prompt, Row, Sample
 
 # The first name wins outright, because Ratchet's own outputs hold it beside the column that it came from.
@@ -38,41 +38,45 @@ def to_prompt(line: Line, source: Source, index: int) -> Prompt:
 
 def to_labelled_prompt(line: Line, source: Source, index: int) -> Prompt:
     """Like `to_prompt`, but the row keeps a `prompt_id` and `source` of its own, as an earlier stage wrote them."""
-    own = {name: str(value) for name in ("prompt_id", "source") if (value := _cell(line, name)) is not None}
+    own = {name: str(value) for name in ("prompt_id", "source") if (value := cell(line, name)) is not None}
     return replace(to_prompt(line, source, index), **own)  # type: ignore[arg-type]
 
 
 def to_sample(line: Line, source: Source, index: int) -> Sample:
     """The answer in a row that an earlier stage, or the user, wrote."""
-    response = _lookup(line.row, "response")
+    return Sample(**vars(to_labelled_prompt(line, source, index)), draw=index, **answer_fields(line, source))
+
+
+def answer_fields(line: Line, source: Source, side: str | None = None) -> dict[str, Any]:
+    """What a sample takes from a row's response, or from the `chosen` or `rejected` side of its pair."""
+    name, prefix = (side, f"{side}_") if side else (source.columns.response or "response", "")
+    response = _lookup(line.row, name)
+    if response is _ABSENT and name == "response":
+        response = _reply(_find(line, "prompt", source.columns.prompt, first_row=False), _ABSENT)
     if response is _ABSENT:
-        raise InputError(f"{line.place} has no 'response' column. Its columns: {', '.join(line.row)}.")
-    if not isinstance(response, str | int | float):
-        raise InputError(f"{line.place}: the response should be text, not {_brief(response)}.")
-    ids: dict[str, Any] = {name: _cell(line, name) for name in ("prompt_token_ids", "token_ids")}
+        raise InputError(f"{line.place} has no '{name}' column. Its columns: {', '.join(line.row)}.")
+    if not isinstance(text := _reply(response, response), str | int | float):
+        raise InputError(f"{line.place}: the {side or 'response'} should be text, not {_brief(text)}.")
+    ids = {"prompt_token_ids": cell(line, "prompt_token_ids"), "token_ids": cell(line, f"{prefix}token_ids")}
     if not all(isinstance(value, list) and value and all(type(id) is int for id in value) for value in ids.values()):
         ids = {}
-    return Sample(
-        **vars(to_labelled_prompt(line, source, index)),
-        **ids,
-        draw=index,
-        response=str(response),
-        finish_reason="length" if str(_cell(line, "finish_reason")).strip().lower() == "length" else "stop",
-    )
+    cut_off = str(cell(line, f"{prefix}finish_reason")).strip().lower() == "length"
+    return {"response": str(text), "finish_reason": "length" if cut_off else "stop", **ids}
 
 
-def stated_reward(line: Line) -> float | None:
-    if _lookup(line.row, "reward") is _ABSENT:
-        raise InputError(f"{line.place} has no 'reward' column. Run `ratchet score` on the file first.")
-    value = _cell(line, "reward")
+def number(line: Line, name: str, advice: str) -> float | None:
+    """None where the cell is empty, or not finite. `advice` says how to get the column."""
+    if not has(line, name):
+        raise InputError(f"{line.place} has no '{name}' column. {advice}")
+    value = cell(line, name)
     try:
         return float(value) if value is not None and math.isfinite(float(value)) else None
     except (TypeError, ValueError):
-        raise InputError(f"{line.place}: the reward should be a number such as 0.5, not {_brief(value)}.") from None
+        raise InputError(f"{line.place}: the {name} should be a number such as 0.5, not {_brief(value)}.") from None
 
 
-def has_prompt_id(line: Line) -> bool:
-    return _cell(line, "prompt_id") is not None
+def has(line: Line, name: str) -> bool:
+    return _lookup(line.row, name) is not _ABSENT
 
 
 def with_system(prompt: AnyPrompt, system: str | None) -> AnyPrompt:
@@ -94,7 +98,7 @@ def _find(line: Line, role: str, named: str | None, first_row: bool) -> Any:
     return values[filled[0]] if filled else None
 
 
-def _cell(line: Line, name: str) -> Any:
+def cell(line: Line, name: str) -> Any:
     value = _lookup(line.row, name)
     return None if value is _ABSENT or value == "" else value
 
@@ -113,6 +117,12 @@ def _lookup(row: Row, name: str) -> Any:
 @lru_cache(maxsize=64)
 def _folded(keys: tuple[str, ...]) -> dict[str, str]:
     return {key.strip().lower(): key for key in keys}
+
+
+def _reply(conversation: Any, otherwise: Any) -> Any:
+    """The content of a conversation's last turn, if that is the assistant's."""
+    last = conversation[-1] if isinstance(conversation, list) and conversation else None
+    return last.get("content") if isinstance(last, dict) and last.get("role") == "assistant" else otherwise
 
 
 def _prompt(value: Any, line: Line) -> str | list[Message]:

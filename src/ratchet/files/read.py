@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ratchet.errors import InputError, first_line
-from ratchet.recipe.sections import Source
+from ratchet.recipe.sources import Source
 from ratchet.records import Row
 from ratchet.urls import is_url
 

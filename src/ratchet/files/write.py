@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from ratchet.errors import InputError, RatchetError
 from ratchet.files.spool import Spool
-from ratchet.recipe.sections import Source
+from ratchet.recipe.sources import Source
 from ratchet.records import Row
 
 log = logging.getLogger(__name__)

@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 
 from ratchet.errors import InputError, first_line, suggest
 from ratchet.recipe.base import LOCATION, NEEDED_BY_LOOP, file_of
+from ratchet.recipe.fit import require_fit
 from ratchet.recipe.sections import Recipe
 from ratchet.recipe.text import apply_override, key_steps, parse_yaml
 from ratchet.urls import is_url, refuse_credentials
@@ -39,6 +40,7 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     for key, section, setting, declared in loaded.walk():
         if NEEDED_BY_LOOP in declared.metadata and not getattr(section, setting):
             raise InputError(f"The recipe needs {key}. {declared.description}")
+    require_fit(loaded)
     loaded.name = loaded.name or name
     return loaded
 

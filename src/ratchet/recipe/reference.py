@@ -8,7 +8,10 @@ from typing import Any
 
 from ratchet.recipe.base import HOW_TO_RUN, NEEDED_BY_LOOP, Section, sections_in
 from ratchet.recipe.rewards import AnyReward, BaseReward
-from ratchet.recipe.sections import Lora, Recipe, Source
+from ratchet.recipe.sections import Recipe
+from ratchet.recipe.select import Refill
+from ratchet.recipe.sources import Source
+from ratchet.recipe.train import Lora
 
 _INTRODUCTION = """\
 # Recipe reference
@@ -19,7 +22,8 @@ _INTRODUCTION = """\
 run is resumed. The others shape results, so changing one needs a new run.
 """
 _TYPE_NAMES = {"string": "text", "boolean": "true or false"}
-_BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤"}
+_BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
+_LINKS = {"Source": "[sources](#a-source)", "Lora": "[LoRA](#lora)", "Refill": "[refill](#refill)"}
 
 
 def json_schema() -> str:
@@ -34,7 +38,8 @@ def reference_page() -> str:
     parts = [_INTRODUCTION, _table("Top level", Recipe)]
     for name, declared in Recipe.model_fields.items():
         parts += [_table(f"`{name}`", section) for section in sections_in(declared.annotation)]
-    parts += [_table("LoRA", Lora), _table("A source", Source), _table("Every reward", BaseReward, skip={"kind"})]
+    parts += [_table("Refill", Refill), _table("LoRA", Lora), _table("A source", Source)]
+    parts += [_table("Every reward", BaseReward, skip={"kind"})]
     for reward in sections_in(AnyReward):
         kind = reward.model_json_schema()["properties"]["kind"]["const"]
         parts.append(_table(f"`kind: {kind}`", reward, skip=set(BaseReward.model_fields)))
@@ -68,7 +73,7 @@ def _type(schema: dict[str, Any]) -> str:
     if "items" in schema:
         return f"list of {_type(schema['items'])}"
     if "$ref" in schema:
-        return {"Source": "[sources](#a-source)", "Lora": "[LoRA](#lora)"}[schema["$ref"].rpartition("/")[2]]
+        return _LINKS[schema["$ref"].rpartition("/")[2]]
     if "oneOf" in schema:
         return "[rewards](#every-reward)"
     if choices := schema.get("enum", [schema["const"]] if "const" in schema else []):

@@ -1,61 +1,15 @@
-"""Every setting, declared once. The docstrings become the reference page and the JSON schema."""
+"""The recipe and its simpler sections. A setting's docstring becomes the reference page and the JSON schema."""
 
-from collections.abc import Sequence
-from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION, NEEDED_BY_LOOP, Section, Share, Texts
 from ratchet.recipe.hardware import Gpus, Vllm
-from ratchet.recipe.rewards import AnyReward, BaseReward
-
-
-class Columns(Section):
-    prompt: str | None = None
-    """The column of text or chat messages. Name a nested one as `a.b`."""
-    answer: str | None = None
-    """The column of reference answers."""
-
-
-class Source(Section):
-    """A file or dataset of prompts. A bare string is short for `{path: ...}`."""
-
-    path: Annotated[str, LOCATION]
-    """A JSON Lines, JSON, Parquet or CSV file (a path or URL), or the name of a dataset on the Hugging Face hub."""
-    name: str = ""
-    """Used in prompt ids, in figures by source and in a reward's `sources`. Defaults to the file's stem."""
-    weight: Annotated[float, Field(gt=0)] | None = None
-    """Its share of the training prompts. With no weights, sources count by size; beside other weights it is 1."""
-    config: str | None = None
-    """The configuration of a hub dataset."""
-    split: str = "train"
-    """The split of a hub dataset."""
-    limit: PositiveInt | None = None
-    """Use only this many rows, from the top."""
-    columns: Columns = Columns()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_path(cls, given: Any) -> Any:
-        return {"path": given} if isinstance(given, str) else given
-
-    @property
-    def stem(self) -> str:
-        return PurePosixPath(self.path.removesuffix(".gz")).stem
-
-
-def _give_names(items: Sequence[Source | BaseReward]) -> None:
-    """Name the unnamed `train`, `train-2` and so on, and refuse a name given twice."""
-    taken = [item.name for item in items if item.name]
-    for item in items:
-        if taken.count(item.name) > 1:
-            raise ValueError(f"the name '{item.name}' is used twice")
-        if not item.name:
-            default = item.stem if isinstance(item, Source) else item.kind
-            candidates = [default, *(f"{default}-{number}" for number in range(2, len(items) + 1))]
-            item.name = next(name for name in candidates if name not in taken)
-            taken.append(item.name)
+from ratchet.recipe.rewards import AnyReward
+from ratchet.recipe.select import Select
+from ratchet.recipe.sources import Source, give_names
+from ratchet.recipe.train import Train
 
 
 class Data(Section):
@@ -73,7 +27,7 @@ class Data(Section):
 
     @model_validator(mode="after")
     def _name_sources(self) -> Self:
-        _give_names(self.sources)
+        give_names(self.sources)
         return self
 
 
@@ -94,6 +48,12 @@ class Sampling(Section):
     """Longer prompts are skipped, as are those that leave no room for `max_new_tokens` in the model's context."""
     stop: Texts = []
     """Texts that finish an answer. They are not part of its response."""
+
+    @property
+    def reshaped_by(self) -> list[str]:
+        """The settings in use that make the distribution sampled from another than that of the log-probs."""
+        in_use = {"top_p": self.top_p < 1, "top_k": self.top_k, "repetition_penalty": self.repetition_penalty != 1}
+        return [name for name, used in in_use.items() if used]
 
     @model_validator(mode="after")
     def _stops_are_not_empty(self) -> Self:
@@ -119,86 +79,14 @@ class Score(Section):
 
     rewards: Annotated[list[AnyReward], NEEDED_BY_LOOP] = []
     """The rewards whose weighted sum scores an answer."""
+    normalize: bool = False
+    """Before selection, shift and scale an iteration's rewards to a mean of 0 and a standard deviation of 1."""
     max_unscored: Annotated[Share, HOW_TO_RUN] = 0.5
     """The stage fails if a larger share of answers cannot be scored."""
 
     @model_validator(mode="after")
     def _name_rewards(self) -> Self:
-        _give_names(self.rewards)
-        return self
-
-
-class Select(Section):
-    """Which answers are trained on."""
-
-    method: Literal["best_of_n"] = "best_of_n"
-    """`best_of_n` keeps the best answers to each prompt."""
-    top_k: PositiveInt = 1
-    """Answers to keep for each prompt. The earlier one wins a tie."""
-    min_reward: float | None = None
-    """Keep only answers with at least this reward."""
-    keep_duplicates: bool = False
-    """Keep an answer whose text repeats a better or earlier one to the same prompt."""
-    keep_cut_off: bool = False
-    """Keep answers that hit `generate.max_new_tokens`."""
-    max_cut_off: Share = 0.9
-    """An iteration trains nothing if a larger share of its answers is cut off, unless `keep_cut_off` is set."""
-
-
-class Lora(Section):
-    """The adapter that `train.lora` describes. It carries over from one iteration to the next."""
-
-    rank: PositiveInt = 16
-    """Of each layer's update."""
-    alpha: PositiveInt = 32
-    """The update is scaled by alpha / rank."""
-    target_modules: Texts | None = None
-    """Names of the layers to adapt, such as `q_proj`. Defaults to every linear layer but the output."""
-
-
-class Train(Section):
-    """How the model is updated. The optimizer is AdamW, and its state carries over from one iteration to the next."""
-
-    loss: Literal["sft"] = "sft"
-    """`sft` is the mean negative log-likelihood of the answers' tokens."""
-    backend: Annotated[Literal["single", "fsdp", "deepspeed"], HOW_TO_RUN] = "single"
-    """`single` trains in one process. `fsdp` and `deepspeed` shard the work over several."""
-    processes: Annotated[PositiveInt | None, HOW_TO_RUN] = None
-    """Ranks for `fsdp` and `deepspeed`, one to a GPU. Defaults to the trainer's GPUs, or 1 without any."""
-    zero_stage: Annotated[int, Field(ge=1, le=3), HOW_TO_RUN] = 3
-    """What `deepspeed` shards: 1 the optimizer, 2 gradients too, 3 weights too."""
-    offload: Annotated[bool, HOW_TO_RUN] = False
-    """With `fsdp` or `deepspeed`, keep what is sharded in host memory."""
-    lora: Lora | None = None
-    """Train an adapter instead of all weights. `true` or `{}` takes the defaults."""
-    learning_rate: Annotated[float, Field(ge=0)] = 1e-5
-    """Constant after the warm-up."""
-    warmup_steps: Annotated[int, Field(ge=0)] = 0
-    """The rate rises linearly over this many of the run's first steps."""
-    batch_size: PositiveInt = 32
-    """Examples in one optimizer step."""
-    epochs: PositiveInt = 1
-    """Passes over an iteration's examples."""
-    weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    """Applied to matrices, not to biases and norms."""
-    max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
-    """Gradients are clipped to this norm. null turns clipping off."""
-    micro_batch_tokens: Annotated[PositiveInt, HOW_TO_RUN] = 2048
-    """Tokens in one forward pass, padding included. A longer example goes alone."""
-    gradient_checkpointing: Annotated[bool, HOW_TO_RUN] = False
-    """Recompute activations in the backward pass, to save memory."""
-    snapshot_minutes: Annotated[float, Field(ge=0), HOW_TO_RUN] = 30
-    """How often a long stage saves a snapshot to resume from: the most training that a crash can cost."""
-
-    @field_validator("lora", mode="before")
-    @classmethod
-    def _from_switch(cls, given: Any) -> Any:
-        return {"true": {}, "false": None}.get(str(given).lower(), given)
-
-    @model_validator(mode="after")
-    def _one_process_is_single(self) -> Self:
-        if self.backend == "single" and (self.processes or 1) > 1:
-            raise ValueError("the single backend is one process; set backend to fsdp or deepspeed")
+        give_names(self.rewards)
         return self
 
 
@@ -227,7 +115,7 @@ class Evaluate(Section):
     majority: bool = False
     """Report how often the commonest final answer passes."""
     pass_reward: float = 1.0
-    """The reward at which an answer passes."""
+    """The reward at which an answer passes, or counts as right in the shares of groups."""
 
     @property
     def answers(self) -> int:
@@ -236,7 +124,7 @@ class Evaluate(Section):
     @model_validator(mode="after")
     def _name_and_check(self) -> Self:
         for named in (self.sources, self.test, self.rewards or []):
-            _give_names(named)
+            give_names(named)
         if max(self.pass_at, default=1) > self.answers:
             raise ValueError(f"pass@{max(self.pass_at)} needs at least that many answers; raise n")
         if self.majority and self.answers < 2:
@@ -255,6 +143,9 @@ class Recipe(Section):
     """The order of prompts, every sample and the order of training all derive from it."""
     iterations: Annotated[PositiveInt, HOW_TO_RUN] = 3
     """Raise it and run again to go on."""
+    checkpoint_every: PositiveInt = 1
+    """Save, evaluate and gate after every this many iterations, and after the last. In between, new weights go
+    straight to the sampler."""
     stall_after: Annotated[PositiveInt, HOW_TO_RUN] = 3
     """Give up after this many iterations in a row with nothing to train on."""
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], HOW_TO_RUN] = "auto"

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import yaml
 
 from ratchet.errors import InputError
-from ratchet.recipe.base import Section, sections_in
+from ratchet.recipe.base import Function, Section, sections_in
 from ratchet.recipe.sections import Recipe
 
 
@@ -46,7 +46,7 @@ def apply_override(settings: dict[str, Any], override: str) -> None:
     if not equals or not key.strip():
         raise InputError(f"--set takes KEY=VALUE, such as train.learning_rate=1e-5, not '{override}'.")
     steps = key_steps(override)
-    is_text = _takes(steps, str, str | None) or (_takes(steps, list[str]) and not text.startswith("["))
+    is_text = _takes(steps, str, str | None, Function | None) or (_takes(steps, list[str]) and not text.startswith("["))
     if not text and not is_text:  # more likely an unset shell variable than a wish
         raise InputError(f"--set {key} has no value. To unset it, write {key}=null.")
     verbatim = is_text and text != "null" and not re.fullmatch(r"\".*\"|'.*'", text)

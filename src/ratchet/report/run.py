@@ -12,6 +12,7 @@ from ratchet.models.locate import locate_model
 from ratchet.report.status import Status, run_status
 from ratchet.run.state import State
 from ratchet.store import heartbeat
+from ratchet.store.entries import File
 from ratchet.store.journal import Journal, run_folder
 from ratchet.store.objects import Store, open_store
 from ratchet.store.tables import LAYOUTS, from_parquet
@@ -34,12 +35,18 @@ class Run:
 
     def table(self, name: str, iteration: int | None = None) -> pa.Table:
         """The committed rows of a table, such as `scores`, for one iteration or all. docs/store.md lists them."""
-        if name not in LAYOUTS:
-            raise InputError(f"A run has no table '{name}'. {suggest(name, LAYOUTS)}")
+        if name not in (*LAYOUTS, "steps"):
+            raise InputError(f"A run has no table '{name}'. {suggest(name, [*LAYOUTS, 'steps'])}")
         iterations = range(self._state.started + 1) if iteration is None else [iteration]
-        shards = [shard for each in iterations for shard in self._state.shards(each, name)]
-        parts = [from_parquet(self._folder.read_checked(shard.file)) for shard in shards]
-        return pa.concat_tables(parts) if parts else pa.schema(LAYOUTS[name].columns).empty_table()
+        if name in LAYOUTS:
+            shards = [shard for each in iterations for shard in self._state.shards(each, name)]
+            parts = [pa.schema(LAYOUTS[name].columns).empty_table(), *(self._read(shard.file) for shard in shards)]
+        else:
+            parts = [pa.schema({"iteration": pa.int64()}).empty_table()]
+            for update in (self._state.updates[each] for each in iterations if each in self._state.updates):
+                if steps := self._read(update.steps_file):
+                    parts.append(steps.append_column("iteration", pa.repeat(update.iteration, len(steps))))
+        return pa.concat_tables(parts, promote_options="default")
 
     def export(self, to: str | os.PathLike[str], iteration: int | None = None) -> int:
         """Write the best model, or an iteration's, as a Hugging Face folder. Returns the iteration."""
@@ -53,6 +60,9 @@ class Run:
             else:
                 self._copy_starting_model(draft)
         return iteration
+
+    def _read(self, file: File) -> pa.Table:
+        return from_parquet(self._folder.read_checked(file))
 
     def _copy_starting_model(self, folder: Path) -> None:
         known = self._opened.fingerprints["model"]

@@ -1,13 +1,15 @@
 """A run's state as plain data: what `ratchet status --json` prints."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from ratchet.recipe import Recipe
-from ratchet.run.shards import drops, rows
+from ratchet.run.shards import drops, rows, total
 from ratchet.run.state import State
+from ratchet.select.conditional import template_for
 from ratchet.store.entries import Shard, Split
 from ratchet.store.tables import LAYOUTS
 
@@ -16,12 +18,14 @@ Status = dict[str, Any]
 
 def run_status(name: str, state: State, alive: bool) -> Status:
     assert state.opened
+    select = Recipe.model_validate(state.opened.recipe).select
     return {
         "run": name,
         "state": state.closed.state if state.closed else "running" if alive else "interrupted",
         "message": state.closed.message if state.closed else None,
         "model": state.opened.recipe["model"],
         "planned_iterations": state.opened.recipe["iterations"],
+        "condition": template_for(select.target_reward, select) if select.method == "conditional" else None,
         "best": state.best,
         "head": state.head,
         "sources": {
@@ -55,28 +59,56 @@ def _figures(state: State, split: Split, index: int) -> Status | None:
 
 def _stages(state: State, index: int) -> Status:
     assert state.opened
-    wanted = Recipe.model_validate(state.opened.recipe).data.prompts_per_iteration
+    recipe = state.opened.recipe
+    wanted = math.inf if recipe["select"].get("refill") else recipe["data"]["prompts_per_iteration"]
     stages = {}
     for table in ("prompts", "samples", "scores", "examples"):
-        stages[LAYOUTS[table].stage] = _stage(state.shards(index, table), state.covered(index, table) >= wanted)
-    samples, scores = state.shards(index, "samples"), state.shards(index, "scores")
+        complete = index in state.batches or state.covered(index, table) >= wanted
+        stages[LAYOUTS[table].stage] = _stage(state.shards(index, table), complete)
+    samples = state.shards(index, "samples")
     stages["generate"] |= {
-        "tokens": int(_sum(samples, "tokens")),
+        "tokens": int(total(samples, "tokens")),
+        "length": _mean(samples, "tokens", rows(samples)),
         "finished": _mean(samples, "finished", rows(samples)),
     }
-    unscored = int(_sum(scores, "unscored"))
-    stages["score"] |= {"unscored": unscored, "reward": _mean(scores, "reward", rows(scores) - unscored)}
-
-    stages["train"] = _stage([], complete=index in state.trained)
-    if trained := state.trained.get(index):
-        stages["train"] |= {"rows": trained.rows, "seconds": trained.seconds, "loss": trained.loss}
+    stages["score"] |= _rewards(state.shards(index, "scores"))
+    stages["select"]["pairs"] = int(total(state.shards(index, "examples"), "pairs"))
+    stages["train"] = _training(state, index)
     answers = state.shards(index, "eval_samples")
     stages["evaluate"] = _stage(answers, complete=("eval", index) in state.evaluated)
     stages["evaluate"]["seconds"] = _seconds([*answers, *state.shards(index, "eval_scores")])
-    if skipped := state.skipped.get(index):
-        stages["train"] |= {"state": "skipped", "reason": skipped.reason}
+    if index <= state.finished and index not in state.trained:
         stages["evaluate"]["state"] = "skipped"
     return stages
+
+
+def _rewards(scores: Sequence[Shard]) -> Status:
+    unscored = int(total(scores, "unscored"))
+    mean, square = (_mean(scores, name, rows(scores) - unscored) for name in ("reward", "reward_squared"))
+    groups = {kind: total(scores, kind) for kind in ("all_right", "all_wrong", "mixed")}
+    counted = sum(groups.values())
+    return {
+        "unscored": unscored,
+        "reward": mean,
+        "deviation": math.sqrt(max(square - mean**2, 0))
+        if counted and mean is not None and square is not None
+        else None,
+        "groups": {kind: count / counted for kind, count in groups.items()} if counted else None,
+    }
+
+
+def _training(state: State, index: int) -> Status:
+    stage = _stage([], complete=index in state.updates)
+    if update := state.updates.get(index):
+        stage |= update.model_dump(include={"rows", "dropped", "seconds", "loss", "figures", "reference"})
+    if batch := state.batches.get(index):
+        stage["buffer"] = {
+            "groups": len(batch.groups),
+            "from_buffer": sum(group.iteration < index for group in batch.groups),
+            "waiting": len(batch.waiting),
+            "dropped": batch.dropped,
+        }
+    return stage | ({"state": "skipped", "reason": state.skipped[index]} if index in state.skipped else {})
 
 
 def _stage(shards: Sequence[Shard], complete: bool) -> Status:
@@ -92,9 +124,5 @@ def _seconds(shards: Sequence[Shard]) -> float:
     return round(sum((shard.seconds for shard in shards), 0.0), 3)
 
 
-def _sum(shards: Sequence[Shard], name: str) -> float:
-    return sum(shard.counts.get(name, 0) for shard in shards)
-
-
 def _mean(shards: Sequence[Shard], name: str, count: int) -> float | None:
-    return _sum(shards, name) / count if count else None
+    return total(shards, name) / count if count else None

@@ -3,6 +3,8 @@
 from ratchet.progress import tally
 from ratchet.report.status import Status
 
+_TRAINING_FIGURES = ("entropy", "margin", "accuracy", "kl", "clipped")
+
 
 def number(value: float | None, form: str = ".3f") -> str:
     return "-" if value is None else format(value, form)
@@ -16,7 +18,9 @@ def verdict(iteration: Status) -> str:
     if gate := iteration["gate"]:
         word = "new best" if gate["best"] else "accepted" if gate["accepted"] else "rejected"
         return f"{word} (more unscored)" if gate["more_unscored"] else f"{word} ({gate['gain']:+.3f})"
-    return "nothing to train on" if iteration["stages"]["train"]["state"] == "skipped" else "unfinished"
+    if iteration["stages"]["evaluate"]["state"] != "skipped":
+        return "unfinished"
+    return "nothing to train on" if iteration["stages"]["train"]["state"] == "skipped" else "no checkpoint"
 
 
 def figures_line(figures: Status) -> str:
@@ -36,9 +40,19 @@ def stage_line(iteration: Status, name: str) -> str:
             return f"{rows} answers, {stage['tokens']:,} tokens, {number(stage['finished'], '.0%')} finished{dropped}"
         case "score":
             unscored = f", {stage['unscored']:,} unscored" if stage["unscored"] else ""
-            return f"mean reward {number(stage['reward'])}{unscored}"
+            shares = "; groups {all_right:.0%} all right, {mixed:.0%} mixed, {all_wrong:.0%} all wrong"
+            groups = shares.format(**stage["groups"]) if stage["groups"] and stage["groups"]["all_wrong"] < 1 else ""
+            return f"mean reward {number(stage['reward'])}{unscored}{groups}"
         case "select":
-            return f"kept {rows}{dropped}"
+            pairs = f" in {stage['pairs']:,} pairs" if stage["pairs"] else ""
+            return f"kept {rows}{pairs}{dropped}"
         case "train":
-            return f"{rows} examples, mean loss {stage['loss']:.3f}"
+            shown = [f"{name} {value:.3g}" for name, value in stage["figures"].items() if name in _TRAINING_FIGURES]
+            means = ", ".join([f"mean loss {stage['loss']:z.3f}", *shown])
+            return f"{rows} examples, {means}{dropped}{_buffer(stage['buffer']) if 'buffer' in stage else ''}"
     return f"{figures_line(iteration['eval'])}: {verdict(iteration)}" if iteration["eval"] else f"{rows} answers so far"
+
+
+def _buffer(buffer: Status) -> str:
+    dropped = f", dropped {tally(buffer['dropped'])}" if buffer["dropped"] else ""
+    return f"; {buffer['from_buffer']} of {buffer['groups']} groups from the buffer, {buffer['waiting']} wait{dropped}"

@@ -1,13 +1,15 @@
 """Finds what would fail later. `ratchet check` shows the result, and every run starts with it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
 from ratchet.blend.pool import Pool
 from ratchet.errors import InputError, suggest
 from ratchet.recipe import Recipe
+from ratchet.recipe.fit import ignored_settings
 from ratchet.recipe.rewards import AnyReward
-from ratchet.recipe.sections import Train
+from ratchet.recipe.sections import Sampling
 from ratchet.records import Preview
 from ratchet.run.crew import Crew
 from ratchet.run.inputs import Inputs
@@ -42,32 +44,35 @@ def check(recipe: Recipe, inputs: Inputs, crew: Crew, weights: bool) -> Findings
                 f"{preview.skipped:,} of the first {preview.prompts:,} prompts of '{pool.source.name}' are too long "
                 "or do not fit the chat template, and will be skipped."
             )
+        if pool.source.weight and not _trains(key):
+            findings.warnings.append(f"{key}.weight is ignored: every evaluation prompt counts once.")
+
+    for pool in (*inputs.training, *inputs.fixed):
         if pool.in_evaluation:
             findings.warnings.append(
                 f"{pool.in_evaluation:,} of the prompts of '{pool.source.name}' are also evaluation prompts, and are "
                 "left out of training."
             )
-        if pool.source.weight and not _trains(key):
-            findings.warnings.append(f"{key}.weight is ignored: every evaluation prompt counts once.")
-
-    if recipe.select.min_reward is None and all(reward.kind in ("math", "regex") for reward in recipe.score.rewards):
-        findings.warnings.append("With no select.min_reward, a wrong answer is kept where a prompt has no right one.")
-    if recipe.generate.temperature == 0 and recipe.generate.n > 1:
-        findings.warnings.append("generate.temperature is 0, so the n answers to a prompt will all be the same.")
-    for key, ignored in _ignored_settings(recipe).items():
-        if ignored:
-            findings.warnings.append(f"{key} is ignored with this engine and backend.")
+    for pool in inputs.fixed:
+        crew.sampler.preview(list(islice(pool.prompts, PROMPTS_PREVIEWED)), Sampling(max_new_tokens=1))
+    if recipe.select.refill and recipe.select.refill.order:
+        crew.order.priorities([], 0)
+    findings.warnings += [*_doubts(recipe), *ignored_settings(recipe)]
     return findings
 
 
-def _ignored_settings(recipe: Recipe) -> dict[str, bool]:
-    train, vllm = recipe.train, recipe.generate.vllm
-    return {
-        "train.zero_stage": train.backend != "deepspeed" and train.zero_stage != Train().zero_stage,
-        "train.offload": train.backend == "single" and train.offload,
-        "generate.vllm.url": recipe.generate.engine != "vllm" and vllm.url is not None,
-        "generate.vllm.args": recipe.generate.engine == "vllm" and vllm.url is not None and bool(vllm.args),
-    }
+def _doubts(recipe: Recipe) -> Iterator[str]:
+    select, rewards = recipe.select, recipe.score.rewards
+    right_or_wrong = all(reward.kind in ("math", "regex") for reward in rewards)
+    if select.method == "best_of_n" and select.min_reward is None and right_or_wrong:
+        yield "With no select.min_reward, a wrong answer is kept where a prompt has no right one."
+    if recipe.generate.temperature == 0 and recipe.generate.n > 1:
+        yield "generate.temperature is 0, so the n answers to a prompt will all be the same."
+    if recipe.score.normalize and select.min_reward is not None:
+        yield "With score.normalize, select.min_reward counts in standard deviations above the mean."
+    has_no_scale = any(reward.kind == "model" for reward in rewards) and not recipe.score.normalize
+    if select.method == "conditional" and has_no_scale and "target_reward" not in select.model_fields_set:
+        yield "A reward of 1 may not be high for this reward model. Set select.target_reward, or score.normalize."
 
 
 def _trains(key: str) -> bool:

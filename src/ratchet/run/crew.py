@@ -5,6 +5,7 @@ Workers start when first needed, stay warm, and start again if they die.
 
 import shutil
 import uuid
+from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,7 @@ from ratchet.workers.tether import scratch_folder
 if TYPE_CHECKING:
     from ratchet.run.sampler import Sampler
     from ratchet.run.trainer import Trainer
+    from ratchet.select.order import Order
 
 _LESS_MEMORY = " If it did, lower train.micro_batch_tokens, or set train.gradient_checkpointing or train.lora."
 
@@ -39,10 +41,11 @@ class Weights:
     iteration: int | None = 0
     """None for a snapshot."""
     store: Store | None = None
+    """None for the starting model, and for weights between checkpoints, which only the trainer has."""
     model: Sequence[File] = ()
     resume_state: Sequence[File] = ()
     steps: int = 0
-    probes: Mapping[int, list[float]] = field(default_factory=dict)
+    probes: dict[int, list[float]] = field(default_factory=dict)
 
 
 @dataclass
@@ -69,8 +72,11 @@ class Crew:
         )
         self._members: dict[Role, _Member] = {}
         self._scorers: dict[str, Scorer] = {}
+        self._order: Worker | None = None
         self._resident: set[Role] = set()
-        self._folders: dict[int | None, Path] = {}
+        self._folders: dict[int, Path] = {}
+        self._probes: dict[int, list[float]] = {}
+        """Of weights between checkpoints."""
 
     def prepare(self, rewards: Sequence[AnyReward], weights: bool) -> None:
         """Start every worker at once, so that their imports overlap, and have each refuse what cannot work."""
@@ -87,17 +93,28 @@ class Crew:
     def sampler(self) -> "Sampler":
         return self._member("sampler").worker.remote
 
+    @property
+    def order(self) -> "Order":
+        """The recipe's `select.refill.order`."""
+        assert self._recipe.select.refill
+        if not (self._order and self._order.alive):
+            self._order = Worker("buffer's order", "ratchet.select.order:Order", self._recipe.select.refill.order)
+        return self._order.remote
+
     def load_sampler(self, weights: Weights) -> None:
         if self._trainer_samples:
             self._load_trainer(weights)
             return
         member = self._member("sampler")
+        if member.holds == weights.iteration:
+            self._take_turn("sampler")
+            return
+        folder = self._folder(weights)
         self._take_turn("sampler")
-        if member.holds != weights.iteration:
-            before, member.holds = member.holds or 0, None
-            probes = weights.probes.get(before), weights.probes.get(weights.iteration or 0)
-            self.sampler.load(self._folder(weights), *probes)
-            member.holds = weights.iteration
+        before, member.holds = member.holds or 0, None
+        probes = ChainMap(self._probes, weights.probes)
+        self.sampler.load(folder, probes.get(before), probes.get(weights.iteration or 0))
+        member.holds = weights.iteration
 
     def sample(
         self, shards: Sequence[Sequence[Draw]], sampling: Sampling, seed: int, weights: Weights
@@ -122,15 +139,21 @@ class Crew:
         """A place for a model that the sampler can read."""
         return self._scratch / f"model-{uuid.uuid4().hex[:8]}"
 
-    def trained(self, iteration: int, folder: Path) -> None:
-        """The trainer now holds this iteration's weights, and has saved them in `folder`."""
+    def trainer_holds(self, iteration: int) -> bool:
+        return self._member("trainer").holds == iteration
+
+    def trained(self, iteration: int, folder: Path | None = None) -> None:
+        """The trainer now holds this iteration's weights, and has saved them in `folder` if they are a checkpoint."""
         self._members["trainer"].holds = iteration
-        self._remember(iteration, folder)
+        if folder:
+            self._remember(iteration, folder)
 
     def stop(self) -> None:
         with ExitStack() as stack:
             for scorer in self._scorers.values():
                 stack.callback(scorer.stop)
+            if self._order:
+                stack.callback(self._order.stop)
             for member in self._members.values():
                 stack.callback(member.worker.stop)
             if (sampler := self._members.get("sampler")) and sampler.worker.alive and self._recipe.generate.vllm.url:
@@ -146,6 +169,7 @@ class Crew:
             if weights.store and weights.resume_state:
                 trainer.restore(weights.store, weights.resume_state, weights.steps)
             else:
+                assert weights.store or weights.iteration == 0, "weights between checkpoints cannot be loaded"
                 trainer.reset(self._folder(weights))
             member.holds = weights.iteration
         return member
@@ -190,17 +214,22 @@ class Crew:
         self._resident.add(role)
 
     def _folder(self, weights: Weights) -> ModelFolder:
-        start = self._models[self._recipe.model]
-        if weights.store is None:
-            return start
-        if weights.iteration not in self._folders:
-            weights.store.download_folder(weights.model, folder := self.new_folder())
-            self._remember(weights.iteration, folder)
-        self._remember(weights.iteration, self._folders[weights.iteration])
-        return ModelFolder(f"the model of iteration {weights.iteration}", self._folders[weights.iteration])
+        iteration = weights.iteration
+        if not iteration:
+            return self._models[self._recipe.model]
+        if (folder := self._folders.get(iteration)) is None:
+            folder = self.new_folder()
+            if weights.store:
+                weights.store.download_folder(weights.model, folder)
+            else:
+                trainer = self.load_trainer(weights)
+                trainer.save_model(folder, seal=False)
+                self._probes[iteration] = trainer.probe()
+        self._remember(iteration, folder)
+        return ModelFolder(f"the model of iteration {iteration}", folder)
 
-    def _remember(self, iteration: int | None, folder: Path) -> None:
-        """Keep the two models last used, which are head and the candidate, so that a rejection downloads nothing."""
+    def _remember(self, iteration: int, folder: Path) -> None:
+        """Keep the two models last used, so that a sampler can load its own again and a rejection needs no download."""
         self._folders.pop(iteration, None)
         self._folders[iteration] = folder
         while len(self._folders) > 2:

@@ -48,6 +48,9 @@ class Driver:
     def next_wave(self, iteration: int) -> range:
         return plan.next_wave(self.state, self.recipe, iteration)
 
+    def has_checkpoint(self, iteration: int) -> bool:
+        return iteration in self.state.trained
+
     def untested(self) -> list[int]:
         return plan.untested(self.state, self.recipe)
 
@@ -60,15 +63,18 @@ class Driver:
 
     def weights(self, iteration: int) -> Weights:
         """Where the crew can find an iteration's weights."""
+        state = self.state
         if iteration == 0:
-            return Weights(probes=self.state.probes)
-        entry = self.state.trained[iteration]
-        resume_state = entry.resume_state if entry.number in self.state.resumable else []
-        return Weights(iteration, self.folder, entry.model, resume_state, entry.steps, self.state.probes)
+            return Weights(probes=state.probes)
+        if iteration not in state.trained:
+            return Weights(iteration, steps=state.updates[iteration].steps, probes=state.probes)
+        entry = state.trained[iteration]
+        resume_state = entry.resume_state if entry.number in state.resumable else []
+        return Weights(iteration, self.folder, entry.model, resume_state, entry.steps, state.probes)
 
     def weights_entry(self, iteration: int) -> int:
         """The entry that names an iteration's weights. The journal's first names the starting model."""
-        return self.state.trained[iteration].number if iteration else 1
+        return self.state.updates[iteration].number if iteration else 1
 
     def release(self, entry: Trained | Snapshot) -> None:
         self.commit(Released(entry=entry.number))
@@ -140,7 +146,7 @@ def _writing(driver: Driver, fingerprints: dict[str, Fingerprint]) -> Iterator[N
 
 
 def _why_stalled(state: State) -> str:
-    return f"There is nothing to train on. {state.skipped[state.finished].reason} A changed recipe needs a new --name."
+    return f"There is nothing to train on. {state.skipped[state.finished]} A changed recipe needs a new --name."
 
 
 def _refuse_changes(state: State, recipe: Recipe, fingerprints: Mapping[str, Fingerprint]) -> None:
@@ -151,6 +157,10 @@ def _refuse_changes(state: State, recipe: Recipe, fingerprints: Mapping[str, Fin
         if (now := fingerprints.get(key)) and now.digest != before.digest:
             moved = f"was {before.location}, is now {now.location}"
             changes[key] = f"{now.location} has been edited" if now.location == before.location else moved
+    if ("select.refill.order" in state.opened.fingerprints) != ("select.refill.order" in fingerprints):
+        changes["select.refill.order"] = "was added" if "select.refill.order" in fingerprints else "was removed"
+    if not state.batches:  # it has decided nothing yet
+        changes.pop("select.refill.order", None)
     if not state.shards(0, "eval_scores"):  # nothing depends on the rewards yet, so a broken one can be mended
         changes = {key: change for key, change in changes.items() if ".rewards" not in key}
     if changes:

@@ -1,5 +1,6 @@
 """Everything that a recipe points to, read and fingerprinted."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -23,22 +24,25 @@ class Inputs:
         }
         reserved = identities([*self.held_out["eval"], *self.held_out["test"]])
         self.training = [Pool(source, system, reserved) for source in recipe.data.sources]
+        self.fixed = [Pool(source, system, reserved, recipe.train.loss) for source in recipe.select.fixed]
         commits = {fingerprint.location: fingerprint.digest for fingerprint in known.values()}
         self.models = locate_models(recipe.model, (reward for _, reward in self._rewards()), commits, weights)
 
     def pools(self) -> Iterator[tuple[str, Pool]]:
-        """Each source's pool, with its key in the recipe."""
+        """Each pool of prompts to answer, with its key in the recipe."""
         lists = {"data.sources": self.training, "evaluate.sources": self.held_out["eval"]}
         for key, pools in (lists | {"evaluate.test": self.held_out["test"]}).items():
             yield from ((f"{key}.{index}", pool) for index, pool in enumerate(pools))
 
     def fingerprints(self) -> dict[str, Fingerprint]:
         found = {"model": Fingerprint(location=self._recipe.model, digest=self.models[self._recipe.model].digest())}
-        for key, pool in self.pools():
-            dropped = {"in_evaluation": pool.in_evaluation} if pool.in_evaluation else {}
+        for key, pool in [*self.pools(), *((f"select.fixed.{index}", pool) for index, pool in enumerate(self.fixed))]:
+            dropped = +Counter(in_evaluation=pool.in_evaluation, tied=pool.tied)
             found[key] = Fingerprint(
                 location=pool.source.path, digest=pool.digest, rows=len(pool.prompts), dropped=dropped
             )
+        if (refill := self._recipe.select.refill) and refill.order:
+            found["select.refill.order"] = _function_fingerprint("select.refill.order", refill.order)
         for key, reward in self._rewards():
             if model := reward.local_model:
                 found[key] = Fingerprint(location=model, digest=self.models[model].digest())

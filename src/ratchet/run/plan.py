@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from ratchet.recipe import Recipe
+from ratchet.recipe.select import Refill
 from ratchet.run.state import State
-from ratchet.store.entries import Ending, Snapshot, Table, Trained
+from ratchet.store.entries import Ending, Group, Snapshot, Table, Trained
 
 
 def ending(state: State, recipe: Recipe) -> Ending | None:
-    """Why the loop is over, or None while there are iterations to do."""
-    empty_in_a_row = len(list(takewhile(state.skipped.__contains__, range(state.finished, 0, -1))))
-    if empty_in_a_row >= recipe.stall_after:
+    """Why the loop is over, or None while there are iterations to do. It never ends with updates unsaved."""
+    if state.unsaved:
+        return None
+    if _empty_in_a_row(state) >= recipe.stall_after:
         return "stalled"
     if state.finished >= recipe.iterations:
         return "complete" if state.trained else "stalled"
@@ -21,10 +23,40 @@ def ending(state: State, recipe: Recipe) -> Ending | None:
     return None
 
 
+def checkpoint_is_due(state: State, recipe: Recipe, trains: bool) -> bool:
+    """After the iteration in progress, which `trains` or has nothing to train on."""
+    iteration = state.finished + 1
+    on_schedule = iteration % recipe.checkpoint_every == 0 or iteration >= recipe.iterations
+    if trains:
+        return on_schedule
+    return bool(state.unsaved) and (on_schedule or _empty_in_a_row(state) + 1 >= recipe.stall_after)
+
+
+def _empty_in_a_row(state: State) -> int:
+    return len(list(takewhile(state.skipped.__contains__, range(state.finished, 0, -1))))
+
+
 def next_wave(state: State, recipe: Recipe, iteration: int) -> range:
-    """The draws to blend, sample and score next. Empty when the iteration has all that it needs."""
-    wanted = recipe.data.prompts_per_iteration
-    return range(wanted if state.covered(iteration, "scores") < wanted else 0)
+    """The draws to blend, sample, score and select from next. Empty when the iteration has all that it needs."""
+    drawn, size, refill = state.covered(iteration, "prompts"), recipe.data.prompts_per_iteration, recipe.select.refill
+    if state.covered(iteration, "examples") < drawn:
+        return state.shards(iteration, "prompts")[-1].draws
+    if refill is None:
+        return range(drawn, size)
+    usable = [group for group in state.buffer if not why_unusable(state, refill, group, iteration)]
+    if iteration in state.batches or len(usable) + len(fresh_groups(state, iteration)) >= refill.groups:
+        return range(0)
+    return range(drawn, min(drawn + size, refill.budget))
+
+
+def fresh_groups(state: State, iteration: int) -> list[Group]:
+    return [group for shard in state.shards(iteration, "examples") for group in shard.groups]
+
+
+def why_unusable(state: State, refill: Refill, group: Group, iteration: int) -> str | None:
+    if group.weights_from in state.rejected:
+        return "rejected_weights"
+    return "too_old" if iteration - group.iteration > refill.max_age else None
 
 
 def untested(state: State, recipe: Recipe) -> list[int]:

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from ratchet.records import Outcome, Sample
 from ratchet.run.driver import Driver
 from ratchet.store import tables
-from ratchet.store.entries import Shard, Table
+from ratchet.store.entries import Group, Shard, Table
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Piece:
     outcome: Outcome[Any]
     inputs: Sequence[int] = ()
     cursor: dict[str, int] | None = None
+    groups: Sequence[Group] = ()
 
 
 def fresh_key(iteration: int, *steps: str) -> str:
@@ -46,7 +47,9 @@ def commit_each(driver: Driver, iteration: int, table: Table, pieces: Iterable[P
             rows=len(kept),
             dropped=piece.outcome.drop_counts,
             dropped_file=dropped_file,
-            counts=_counts(kept),
+            counts=_counts(kept)
+            | (_group_counts(kept, driver.recipe.evaluate.pass_reward) if table == "scores" else {}),
+            groups=list(piece.groups),
             cursor=piece.cursor,
             inputs=list(piece.inputs),
             seconds=round(time.monotonic() - started, 3),
@@ -77,6 +80,10 @@ def numbers(shards: Iterable[Shard]) -> list[int]:
     return [shard.number for shard in shards]
 
 
+def total(shards: Iterable[Shard], count: str) -> float:
+    return sum(shard.counts.get(count, 0) for shard in shards)
+
+
 def _counts(records: Sequence[Any]) -> dict[str, float]:
     samples = [record for record in records if isinstance(record, Sample)]
     counts = {
@@ -84,5 +91,17 @@ def _counts(records: Sequence[Any]) -> dict[str, float]:
         "finished": sum(sample.finished for sample in samples),
         "unscored": sum(sample.unscored is not None for sample in samples),
         "reward": sum(sample.reward or 0.0 for sample in samples),
+        "reward_squared": sum((sample.reward or 0.0) ** 2 for sample in samples),
+        "pairs": sum(len(sample.beats) for sample in samples),
     }
     return {name: count for name, count in counts.items() if count}
+
+
+def _group_counts(samples: Sequence[Sample], pass_reward: float) -> Counter[str]:
+    verdicts = defaultdict(set)
+    for sample in samples:
+        if sample.reward is not None:
+            verdicts[sample.draw].add(sample.reward >= pass_reward)
+    return Counter(
+        "mixed" if len(each) > 1 else "all_right" if True in each else "all_wrong" for each in verdicts.values()
+    )

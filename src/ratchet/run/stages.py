@@ -1,22 +1,27 @@
 """Each stage of an iteration, applied to whatever the journal still lacks. Calling one twice does nothing twice."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, count
 
 from ratchet import progress
 from ratchet.blend.mix import Mix, draw
+from ratchet.errors import InputError
 from ratchet.evaluate.figures import evaluate as figures
 from ratchet.recipe.rewards import AnyReward
 from ratchet.recipe.sections import Sampling
-from ratchet.records import Draw, Outcome
-from ratchet.run import gate, plan
+from ratchet.records import Draw, Outcome, Sample
+from ratchet.run import gate, plan, training
 from ratchet.run.driver import Driver
 from ratchet.run.shards import Piece, commit_each, numbers, pending, read, rows
 from ratchet.score.stage import Failures
 from ratchet.seeds import derive_seed
+from ratchet.select.conditional import asking_for_target
+from ratchet.select.normalize import Normalizer
 from ratchet.select.stage import select as select_samples
-from ratchet.store.entries import Evaluated, Shard, Split, Table
+from ratchet.store.entries import Evaluated, Group, Shard, Split, Table
 from ratchet.store.tables import LAYOUTS
 
 log = logging.getLogger(__name__)
@@ -29,7 +34,7 @@ HELD_OUT_TABLES: dict[Split, tuple[Table, Table]] = {
 
 def blend(driver: Driver, iteration: int, wave: range) -> None:
     def pieces() -> Iterator[Piece]:
-        mix = Mix(driver.inputs.training, driver.recipe.seed, driver.state.cursor)
+        mix = Mix(driver.inputs.training, driver.recipe.seed, driver.state.cursors.get("prompts"))
         for span in plan.missing(driver.state, iteration, "prompts", wave, size=len(wave)):
             yield Piece(span, Outcome(list(draw(mix, iteration, span))), cursor=dict(mix.cursor))
 
@@ -38,8 +43,10 @@ def blend(driver: Driver, iteration: int, wave: range) -> None:
 
 def generate(driver: Driver, iteration: int) -> None:
     prompts = driver.state.shards(iteration, "prompts")
-    sampling, seed, head = driver.recipe.generate, driver.recipe.seed, driver.state.head
-    _sample(driver, iteration, "samples", read(driver, prompts), sampling, seed, head, numbers(prompts))
+    sampling, seed, latest = driver.recipe.generate, driver.recipe.seed, driver.state.latest
+    if driver.state.covered(iteration, "samples") < rows(prompts):
+        training.recover(driver)
+        _sample(driver, iteration, "samples", read(driver, prompts), sampling, seed, latest, numbers(prompts))
 
 
 def score(driver: Driver, iteration: int) -> None:
@@ -47,18 +54,32 @@ def score(driver: Driver, iteration: int) -> None:
 
 
 def select(driver: Driver, iteration: int) -> None:
-    todo = pending(driver, iteration, "scores", "examples")
-    pieces = (
-        Piece(each.draws, select_samples(read(driver, [each]), driver.recipe.select), [each.number]) for each in todo
-    )
+    recipe, todo = driver.recipe, pending(driver, iteration, "scores", "examples")
+    normalize = None
+    if todo and recipe.score.normalize:
+        wave = driver.state.shards(iteration, "prompts")[-1].draws
+        table = (shard for shard in driver.state.shards(iteration, "scores") if shard.start in wave)
+        normalize = Normalizer(sample for shard in table for sample in read(driver, [shard]))
+
+    def pieces() -> Iterator[Piece]:
+        for shard in todo:
+            samples = read(driver, [shard])
+            outcome = select_samples(
+                list(map(normalize, samples)) if normalize else samples, recipe.select, recipe.seed
+            )
+            sizes = Counter(sample.draw for sample in outcome.kept) if recipe.select.refill else {}
+            weights = driver.state.latest
+            groups = [Group(iteration=iteration, draw=each, rows=sizes[each], weights_from=weights) for each in sizes]
+            yield Piece(shard.draws, outcome, [shard.number], groups=groups)
+
     with progress.track(_label(iteration, "examples"), rows(todo)):
-        commit_each(driver, iteration, "examples", pieces)
+        commit_each(driver, iteration, "examples", pieces())
 
 
 def evaluate(driver: Driver, iteration: int, split: Split = "eval") -> None:
     """Measure an iteration's checkpoint. On the `eval` split, the gate then decides what becomes of it."""
     state, recipe = driver.state, driver.recipe
-    if (split, iteration) in state.evaluated or iteration in state.skipped:
+    if (split, iteration) in state.evaluated:
         return
     sampled, scored = HELD_OUT_TABLES[split]
     draws = list(draw(chain.from_iterable(pool.prompts for pool in driver.inputs.held_out[split]), iteration, count()))
@@ -94,13 +115,29 @@ def _sample(
     if not spans:
         return
     inputs = [driver.weights_entry(weights), *inputs]
-    shards = [draws[span.start : span.stop] for span in spans]
+    asked = [asking_for_target(each, driver.recipe.select) for each in draws] if weights else draws
+    shards = [asked[span.start : span.stop] for span in spans]
+
+    def checked(outcome: Outcome[Sample]) -> Outcome[Sample]:
+        if table == "samples" and driver.recipe.train.uses_sampler_logprobs:
+            _require_logprobs(outcome.kept)
+        # Rewards read the prompt as its source has it.
+        return replace(outcome, kept=[replace(each, prompt=draws[each.draw].prompt) for each in outcome.kept])
+
     driver.crew.load_sampler(driver.weights(weights))
     done = driver.state.covered(iteration, table) * sampling.n
     with progress.track(_label(iteration, table), len(draws) * sampling.n, done):
-        outcomes = driver.crew.sample(shards, sampling, seed, driver.weights(weights))
+        outcomes = map(checked, driver.crew.sample(shards, sampling, seed, driver.weights(weights)))
         pieces = (Piece(span, outcome, inputs) for span, outcome in zip(spans, outcomes, strict=True))
         commit_each(driver, iteration, table, pieces)
+
+
+def _require_logprobs(samples: Sequence[Sample]) -> None:
+    if any(sample.logprobs is None for sample in samples):
+        raise InputError(
+            "The grpo loss needs log-probs after temperature, and the vLLM server gives those before it. Restart the "
+            "server with --logprobs-mode processed_logprobs, or remove generate.vllm.url to let Ratchet start its own."
+        )
 
 
 def _score(

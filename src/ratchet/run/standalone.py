@@ -3,8 +3,9 @@
 import hashlib
 import json
 import logging
+from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, count, groupby, islice
 from pathlib import Path
@@ -17,23 +18,25 @@ from ratchet.blend.mix import Mix, draw
 from ratchet.blend.pool import Pool
 from ratchet.errors import InputError, RatchetError
 from ratchet.evaluate.figures import evaluate
-from ratchet.files import columns
+from ratchet.files import columns, examples
 from ratchet.files.read import read_rows
 from ratchet.files.spool import Spool
-from ratchet.files.write import Output, batched, new_folder
+from ratchet.files.write import Output, batched, new_folder, require_free_folder
 from ratchet.recipe import Recipe
 from ratchet.recipe.sections import Sampling
 from ratchet.records import Draw, Evaluation, Prompt, Row, Sample
 from ratchet.run.check import PROMPTS_PREVIEWED, check_rewards
 from ratchet.run.crew import Crew, Weights, hire
 from ratchet.run.inputs import locate_models
+from ratchet.run.training import spans_to_measure
 from ratchet.score.stage import Failures
 from ratchet.seeds import derive_seed
+from ratchet.select.conditional import asking_for_target
+from ratchet.select.normalize import Normalizer
 from ratchet.select.stage import select, why_not_train
 
 log = logging.getLogger(__name__)
 
-_ABOUT_A_RESPONSE = ("prompt_token_ids", "token_ids", "logprobs", "reward", "rewards", "unscored")
 _ROWS_AT_ONCE = 1024
 _SHARDS_AT_ONCE = 512
 
@@ -67,7 +70,10 @@ def generate_file(recipe: Recipe, path: Path) -> Result:
     def row(sample: Sample) -> Row:
         names = ["response", "finish_reason", *(["prompt_token_ids", "token_ids", "logprobs"] * output.is_parquet)]
         written = {name: getattr(sample, name) for name in names} | {"num_tokens": len(sample.token_ids or ())}
-        stale = dict.fromkeys(name for name in _ABOUT_A_RESPONSE if name in sample.row)
+        if output.is_parquet:
+            sampled_with = sample.logprobs and not recipe.generate.reshaped_by
+            written[examples.TEMPERATURE] = (recipe.generate.temperature or None) if sampled_with else None
+        stale = dict.fromkeys(name for name in ("prompt_token_ids", *examples.ABOUT_A_RESPONSE) if name in sample.row)
         return output.merge(sample.row, stale | _prompt_columns(sample) | written)
 
     with hire(recipe, locate_models(recipe.model, [], {}), ["sampler"]) as crew:
@@ -83,19 +89,19 @@ def score_file(recipe: Recipe, path: Path) -> Result:
     rewards, failures = recipe.score.rewards, Failures()
     total, scored_rows = 0.0, 0
 
-    def rows(crew: Crew) -> Iterator[Row]:
+    def scored(crew: Crew) -> Iterator[Sample]:
         nonlocal total, scored_rows
         for batch in batched(samples, _ROWS_AT_ONCE):
-            scored = crew.score(batch, rewards)
-            failures.add(scored)
-            for sample in scored:
-                total += sample.reward or 0.0
-                scored_rows += sample.reward is not None
-                written = {"reward": sample.reward, "rewards": sample.rewards, "unscored": sample.unscored}
-                if sample.reasoning:
-                    written["reasoning"] = sample.reasoning
-                yield output.merge(sample.row, written)
+            results = crew.score(batch, rewards)
+            failures.add(results)
+            total += sum(sample.reward or 0.0 for sample in results)
+            scored_rows += sum(sample.reward is not None for sample in results)
+            yield from results
         failures.require_at_most(recipe.score.max_unscored)
+
+    def row(sample: Sample) -> Row:
+        written = {"reward": sample.reward, "rewards": sample.rewards, "unscored": sample.unscored}
+        return output.merge(sample.row, written | ({"reasoning": sample.reasoning} if sample.reasoning else {}))
 
     samples = Spool(_read_samples(recipe))
     for reward in rewards:
@@ -108,51 +114,87 @@ def score_file(recipe: Recipe, path: Path) -> Result:
                 f"{', '.join(first.row)}. Name the right one in the source's columns.answer."
             )
     with hire(recipe, locate_models("", rewards, {}), ["scorer"]) as crew, progress.track("score", len(samples)):
-        written = output.write(rows(crew))
+        table: Iterable[Sample] = scored(crew)
+        if recipe.score.normalize:
+            table = Spool(table)
+            table = map(Normalizer(table), table)
+        written = output.write(map(row, table))
     if failures.reasons:
         log.warning("%s", failures)
-    return Result(written, Counter(), f"Mean reward {total / scored_rows:.4f}." if scored_rows else "")
+    raw = " before normalizing" if recipe.score.normalize else ""
+    return Result(written, Counter(), f"Mean reward {total / scored_rows:.4f}{raw}." if scored_rows else "")
 
 
 def select_file(recipe: Recipe, path: Path) -> Result:
     output = Output(path, recipe.data.sources)
     [source] = recipe.data.sources
-    samples = Spool[Sample]()
-    keys = bytearray()
+    samples, keys, cut_off = Spool[Sample](), bytearray(), 0
     for index, line in enumerate(read_rows(source)):
-        sample = replace(columns.to_sample(line, source, index), reward=columns.stated_reward(line))
-        samples.append(sample)
-        key = {"id": sample.prompt_id} if columns.has_prompt_id(line) else sample.prompt
+        sample = columns.to_sample(line, source, index)
+        samples.append(replace(sample, reward=columns.number(line, "reward", "Run `ratchet score` on the file first.")))
+        key = sample.prompt if columns.cell(line, "prompt_id") is None else {"id": sample.prompt_id}
         keys += hashlib.blake2b(json.dumps(key, sort_keys=True).encode(), digest_size=16).digest()
+        cut_off += not sample.finished
+    normalize = Normalizer(samples) if recipe.score.normalize else lambda sample: sample
 
-    keep, dropped = bytearray(len(samples)), Counter[str]()
+    def rows(kept: Mapping[int, Sample], sample: Sample) -> list[Row]:
+        if recipe.select.method == "pairs":
+            return [examples.pair_row(sample, kept[k]) for k in sample.beats]
+        written: Row = {"reward": sample.reward} if recipe.score.normalize else {}
+        if sample.advantage is not None or "advantage" in sample.row:
+            written["advantage"] = sample.advantage
+        if recipe.select.method == "conditional":
+            written |= {"prompt": sample.prompt} | dict.fromkeys({"prompt_token_ids"} & sample.row.keys())
+        return [output.merge(sample.row, written)]
+
+    # Groups come in no useful order, so their rows wait on disk under the number of the row that they came from.
+    selected, places, dropped = Spool[list[Row]](), array("q", [-1]) * len(samples), Counter[str]()
     with progress.track("select", len(samples)):
         for group in _groups(keys):
-            outcome = select([replace(samples[index], draw=0, k=index) for index in group], recipe.select)
+            members = [replace(normalize(samples[index]), draw=group[0], k=index) for index in group]
+            outcome = select(members, recipe.select, recipe.seed)
             dropped += outcome.drop_counts
-            for sample in outcome.kept:
-                keep[sample.k] = True
-    if reason := why_not_train(keep.count(True), dropped, recipe.select):
-        if not any(keep):
+            kept = {sample.k: sample for sample in outcome.kept}
+            for index, sample in kept.items():
+                places[index] = len(selected)
+                selected.append(rows(kept, sample))
+    if reason := why_not_train(len(selected), dropped, len(samples), cut_off, recipe.select):
+        if not selected:
             raise RatchetError(reason)
         log.warning("%s", reason)
-    return Result(output.write(samples[index].row for index in range(len(samples)) if keep[index]), dropped)
+    written = output.write(row for place in places if place >= 0 for row in selected[place])
+    remark = f"Each is a pair, and they hold {len(selected):,} answers." if recipe.select.method == "pairs" else ""
+    return Result(written, dropped, remark)
 
 
 def train_file(recipe: Recipe, folder: Path) -> Result:
-    samples = [replace(sample, row={}) for sample in _read_samples(recipe)]
-    usable = [sample for sample in samples if sample.finished or recipe.select.keep_cut_off]
-    if not usable:
-        raise InputError("Every answer is cut off. To train on them all the same, set select.keep_cut_off.")
+    [source], settings, dropped = recipe.data.sources, recipe.train, Counter[str]()
+    require_free_folder(folder)
+    if "loss" not in settings.model_fields_set and (loss := examples.loss_for(source)) != settings.loss:
+        log.info("The file's columns are those of the %s loss, so that is used.", loss)
+        settings.loss = loss  # type: ignore[assignment]
+    if settings.loss == "grpo":
+        recipe.generate.temperature = examples.sampling_temperature(source) or recipe.generate.temperature
+    samples = []
+    for sample in examples.read_examples(source, settings.loss, dropped):
+        if sample.finished or settings.loss != "sft" or recipe.select.keep_cut_off:
+            samples.append(columns.with_system(sample, recipe.data.system))
+        else:
+            dropped["cut_off"] += 1
+    if not samples:
+        advice = " To train on cut-off answers all the same, set select.keep_cut_off." if dropped["cut_off"] else ""
+        raise InputError(f"No row of {source.path} can be trained on: {progress.tally(dropped)}.{advice}")
     with new_folder(folder) as draft, hire(recipe, locate_models(recipe.model, [], {}), ["trainer"]) as crew:
         trainer = crew.load_trainer(Weights())
-        total, dropped = trainer.begin(usable, derive_seed(recipe.seed, "train", 0), steps_before=0)
-        with progress.track("train", len(usable) * recipe.train.epochs):
-            steps = [trainer.step(index) for index in range(total)]
+        work = trainer.begin(samples, derive_seed(recipe.seed, "train", 0), steps_before=0)
+        with progress.track("log-probs", work.to_measure):
+            for span in spans_to_measure(work):
+                trainer.recall(span.start, trainer.measure(span))
+        with progress.track("train", work.examples * settings.epochs):
+            steps = [trainer.step(index) for index in range(work.steps)]
         trainer.save_model(draft)
-    dropped += Counter(cut_off=len(samples) - len(usable))
     remark = f"Steps: {len(steps):,}, with a mean loss of {fmean(step.loss for step in steps):.4f}."
-    return Result(len(samples) - dropped.total(), dropped, remark)
+    return Result(work.examples, dropped + work.dropped, remark)
 
 
 def evaluate_files(recipe: Recipe) -> Evaluation:
@@ -188,11 +230,13 @@ def _read_samples(recipe: Recipe) -> Iterator[Sample]:
 def _sample(
     crew: Crew, recipe: Recipe, draws: Iterable[Draw], sampling: Sampling, seed: int, dropped: Counter[str]
 ) -> Iterator[Sample]:
-    shards = batched(draws, max(recipe.generate.shard_size // sampling.n, 1))
-    for several in batched(shards, _SHARDS_AT_ONCE):
-        for outcome in crew.sample(several, sampling, seed, Weights()):
+    size = max(recipe.generate.shard_size // sampling.n, 1)
+    for several in batched(draws, size * _SHARDS_AT_ONCE):
+        prompts = {each.draw: each.prompt for each in several}
+        shards = list(batched((asking_for_target(each, recipe.select) for each in several), size))
+        for outcome in crew.sample(shards, sampling, seed, Weights()):
             dropped += outcome.drop_counts
-            yield from outcome.kept
+            yield from (replace(sample, prompt=prompts[sample.draw]) for sample in outcome.kept)
 
 
 def _groups(keys: bytearray) -> Iterator[Sequence[int]]:

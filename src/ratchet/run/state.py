@@ -4,9 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ratchet.store.entries import (
+    Batched,
     Closed,
     Entry,
     Evaluated,
+    Group,
+    Measured,
     Opened,
     Released,
     Shard,
@@ -15,6 +18,8 @@ from ratchet.store.entries import (
     Split,
     Table,
     Trained,
+    Update,
+    Updated,
 )
 
 
@@ -25,16 +30,31 @@ class State:
     """By the latest writer."""
     closed: Closed | None = None
     """None until that writer has left."""
-    cursor: dict[str, int] | None = None
+    cursors: dict[Table, dict[str, int]] = field(default_factory=dict)
     best: int = 0
     """The iteration with the highest held-out reward; 0 is the starting model."""
     head: int = 0
-    """The iteration that training goes on from."""
+    """The checkpoint that training goes on from."""
+    unsaved: list[int] = field(default_factory=list)
+    """The iterations that have trained on top of head, with no checkpoint."""
+    rejected: set[int] = field(default_factory=set)
+    """The iterations whose weights the gate turned down, with those that led up to them."""
+    started: int = 0
+    """The last iteration with any committed work."""
     finished: int = -1
-    """The last iteration that was evaluated or skipped."""
+    """The last iteration with none left."""
+    updates: dict[int, Update] = field(default_factory=dict)
     trained: dict[int, Trained] = field(default_factory=dict)
-    skipped: dict[int, Skipped] = field(default_factory=dict)
+    """The updates that are checkpoints."""
+    skipped: dict[int, str] = field(default_factory=dict)
+    """Why an iteration had nothing to train on."""
     evaluated: dict[tuple[Split, int], Evaluated] = field(default_factory=dict)
+    batches: dict[int, Batched] = field(default_factory=dict)
+    buffer: list[Group] = field(default_factory=list)
+    measured: dict[int, dict[int, Measured]] = field(default_factory=dict)
+    """By iteration and start."""
+    probes: dict[int, list[float]] = field(default_factory=dict)
+    """Of the starting model and the checkpoints."""
     resumable: dict[int, Trained | Snapshot] = field(default_factory=dict)
     """The entries whose resume state is still kept, by number."""
     released: list[Trained | Snapshot] = field(default_factory=list)
@@ -43,18 +63,23 @@ class State:
     def apply(self, entries: Iterable[Entry]) -> "State":
         for entry in entries:
             self.entries += 1
+            self.started = max(self.started, getattr(entry, "iteration", 0))
             match entry:
                 case Opened():
                     self.opened, self.closed = entry, None
                 case Shard():
                     self._shards.setdefault((entry.iteration, entry.table), []).append(entry)
-                    self.cursor = entry.cursor or self.cursor
-                case Trained():
-                    self.trained[entry.iteration] = self.resumable[entry.number] = entry
+                    self.cursors |= {entry.table: entry.cursor} if entry.cursor else {}
+                case Batched():
+                    self.batches[entry.iteration], self.buffer = entry, entry.waiting
+                case Measured():
+                    self.measured.setdefault(entry.iteration, {})[entry.start] = entry
                 case Snapshot():
                     self.resumable[entry.number] = entry
+                case Updated() | Trained():
+                    self._apply_update(entry)
                 case Skipped():
-                    self.skipped[entry.iteration] = entry
+                    self.skipped[entry.iteration] = entry.reason
                     self.finished = entry.iteration
                 case Evaluated():
                     self._apply_evaluation(entry)
@@ -63,6 +88,11 @@ class State:
                 case Closed():
                     self.closed = entry
         return self
+
+    @property
+    def latest(self) -> int:
+        """The iteration whose weights are sampled from."""
+        return self.unsaved[-1] if self.unsaved else self.head
 
     def shards(self, iteration: int, table: Table) -> list[Shard]:
         """In the order of their draws."""
@@ -77,23 +107,29 @@ class State:
         kept = reversed(self.resumable.values())
         return [each for each in kept if isinstance(each, Snapshot) and each.iteration == iteration]
 
-    @property
-    def probes(self) -> dict[int, list[float]]:
-        """By iteration, the starting model's included."""
-        first = next(iter(self.trained.values()), None)
-        start = {0: first.probe_before} if first and first.probe_before else {}
-        return start | {iteration: each.probe for iteration, each in self.trained.items()}
-
-    @property
-    def started(self) -> int:
-        """The last iteration with any committed work."""
-        return max((iteration for iteration, _ in self._shards), default=0)
+    def _apply_update(self, entry: Updated | Trained) -> None:
+        self.updates[entry.iteration] = entry
+        if entry.probe_before:
+            self.probes[0] = entry.probe_before
+        if isinstance(entry, Updated):
+            self.unsaved.append(entry.iteration)
+            self.finished = entry.iteration
+            return
+        self.trained[entry.iteration] = self.resumable[entry.number] = entry
+        self.probes[entry.iteration] = entry.probe
+        if entry.skipped:
+            self.skipped[entry.iteration] = entry.skipped
 
     def _apply_evaluation(self, entry: Evaluated) -> None:
         self.evaluated[entry.split, entry.iteration] = entry
         if entry.split == "eval":
             self.finished = entry.iteration
-        if entry.verdict and entry.verdict.accepted:
+        if entry.verdict is None:
+            return
+        if entry.verdict.accepted:
             self.head = entry.iteration
-        if entry.verdict and entry.verdict.best:
+        else:
+            self.rejected |= {*self.unsaved, entry.iteration}
+        if entry.verdict.best:
             self.best = entry.iteration
+        self.unsaved = []

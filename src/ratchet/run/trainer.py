@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from ratchet import progress
 from ratchet.errors import InputError
 from ratchet.generate.embedded import EmbeddedEngine
 from ratchet.generate.stage import generate, preview
@@ -20,15 +21,16 @@ from ratchet.models.locate import ModelFolder
 from ratchet.progress import tally
 from ratchet.recipe import Recipe
 from ratchet.recipe.sections import Sampling
-from ratchet.records import Draw, Example, Outcome, Preview, Prompt, Sample, Step
+from ratchet.records import Draw, Example, Outcome, Preview, Prompt, Row, Sample, Step, Workload
 from ratchet.store.entries import File
 from ratchet.store.objects import Store
 from ratchet.train import export, lora, state
 from ratchet.train.backend import SHARD_MORE, Backend, backend_class
 from ratchet.train.examples import to_examples
-from ratchet.train.logprobs import answer_logprobs, recompute_activations
-from ratchet.train.loop import TrainingLoop
+from ratchet.train.logprobs import answer_logprobs, measure, recompute_activations
+from ratchet.train.loop import SMALLER_MICRO_BATCHES, TrainingLoop
 from ratchet.train.ranks import join_ranks
+from ratchet.train.reference import Reference
 
 
 class Trainer:
@@ -64,13 +66,38 @@ class Trainer:
                 store.download_folder(mine, Path(folder))
             state.load(self._backend, Path(folder), steps)
 
-    def begin(self, samples: Sequence[Sample], seed: int, steps_before: int) -> tuple[int, Counter[str]]:
-        """Take a stage's samples. Returns how many steps they make, and counts of those that cannot be used."""
+    def begin(self, samples: Sequence[Sample], seed: int, steps_before: int) -> Workload:
+        """Take a stage's samples. With no steps before it, the weights are taken to be the starting model's."""
         examples, dropped = to_examples(samples, self._chat)
-        if not examples:
+        temperature = self._recipe.generate.temperature or 1.0
+        loop = self._loop = TrainingLoop(examples, self._backend, seed, steps_before, temperature)
+        dropped += Counter(lost_its_pair=len(examples) - len(loop.examples))
+        if not loop.batches:
             raise InputError(f"{self._start.name} can be trained on none of the rows: {tally(dropped)}.")
-        self._loop = TrainingLoop(examples, self._backend, self._recipe.train, seed, steps_before)
-        return len(self._loop.batches), dropped
+        to_measure = len(loop.examples) if loop.needs_old or self._recipe.train.uses_reference else 0
+        return Workload(len(loop.batches), len(loop.cases), to_measure, dropped)
+
+    @out_of_memory_advice(SMALLER_MICRO_BATCHES)
+    def measure(self, span: range) -> list[Row]:
+        """Before the first step: the `old` and `reference` log-probs of some of the answers, where they are needed."""
+        loop, settings = self._loop, self._recipe.train
+        examples = loop.examples[span.start : span.stop]
+        is_own = settings.uses_reference and (settings.reference == "previous" or loop.steps_before == 0)
+        own, reference = {}, {}
+        if loop.needs_old or is_own:
+            own = measure(self._backend.forward, self._backend, examples, loop.temperature)
+        if is_own:
+            reference = own
+        elif settings.uses_reference:
+            with self._reference.on_device() as forward:
+                reference = measure(forward, self._backend, examples, loop.temperature)
+        progress.advance(len(examples))
+        return [{"old": own[each] if loop.needs_old else None, "reference": reference.get(each)} for each in examples]
+
+    def recall(self, start: int, measured: Sequence[Row]) -> None:
+        """Take what `measure` gave, in this attempt or an earlier one."""
+        for example, row in zip(self._loop.examples[start : start + len(measured)], measured, strict=True):
+            example.old_logprobs, example.reference_logprobs = row["old"], row["reference"]
 
     def step(self, index: int) -> Step:
         return self._loop.step(index)
@@ -86,8 +113,8 @@ class Trainer:
         return logprobs.nan_to_num().tolist()
 
     @out_of_memory_advice(SHARD_MORE)
-    def save_model(self, folder: Path) -> str:
-        """Write a plain Hugging Face folder from the first rank, and return the hash of its tensors."""
+    def save_model(self, folder: Path, seal: bool = True) -> str:
+        """Write a plain Hugging Face folder from the first rank. To `seal` it is to check it and hash its tensors."""
         dtype = torch.float32 if self._recipe.train.lora else self._placement.dtype
         trained = export.gather(self._backend, dtype)
         if self._backend.ranks.rank:
@@ -97,7 +124,7 @@ class Trainer:
         if self._recipe.train.lora:
             model = lora.merge(model, folder / "adapter", self._start.name)
         export.save(model, self._chat, folder)
-        return export.seal(folder)
+        return export.seal(folder) if seal else ""
 
     def upload_model(self, folder: Path, store: Store, prefix: str) -> list[File]:
         return [] if self._backend.ranks.rank else store.upload_folder(folder, prefix)
@@ -127,8 +154,11 @@ class Trainer:
         if self._recipe.train.gradient_checkpointing:
             recompute_activations(model)
         ranks = join_ranks(self._recipe.train, self._placement, self._scratch)
-        with out_of_memory_advice(SHARD_MORE):
-            return self._backend_class(model, self._placement, self._recipe.train, ranks)
+        return self._backend_class(model, self._placement, self._recipe.train, ranks)
+
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(self._backend, lambda: self._load(self._start))
 
     def _load(self, folder: ModelFolder) -> Any:
         """On the CPU, with a fresh adapter if the recipe asks for one."""

@@ -1,90 +1,137 @@
-"""The train stage of an iteration: from the last good snapshot to a committed checkpoint."""
+"""The train stage of an iteration: from the last good snapshot to a committed update, or checkpoint."""
 
 import logging
 import time
+from collections.abc import Iterator
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ratchet import progress
 from ratchet.errors import DamagedError
-from ratchet.records import Step
+from ratchet.records import Row, Workload
+from ratchet.run import batch, plan
 from ratchet.run.crew import Weights
 from ratchet.run.driver import Driver
-from ratchet.run.shards import drops, fresh_key, numbers, read, rows
+from ratchet.run.shards import fresh_key, numbers
 from ratchet.seeds import derive_seed
-from ratchet.select.stage import why_not_train
-from ratchet.store.entries import File, Skipped, Snapshot, Trained
-from ratchet.store.tables import from_parquet, to_parquet
+from ratchet.store.entries import File, Measured, Skipped, Snapshot, Trained, Update, Updated
+from ratchet.store.tables import MEASURED, from_parquet, to_parquet
 
 if TYPE_CHECKING:
     from ratchet.run.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+MEASURED_AT_ONCE = 1024
+
 
 def train(driver: Driver, iteration: int) -> None:
-    state, recipe = driver.state, driver.recipe
-    if iteration in state.trained or iteration in state.skipped:
+    state = driver.state
+    if iteration in state.updates or iteration in state.skipped:
         return
-    examples = state.shards(iteration, "examples")
-    dropped = drops([*state.shards(iteration, "samples"), *examples])
-    if reason := why_not_train(rows(examples), dropped, recipe.select):
-        driver.commit(Skipped(iteration=iteration, reason=reason, inputs=numbers(examples)))
+    reason = batch.settle(driver, iteration)
+    is_due = plan.checkpoint_is_due(driver.state, driver.recipe, trains=reason is None)
+    examples = numbers(state.shards(iteration, "examples"))
+    if reason and not is_due:
+        driver.commit(Skipped(iteration=iteration, reason=reason, inputs=examples))
         return
-
-    head = driver.weights(state.head)
-    inputs = [driver.weights_entry(state.head), *numbers(examples)]
-    probe_before = None if state.probes else driver.crew.load_trainer(head).probe()
-    trainer, steps, seconds_before = _resume(driver, iteration, head)
-    total, _ = trainer.begin(read(driver, examples), derive_seed(recipe.seed, "train", iteration), head.steps)
-    started = last_saved = time.monotonic()
-
-    def seconds() -> float:
-        return round(seconds_before + time.monotonic() - started, 3)
-
-    done = sum(step.examples for step in steps)
-    with progress.track(f"iteration {iteration} train", rows(examples) * recipe.train.epochs, done):
-        while len(steps) < total:
-            steps.append(trainer.step(len(steps)))
-            if len(steps) < total and time.monotonic() - last_saved >= 60 * recipe.train.snapshot_minutes:
-                prefix = fresh_key(iteration, "train", "snapshot")
-                snapshot = Snapshot(
-                    iteration=iteration,
-                    resume_state=trainer.save_state(driver.folder, f"{prefix}/state"),
-                    steps_file=_save_steps(driver, prefix, steps),
-                    steps=steps[-1].step,
-                    inputs=inputs,
-                    seconds=seconds(),
-                )
-                driver.commit(snapshot)
-                driver.release_unneeded()
-                last_saved = time.monotonic()
-
-        prefix, folder = fresh_key(iteration, "train", "checkpoint"), driver.crew.new_folder()
-        checkpoint = Trained(
-            iteration=iteration,
-            weights=trainer.save_model(folder),
-            model=trainer.upload_model(folder, driver.folder, f"{prefix}/model"),
-            resume_state=trainer.save_state(driver.folder, f"{prefix}/state"),
-            steps_file=_save_steps(driver, prefix, steps),
-            steps=steps[-1].step,
-            rows=rows(examples),
-            loss=fmean(step.loss for step in steps),
-            probe=trainer.probe(),
-            probe_before=probe_before,
-            inputs=inputs,
-            seconds=seconds(),
-        )
-    driver.commit(checkpoint)
-    driver.crew.trained(iteration, folder)
+    if reason:
+        recover(driver)
+        latest = driver.weights(state.latest)
+        trainer, inputs = driver.crew.load_trainer(latest), [driver.weights_entry(state.latest), *examples]
+        update = Update(iteration=iteration, steps_file=_save(driver, iteration, []), steps=latest.steps, inputs=inputs)
+    else:
+        trainer, update = _take_steps(driver, iteration)
+    if is_due:
+        _checkpoint(driver, trainer, update, reason)
+    else:
+        driver.commit(Updated(**_fields(update)))
+        driver.crew.trained(iteration)
     driver.release_unneeded()
 
 
-def _resume(driver: Driver, iteration: int, head: Weights) -> tuple["Trainer", list[Step], float]:
-    """The trainer at the newest snapshot that can be read, else at head; with the steps and seconds behind it."""
+def recover(driver: Driver) -> None:
+    """If the trainer has lost the updates since the last checkpoint, make them again from their stored examples."""
+    state, restart = driver.state, driver.recipe.train.restart
+    if not state.unsaved or driver.crew.trainer_holds(state.latest):
+        return
+    replayed = state.unsaved[-1:] if restart else state.unsaved
+    log.info("Training again on the examples of iteration %s, which had no checkpoint.", ", ".join(map(str, replayed)))
+    base = 0 if restart else state.head
+    for iteration in replayed:
+        trainer = driver.crew.load_trainer(driver.weights(base), to_change=True)
+        work, _ = _begin(driver, trainer, iteration, base)
+        with progress.track(f"iteration {iteration} train", work.examples * driver.recipe.train.epochs):
+            for index in range(work.steps):
+                trainer.step(index)
+        driver.crew.trained(base := iteration)
+
+
+def spans_to_measure(work: Workload) -> Iterator[range]:
+    starts = range(0, work.to_measure, MEASURED_AT_ONCE)
+    return (range(start, min(start + MEASURED_AT_ONCE, work.to_measure)) for start in starts)
+
+
+def _take_steps(driver: Driver, iteration: int) -> tuple["Trainer", Update]:
+    state, settings = driver.state, driver.recipe.train
+    base = 0 if settings.restart else state.latest
+    probe_before = None if state.updates else driver.crew.load_trainer(Weights()).probe()
+    trainer, steps, seconds_before = _resume(driver, iteration, base)
+    started = last_saved = time.monotonic()
+    work, inputs = _begin(driver, trainer, iteration, base)
+
+    def so_far() -> dict[str, Any]:
+        seconds = round(seconds_before + time.monotonic() - started, 3)
+        where = {"steps": steps[-1]["step"], "steps_file": _save(driver, iteration, steps)}
+        return {"iteration": iteration, "inputs": inputs, "seconds": seconds, **where}
+
+    done = sum(step["examples"] for step in steps)
+    with progress.track(f"iteration {iteration} train", work.examples * settings.epochs, done):
+        while len(steps) < work.steps:
+            steps.append(trainer.step(len(steps)).row)
+            if len(steps) < work.steps and time.monotonic() - last_saved >= 60 * settings.snapshot_minutes:
+                files = trainer.save_state(driver.folder, f"{fresh_key(iteration, 'train', 'snapshot')}/state")
+                driver.commit(Snapshot(resume_state=files, **so_far()))
+                driver.release_unneeded()
+                last_saved = time.monotonic()
+
+    names = dict.fromkeys(name for step in steps for name in step if name not in ("step", "examples", "tokens"))
+    means = {name: fmean(step[name] for step in steps if step.get(name) is not None) for name in names}
+    return trainer, Update(
+        rows=work.examples,
+        dropped=work.dropped,
+        loss=means.pop("loss"),
+        figures=means,
+        reference=(base if settings.reference == "previous" else 0) if settings.uses_reference else None,
+        probe_before=probe_before,
+        **so_far(),
+    )
+
+
+def _begin(driver: Driver, trainer: "Trainer", iteration: int, base: int) -> tuple[Workload, list[int]]:
+    """Hand over the batch, and the log-probs that its loss needs. Also returns the entries that the steps rest on."""
+    samples, sources = batch.gather(driver, iteration)
+    inputs = [driver.weights_entry(base), *sources]
+    work = trainer.begin(samples, derive_seed(driver.recipe.seed, "train", iteration), driver.weights(base).steps)
+    stored = dict(driver.state.measured.get(iteration, {}))
+    with progress.track(f"iteration {iteration} log-probs", work.to_measure):
+        for span in spans_to_measure(work):
+            if span.start in stored:
+                trainer.recall(span.start, _load(driver, stored[span.start].file))
+                continue
+            trainer.recall(span.start, measured := trainer.measure(span))
+            key = f"{fresh_key(iteration, 'train', 'logprobs', f'{span.start:06d}')}.parquet"
+            file = driver.folder.write(key, to_parquet(measured, MEASURED))
+            stored[span.start] = Measured(iteration=iteration, start=span.start, file=file, inputs=inputs)
+            driver.commit(stored[span.start])
+    return work, [*inputs, *(entry.number for entry in stored.values())]
+
+
+def _resume(driver: Driver, iteration: int, base: int) -> tuple["Trainer", list[Row], float]:
+    """The trainer at the newest snapshot that can be read, else at `base`; with the steps and seconds behind it."""
     for snapshot in driver.state.snapshots(iteration):
         try:
-            steps = [Step(**row) for row in from_parquet(driver.folder.read_checked(snapshot.steps_file)).to_pylist()]
+            steps = _load(driver, snapshot.steps_file)
             weights = Weights(None, driver.folder, resume_state=snapshot.resume_state, steps=snapshot.steps)
             trainer = driver.crew.load_trainer(weights, to_change=True)
         except DamagedError as error:
@@ -95,8 +142,36 @@ def _resume(driver: Driver, iteration: int, head: Weights) -> tuple["Trainer", l
         else:
             log.info("Training resumes from the snapshot at step %d.", snapshot.steps)
             return trainer, steps, snapshot.seconds
-    return driver.crew.load_trainer(head, to_change=True), [], 0.0
+    if base:
+        recover(driver)
+    return driver.crew.load_trainer(driver.weights(base), to_change=True), [], 0.0
 
 
-def _save_steps(driver: Driver, prefix: str, steps: list[Step]) -> File:
-    return driver.folder.write(f"{prefix}/steps.parquet", to_parquet([vars(step) for step in steps]))
+def _checkpoint(driver: Driver, trainer: "Trainer", update: Update, skipped: str | None) -> None:
+    started = time.monotonic()
+    prefix, folder = fresh_key(update.iteration, "train", "checkpoint"), driver.crew.new_folder()
+    checkpoint = Trained(
+        weights=trainer.save_model(folder),
+        model=trainer.upload_model(folder, driver.folder, f"{prefix}/model"),
+        resume_state=trainer.save_state(driver.folder, f"{prefix}/state"),
+        probe=trainer.probe(),
+        skipped=skipped,
+        **_fields(update),
+    )
+    checkpoint.seconds = round(update.seconds + time.monotonic() - started, 3)
+    driver.commit(checkpoint)
+    driver.crew.trained(update.iteration, folder)
+
+
+def _fields(update: Update) -> dict[str, Any]:
+    return update.model_dump(exclude={"time"})
+
+
+def _save(driver: Driver, iteration: int, steps: list[Row]) -> File:
+    names = dict.fromkeys(name for step in steps for name in step)  # a step of fixed rows has no sampler's gap
+    table = to_parquet([names | step for step in steps])
+    return driver.folder.write(f"{fresh_key(iteration, 'train', 'steps')}.parquet", table)
+
+
+def _load(driver: Driver, file: File) -> list[Row]:
+    return from_parquet(driver.folder.read_checked(file)).to_pylist()

@@ -10,7 +10,7 @@ from ratchet.records import Evaluation
 FORMAT = 1
 
 Table = Literal[
-    "prompts", "samples", "scores", "examples", "eval_samples", "eval_scores", "test_samples", "test_scores"
+    "prompts", "samples", "scores", "examples", "fixed", "eval_samples", "eval_scores", "test_samples", "test_scores"
 ]
 Split = Literal["eval", "test"]
 Ending = Literal["complete", "stopped", "stalled", "failed", "interrupted"]
@@ -60,6 +60,15 @@ class Verdict(BaseModel):
     accepted: bool
 
 
+class Group(BaseModel):
+    """The examples of one draw, as the buffer knows them."""
+
+    iteration: int
+    draw: int
+    rows: int
+    weights_from: int
+
+
 class _Entry(BaseModel):
     number: int = 0
     """Its place in the journal, from 1."""
@@ -101,40 +110,80 @@ class Shard(_Work):
     counts: dict[str, float] = {}
     """Sums over the rows, so that status reads no table."""
     cursor: dict[str, int] | None = None
-    """For prompts: how many the run has taken from each source, these included."""
+    """For prompts and fixed examples: how many the run has taken from each source, these included."""
+    groups: list[Group] = []
+    """For examples under `select.refill`."""
 
     @property
     def draws(self) -> range:
         return range(self.start, self.stop)
 
 
-class _Resumable(_Work):
-    resume_state: list[File]
+class Batched(_Work):
+    """Under `select.refill`: the groups that an iteration trains on, and the buffer that it leaves."""
+
+    kind: Literal["batched"] = "batched"
+    groups: list[Group]
+    waiting: list[Group]
+    dropped: dict[str, int] = {}
+    """Rows that left the buffer untrained, by reason."""
+
+
+class Measured(_Work):
+    """Log-probs that the loss needs, for the trainer's answers from `start` on. They precede the first step."""
+
+    kind: Literal["measured"] = "measured"
+    start: int
+    file: File
+
+
+class _Steps(_Work):
     steps_file: File
     """This iteration's steps so far."""
     steps: int
     """How many the weights have had, those of earlier iterations included."""
 
 
-class Snapshot(_Resumable):
+class Snapshot(_Steps):
     """The trainer, part of the way through an iteration."""
 
     kind: Literal["snapshot"] = "snapshot"
+    resume_state: list[File]
 
 
-class Trained(_Resumable):
+class Update(_Steps):
+    """What is recorded of an iteration's training, with a checkpoint or without."""
+
+    rows: int = 0
+    """Answers, or pairs."""
+    dropped: dict[str, int] = {}
+    loss: float | None = None
+    figures: dict[str, float] = {}
+    """Means over the steps."""
+    reference: int | None = None
+    """The iteration whose weights were the loss's reference."""
+    probe_before: list[float] | None = None
+    """In a run's first update, the `probe` of the starting model."""
+
+
+class Updated(Update):
+    """An iteration's training with no checkpoint. After a crash, its examples are trained on again."""
+
+    kind: Literal["updated"] = "updated"
+
+
+class Trained(Update):
     """A checkpoint."""
 
     kind: Literal["trained"] = "trained"
     weights: str
     """A SHA-256 of the model's tensors."""
     model: list[File]
-    rows: int
-    loss: float
+    resume_state: list[File]
     probe: list[float]
     """The log-probs of a fixed text, by which a server is seen to have loaded these weights."""
-    probe_before: list[float] | None = None
-    """In a run's first checkpoint, the same under the starting model."""
+    skipped: str | None = None
+    """Why its own iteration trained nothing, if it only saves the updates before it."""
 
 
 class Skipped(_Work):
@@ -167,5 +216,6 @@ class Closed(_Entry):
 
 
 Entry = Annotated[
-    Opened | Shard | Snapshot | Trained | Skipped | Evaluated | Released | Closed, Field(discriminator="kind")
+    Opened | Shard | Batched | Measured | Snapshot | Updated | Trained | Skipped | Evaluated | Released | Closed,
+    Field(discriminator="kind"),
 ]

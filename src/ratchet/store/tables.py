@@ -39,6 +39,8 @@ _SCORED = _SAMPLE | {
     "final_answer": pa.string(),
     "reasoning": pa.string(),
 }
+_EXAMPLE = _SCORED | {"advantage": pa.float64(), "beats": _TOKENS}
+MEASURED = dict.fromkeys(["old", "reference"], pa.list_(pa.float32()))
 _DROP = {"prompt_id": pa.string(), "draw": pa.int64(), "k": pa.int32(), "reason": pa.string()}
 
 
@@ -51,7 +53,8 @@ LAYOUTS: dict[Table, Layout] = {
     "prompts": Layout("blend", _DRAW),
     "samples": Layout("generate", _SAMPLE),
     "scores": Layout("score", _SCORED),
-    "examples": Layout("select", _SCORED),
+    "examples": Layout("select", _EXAMPLE),
+    "fixed": Layout("train", _EXAMPLE),
     "eval_samples": Layout("evaluate", _SAMPLE),
     "eval_scores": Layout("evaluate", _SCORED),
     "test_samples": Layout("test", _SAMPLE),

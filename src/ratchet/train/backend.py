@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ratchet.errors import InputError
 from ratchet.models.device import Placement
-from ratchet.recipe.sections import Train
+from ratchet.recipe.train import Train
 from ratchet.train.ranks import Ranks
 
 BACKENDS = {

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import groupby
 
 from ratchet.errors import InputError
 from ratchet.models.chat import ChatFormat, Unrenderable
@@ -9,26 +10,35 @@ from ratchet.records import Example, Sample
 
 
 def to_examples(samples: Iterable[Sample], chat: ChatFormat) -> tuple[list[Example], Counter[str]]:
-    """Examples, and counts of those dropped. The engine's own ids are used as they are, where a sample has them."""
+    """Examples, and counts of those dropped. `samples` holds each group in one stretch."""
     examples, dropped = [], Counter[str]()
-    for sample in samples:
-        if sample.prompt_token_ids and sample.token_ids:
-            example = Example(sample.prompt_token_ids, sample.token_ids)
-            if sample.weights_from is None:  # from a user's file
-                _require_ids_to_spell_the_text(example, sample, chat)
-        else:
-            try:
-                example = Example(chat.prompt_ids(sample), chat.answer_ids(sample.response, sample.finished))
-            except Unrenderable:
-                dropped["prompt_unrenderable"] += 1
-                continue
-        if chat.context and len(example) > chat.context:
-            dropped["too_long"] += 1
-        elif not example.token_ids:
-            dropped["empty"] += 1
-        else:
+    for number, (_, members) in enumerate(groupby(samples, key=lambda sample: (sample.group, sample.weights_from))):
+        usable: list[tuple[Sample, Example]] = []
+        for sample in members:
+            if isinstance(example := _to_example(sample, number, chat), str):
+                dropped[example] += 1
+            else:
+                usable.append((sample, example))
+        by_k = {sample.k: example for sample, example in usable}
+        for sample, example in usable:
+            example.beats = [by_k[k] for k in sample.beats if k in by_k]
             examples.append(example)
     return examples, dropped
+
+
+def _to_example(sample: Sample, group: int, chat: ChatFormat) -> Example | str:
+    """The example, or the reason to drop it. The engine's own ids are used as they are, where a sample has them."""
+    try:
+        prompt = sample.prompt_token_ids or chat.prompt_ids(sample)
+    except Unrenderable:
+        return "prompt_unrenderable"
+    answer = sample.token_ids or chat.answer_ids(sample.response, sample.finished)
+    example = Example(prompt, answer, group, advantage=sample.advantage or 0.0, sampler_logprobs=sample.logprobs)
+    if sample.token_ids and sample.weights_from is None:  # from a user's file
+        _require_ids_to_spell_the_text(example, sample, chat)
+    if chat.context and len(example) > chat.context:
+        return "too_long"
+    return example if answer else "empty"
 
 
 def _require_ids_to_spell_the_text(example: Example, sample: Sample, chat: ChatFormat) -> None:

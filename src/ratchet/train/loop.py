@@ -2,40 +2,56 @@
 
 import math
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from ratchet import progress
 from ratchet.errors import RatchetError
-from ratchet.models.batches import by_token_budget
 from ratchet.models.device import out_of_memory_advice
-from ratchet.recipe.sections import Train
+from ratchet.recipe.train import Train
 from ratchet.records import Example, Step
 from ratchet.seeds import derive_seed
 from ratchet.train.backend import SHARD_MORE, Backend
-from ratchet.train.logprobs import answer_logprobs
-from ratchet.train.loss import Loss
+from ratchet.train.dpo import PreferenceLoss
+from ratchet.train.grpo import PolicyLoss
+from ratchet.train.logprobs import FILLER, answer_logprobs, measure, outputs
+from ratchet.train.loss import Case, Loss, Output
+from ratchet.train.pieces import Piece, cut, deal
 from ratchet.train.sft import SupervisedLoss
 
-LOSSES: dict[str, type[Loss]] = {"sft": SupervisedLoss}
+LOSSES: dict[str, type[Loss]] = {"sft": SupervisedLoss, "dpo": PreferenceLoss, "grpo": PolicyLoss}
+
+SMALLER_MICRO_BATCHES = "Lower train.micro_batch_tokens or set train.gradient_checkpointing"
+
+Figures = dict[str, list[torch.Tensor]]
 
 
 class TrainingLoop:
     """One stage's steps. `seed` fixes their order, so any of them can be the first after a resume."""
 
-    def __init__(self, examples: Sequence[Example], backend: Backend, settings: Train, seed: int, steps_before: int):
-        self.batches = list(_batches(examples, settings, seed))
+    def __init__(
+        self, examples: Sequence[Example], backend: Backend, seed: int, steps_before: int, temperature: float = 1.0
+    ) -> None:
+        """`temperature` is the sampler's."""
         self._backend = backend
-        self._settings = settings
-        self._steps_before = steps_before
-        self._loss = LOSSES[settings.loss]()
+        self._settings = backend.settings
+        self._loss = LOSSES[self._settings.loss]
+        runs = self._loss.arrange(examples)
+        self.cases = [case for run in runs for case in run]
+        self.examples = list(dict.fromkeys(example for case in self.cases for example in case))
+        self.batches = list(_batches(runs, self._settings, seed))
+        self.steps_before = steps_before
+        self.temperature = temperature if self._loss.at_sampling_temperature else 1.0
+        self.needs_old = self._loss.compares_with_old and len(self.batches) > 1
 
     def step(self, index: int) -> Step:
-        batch, number = self.batches[index], self._steps_before + index + 1
+        batch, number = self.batches[index], self.steps_before + index + 1
         learning_rate = self._settings.learning_rate * min(1.0, number / max(self._settings.warmup_steps, 1))
-        with out_of_memory_advice("Lower train.micro_batch_tokens or set train.gradient_checkpointing"):
-            loss = self._accumulate(batch)
+        pieces = list(cut(batch, self._settings.micro_batch_tokens))
+        with out_of_memory_advice(SMALLER_MICRO_BATCHES):
+            loss, figures = self._accumulate(self._loss(self._settings, batch), pieces)
         with out_of_memory_advice(SHARD_MORE):  # the optimizer's moments are made here
             norm = self._backend.step(learning_rate)
         if not (math.isfinite(loss) and math.isfinite(norm)):
@@ -44,26 +60,28 @@ class TrainingLoop:
                 "No model was saved. Start anew with a lower train.learning_rate."
             )
         progress.advance(len(batch))
-        return Step(number, loss, norm, learning_rate, len(batch), sum(map(len, batch)))
+        tokens = sum(len(example) for piece in pieces for example in piece.examples)
+        return Step(number, loss, norm, learning_rate, len(batch), tokens, figures)
 
-    def _accumulate(self, batch: list[Example]) -> float:
-        """Add up the gradient of the whole batch's loss, and return that loss."""
-        backend, ranks = self._backend, self._backend.ranks
-        by_length = sorted(batch, key=len)
-        plans = [self._micro_batches(by_length[rank :: ranks.size]) for rank in range(ranks.size)]
-        count, loss = self._loss.count(batch), 0.0
-        for micro_batch in plans[ranks.rank]:
-            logprobs = answer_logprobs(backend.forward, micro_batch, backend.placement.device)
-            share = self._loss.total(micro_batch, logprobs) / count
-            backend.backward(share * ranks.size)  # the backend averages over ranks, and the shares should add up
-            loss += share.item()
-        for _ in range(max(map(len, plans)) - len(plans[ranks.rank])):
-            _weightless_pass(backend)
-        return sum(ranks.gather(loss))
-
-    def _micro_batches(self, examples: list[Example]) -> list[list[Example]]:
-        packed = by_token_budget([len(example) for example in examples], self._settings.micro_batch_tokens)
-        return [[examples[index] for index in indices] for indices in packed]
+    def _accumulate(self, loss: Loss, pieces: list[Piece]) -> tuple[float, dict[str, float]]:
+        """Add up the gradient of the whole step's loss. Returns that loss, and the mean of each figure."""
+        backend, device = self._backend, self._backend.placement.device
+        apart = [piece.examples[0] for piece in pieces if piece.is_partial]
+        measured = measure(backend.forward, backend, apart, self.temperature) if apart else {}
+        held = {
+            each: Output(each, torch.tensor(known, device=device), torch.empty(0)) for each, known in measured.items()
+        }
+        figures: Figures = defaultdict(list)
+        for micro_batch in deal(pieces, backend.ranks, self._settings.micro_batch_tokens):
+            if not micro_batch:
+                _weightless_pass(backend)
+                continue
+            examples = [example for piece in micro_batch for example in piece.examples]
+            live = outputs(backend.forward, examples, device, self.temperature, loss.needs_entropy_gradient)
+            figures["entropy"] += [output.entropy.detach() for output in live.values()]
+            shares = [share for piece in micro_batch for share in _shares(loss, piece, live, held, figures)]
+            backend.backward(torch.stack(shares).sum() * backend.ranks.size)  # the backend averages over ranks
+        return _over_ranks(figures, backend)
 
 
 def idle_step(backend: Backend) -> None:
@@ -72,16 +90,36 @@ def idle_step(backend: Backend) -> None:
     backend.step(learning_rate=0.0)
 
 
+def _shares(
+    loss: Loss, piece: Piece, live: dict[Example, Output], held: dict[Example, Output], figures: Figures
+) -> Iterator[torch.Tensor]:
+    for case in piece.cases:
+        share, own = loss.share([live[each] if each in piece.examples else held[each] for each in case])
+        if case[0] in piece.examples:  # a pair that is in two pieces is recorded once
+            for name, values in (own | {"loss": share}).items():
+                figures[name].append(values.detach().float().flatten())
+        yield share
+
+
+def _over_ranks(figures: Figures, backend: Backend) -> tuple[float, dict[str, float]]:
+    joined = {name: torch.cat(parts) for name, parts in figures.items()}
+    sums, counts = defaultdict[str, float](float), defaultdict[str, int](int)
+    for part in backend.ranks.gather({name: (each.sum().item(), len(each)) for name, each in joined.items()}):
+        for name, (total, count) in part.items():
+            sums[name] += total
+            counts[name] += count
+    return sums.pop("loss"), {name: total / counts[name] for name, total in sums.items()}
+
+
 def _weightless_pass(backend: Backend) -> None:
-    """Adds nothing to the gradients, but makes the collective calls that the other ranks are waiting for."""
-    logprobs = answer_logprobs(backend.forward, [Example([0], [0, 0])], backend.placement.device)
-    backend.backward(torch.cat(logprobs).sum() * 0)
+    [logprobs] = answer_logprobs(backend.forward, [FILLER], backend.placement.device)
+    backend.backward(logprobs.sum() * 0)
 
 
-def _batches(examples: Sequence[Example], settings: Train, seed: int) -> Iterator[list[Example]]:
+def _batches(runs: Sequence[list[Case]], settings: Train, seed: int) -> Iterator[list[Case]]:
     for epoch in range(settings.epochs):
         # Of the random module's methods, only random() is promised to be the same in every Python.
         shuffler = random.Random(derive_seed(seed, "epoch", epoch))
-        order = sorted(examples, key=lambda _: shuffler.random())
+        order = [case for run in sorted(runs, key=lambda _: shuffler.random()) for case in run]
         for start in range(0, len(order), settings.batch_size):
             yield order[start : start + settings.batch_size]

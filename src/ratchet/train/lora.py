@@ -1,5 +1,7 @@
 """LoRA, through peft."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,21 @@ def add_adapter(model: Any, recipe: Recipe) -> Any:
         return peft.get_peft_model(model, config, autocast_adapter_dtype=False).eval()
     except ValueError as error:
         raise InputError(f"train.lora does not fit the model: {first_line(error)}.") from None
+
+
+@contextmanager
+def switched_off(model: Any) -> Iterator[None]:
+    """The model computes as the starting one. peft's own switch also changes which weights are trained."""
+    from peft.tuners.lora import LoraLayer
+
+    scales = [(each.scaling, each.scaling["default"]) for each in model.modules() if isinstance(each, LoraLayer)]
+    for scaling, _ in scales:
+        scaling["default"] = 0.0
+    try:
+        yield
+    finally:
+        for scaling, scale in scales:
+            scaling["default"] = scale
 
 
 def merge(model: Any, adapter_folder: Path, base_name: str) -> Any:

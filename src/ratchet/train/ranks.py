@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ratchet.models.device import LOOPBACK, Placement
-from ratchet.recipe.sections import Train
+from ratchet.recipe.train import Train
 
 Value = TypeVar("Value")
 

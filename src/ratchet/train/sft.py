@@ -2,16 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
-
-from ratchet.records import Example
+from ratchet.train.loss import Loss, Output, Share
 
 
-class SupervisedLoss:
+class SupervisedLoss(Loss):
     """L = -(1 / N) Σ log p(token | all before it), over the N answer tokens of a step."""
 
-    def count(self, examples: Sequence[Example]) -> int:
-        return sum(len(example.token_ids) for example in examples)
-
-    def total(self, examples: Sequence[Example], logprobs: Sequence[torch.Tensor]) -> torch.Tensor:
-        return -torch.cat(list(logprobs)).sum()
+    def share(self, case: Sequence[Output]) -> Share:
+        [answer] = case
+        return -answer.logprobs.sum() / self.tokens, {}

@@ -1,0 +1,27 @@
+# Online DPO: a few pairs, a step, and fresh answers from the new weights.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+iterations: 12
+checkpoint_every: 4
+
+data:
+  sources: [{path: data/arithmetic-train.jsonl}]
+  prompts_per_iteration: 8
+  system: Answer briefly.
+
+generate: {n: 4, temperature: 0.8, max_new_tokens: 40}
+
+score:
+  rewards: [{kind: math}]
+
+select: {method: pairs}
+
+train:
+  loss: dpo
+  reference: start
+  dpo: {beta: 0.1, nll_weight: 1}
+  learning_rate: 2.0e-5
+  batch_size: 8
+
+evaluate:
+  sources: [{path: data/arithmetic-valid.jsonl}]
+  test: [{path: data/arithmetic-test.jsonl}]

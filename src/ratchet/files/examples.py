@@ -1,0 +1,104 @@
+"""Training examples as rows of users' files: answers, answers with an advantage, or pairs."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from ratchet.errors import InputError
+from ratchet.files import columns
+from ratchet.files.read import Line, read_rows
+from ratchet.recipe.sources import Source
+from ratchet.records import Draw, Prompt, Row, Sample
+
+TEMPERATURE = "logprobs_temperature"
+"""The column that says what the `logprobs` mean. It is null where they are not those that were sampled with."""
+
+ABOUT_A_RESPONSE = ("token_ids", "logprobs", TEMPERATURE, "reward", "rewards", "unscored", "reasoning", "advantage")
+_SIDES = ("chosen", "rejected")
+
+
+def loss_for(source: Source) -> str:
+    """The loss that a file's columns ask for."""
+    first = next(read_rows(source))
+    if all(columns.has(first, side) for side in _SIDES):
+        return "dpo"
+    return "sft" if columns.cell(first, "advantage") is None else "grpo"
+
+
+def sampling_temperature(source: Source) -> float | None:
+    first = next(read_rows(source))
+    return columns.number(first, TEMPERATURE, "") if columns.has(first, TEMPERATURE) else None
+
+
+def read_examples(source: Source, loss: str, dropped: Counter[str]) -> Iterator[Sample]:
+    """Neighbouring rows with one prompt are a group, in which an answer that is in several pairs comes once."""
+    temperature = sampling_temperature(source) if loss == "grpo" else None
+    rows = ((columns.to_labelled_prompt(line, source, index), line) for index, line in enumerate(read_rows(source)))
+    for number, (_, members) in enumerate(groupby(rows, key=lambda each: each[0].prompt)):
+        prompts, lines = zip(*members, strict=True)
+        draw = Draw(**vars(prompts[0]) | {"row": {}}, draw=number)
+        if loss == "dpo":
+            yield from _pairs(draw, lines, source, dropped)
+            continue
+        for k, line in enumerate(lines):
+            sample = Sample(**vars(draw), k=k, **columns.answer_fields(line, source))
+            if loss == "sft":
+                yield sample
+            elif (
+                advantage := columns.number(line, "advantage", "Run `ratchet select --method groups` first.")
+            ) is None:
+                dropped["no_advantage"] += 1
+            else:
+                yield replace(sample, advantage=advantage, logprobs=_logprobs(line, sample, temperature))
+
+
+def fixed_examples(prompt: Prompt, source: Source, loss: str, place: str = "") -> list[Sample]:
+    """A row of `select.fixed`, as text. An answer has the advantage 1, under which `grpo` imitates it as `sft` does."""
+    line = Line(place, prompt.row)
+    as_text: Row = {"prompt_token_ids": None, "token_ids": None}
+    if loss != "dpo":
+        return [Sample(**vars(prompt), **columns.answer_fields(line, source) | as_text, advantage=1.0)]
+    chosen, rejected = (columns.answer_fields(line, source, side) | as_text for side in _SIDES)
+    if chosen["response"].strip() == rejected["response"].strip():
+        return []
+    return [Sample(**vars(prompt), **chosen, beats=[1]), Sample(**vars(prompt), **rejected, k=1)]
+
+
+def pair_row(chosen: Sample, rejected: Sample) -> Row:
+    """The chosen answer's row, with what describes a response given for each side."""
+    gone = {"response", "finish_reason", "num_tokens", *ABOUT_A_RESPONSE}
+    row = {name: value for name, value in chosen.row.items() if name.strip().lower() not in gone}
+    row |= {"prompt_id": row.get("prompt_id", chosen.prompt_id), "prompt": chosen.prompt}
+    for side, sample in zip(_SIDES, (chosen, rejected), strict=True):
+        row |= {side: sample.response, f"{side}_reward": sample.reward, f"{side}_finish_reason": sample.finish_reason}
+        if sample.token_ids:
+            row[f"{side}_token_ids"] = sample.token_ids
+    return row
+
+
+def _pairs(draw: Draw, lines: Sequence[Line], source: Source, dropped: Counter[str]) -> list[Sample]:
+    answers: dict[str, Sample] = {}
+
+    def answer(fields: dict[str, Any]) -> Sample:
+        return answers.setdefault(repr(fields), Sample(**vars(draw), k=len(answers), **fields))
+
+    for line in lines:
+        chosen, rejected = (columns.answer_fields(line, source, side) for side in _SIDES)
+        if chosen["response"].strip() == rejected["response"].strip():
+            dropped["tied"] += 1
+        else:
+            answer(chosen).beats.append(answer(rejected).k)
+    return list(answers.values())
+
+
+def _logprobs(line: Line, sample: Sample, temperature: float | None) -> list[float] | None:
+    if temperature is None or not sample.token_ids:
+        return None
+    if columns.cell(line, TEMPERATURE) != temperature:
+        raise InputError(f"{line.place} was not sampled at the first row's temperature. Train on them separately.")
+    logprobs = columns.cell(line, "logprobs")
+    if not (isinstance(logprobs, list) and [type(each) for each in logprobs] == [float] * len(sample.token_ids)):
+        raise InputError(f"{line.place} should have a number in `logprobs` for each of its `token_ids`.")
+    return logprobs

@@ -1,0 +1,57 @@
+"""Settings of different stages that must fit together, and those that others make idle."""
+
+from ratchet.errors import InputError
+from ratchet.recipe.sections import Recipe
+
+LOSS_FOR = {"best_of_n": "sft", "conditional": "sft", "pairs": "dpo", "groups": "grpo"}
+"""The loss that trains on what each selector gives."""
+
+_METHODS_THAT_USE = {
+    "min_reward": ("best_of_n", "pairs"),
+    "top_k": ("best_of_n",),
+    "keep_duplicates": ("best_of_n",),
+    "reward_template": ("conditional",),
+    "target_reward": ("conditional",),
+    "pairing": ("pairs",),
+    "min_margin": ("pairs",),
+    "scale_advantages": ("groups",),
+}
+
+
+def require_fit(recipe: Recipe) -> None:
+    method, loss, sampling = recipe.select.method, recipe.train.loss, recipe.generate
+    if LOSS_FOR[method] != loss:
+        methods = " or ".join(each for each in LOSS_FOR if LOSS_FOR[each] == loss)
+        raise InputError(
+            f"select.method {method} does not fit train.loss {loss}. {method} needs the loss {LOSS_FOR[method]}, and "
+            f"{loss} needs the method {methods}."
+        )
+    if loss != "sft" and (sampling.n < 2 or sampling.temperature == 0):
+        raise InputError(
+            f"select.method {method} compares different answers to one prompt. Set generate.n to 2 or more, and "
+            "generate.temperature above 0."
+        )
+    if recipe.train.uses_sampler_logprobs and sampling.reshaped_by:
+        raise InputError(
+            f"The grpo loss divides by the sampler's probabilities, and with generate.{sampling.reshaped_by[0]} tokens "
+            "are drawn with others than those recorded. Remove that setting, or accept the bias by setting "
+            "train.grpo.importance_cap to null."
+        )
+
+
+def ignored_settings(recipe: Recipe) -> list[str]:
+    """A sentence for each setting that is not at its default, and has no effect."""
+    select, train, vllm = recipe.select, recipe.train, recipe.generate.vllm
+    method, loss, engine = f"with the method {select.method}", f"with the loss {train.loss}", "with this engine"
+    idle = {f"select.{name}": (select.method not in users, method) for name, users in _METHODS_THAT_USE.items()} | {
+        "select.fixed_per_iteration": (not select.fixed, "without select.fixed"),
+        "train.dpo": (train.loss != "dpo", loss),
+        "train.grpo": (train.loss != "grpo", loss),
+        "train.reference": (not train.uses_reference or train.restart, "with these settings of train"),
+        "train.zero_stage": (train.backend != "deepspeed", "with this backend"),
+        "train.offload": (train.backend == "single", "with this backend"),
+        "generate.vllm.url": (recipe.generate.engine != "vllm", engine),
+        "generate.vllm.args": (recipe.generate.engine == "vllm" and vllm.url is not None, "with an attached server"),
+    }
+    changed = [key for key, section, name, declared in recipe.walk() if getattr(section, name) != declared.default]
+    return [f"{key} is ignored {idle[key][1]}." for key in changed if key in idle and idle[key][0]]

@@ -1,0 +1,59 @@
+"""The settings of a file or dataset."""
+
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveInt, model_validator
+
+from ratchet.recipe.base import LOCATION, Section
+from ratchet.recipe.rewards import BaseReward
+
+
+class Columns(Section):
+    prompt: str | None = None
+    """The column of text or chat messages. Name a nested one as `a.b`."""
+    answer: str | None = None
+    """The column of reference answers."""
+    response: str | None = None
+    """In rows to score or to train on, the column of answers."""
+
+
+class Source(Section):
+    """A file or dataset of prompts. A bare string is short for `{path: ...}`."""
+
+    path: Annotated[str, LOCATION]
+    """A JSON Lines, JSON, Parquet or CSV file (a path or URL), or the name of a dataset on the Hugging Face hub."""
+    name: str = ""
+    """Used in prompt ids, in figures by source and in a reward's `sources`. Defaults to the file's stem."""
+    weight: Annotated[float, Field(gt=0)] | None = None
+    """Its share of the training prompts. With no weights, sources count by size; beside other weights it is 1."""
+    config: str | None = None
+    """The configuration of a hub dataset."""
+    split: str = "train"
+    """The split of a hub dataset."""
+    limit: PositiveInt | None = None
+    """Use only this many rows, from the top."""
+    columns: Columns = Columns()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, given: Any) -> Any:
+        return {"path": given} if isinstance(given, str) else given
+
+    @property
+    def stem(self) -> str:
+        return PurePosixPath(self.path.removesuffix(".gz")).stem
+
+
+def give_names(items: Sequence[Source | BaseReward]) -> None:
+    """Name the unnamed `train`, `train-2` and so on, and refuse a name given twice."""
+    taken = [item.name for item in items if item.name]
+    for item in items:
+        if taken.count(item.name) > 1:
+            raise ValueError(f"the name '{item.name}' is used twice")
+        if not item.name:
+            default = item.stem if isinstance(item, Source) else item.kind
+            candidates = [default, *(f"{default}-{number}" for number in range(2, len(items) + 1))]
+            item.name = next(name for name in candidates if name not in taken)
+            taken.append(item.name)

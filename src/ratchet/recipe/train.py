@@ -1,0 +1,106 @@
+"""The settings of training."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from ratchet.recipe.base import HOW_TO_RUN, Section, Texts
+
+
+class Lora(Section):
+    """The adapter that `train.lora` describes. It carries over from one iteration to the next."""
+
+    rank: PositiveInt = 16
+    """Of each layer's update."""
+    alpha: PositiveInt = 32
+    """The update is scaled by alpha / rank."""
+    target_modules: Texts | None = None
+    """Names of the layers to adapt, such as `q_proj`. Defaults to every linear layer but the output."""
+
+
+class Dpo(Section):
+    beta: Annotated[float, Field(gt=0)] = 0.1
+    """Higher keeps the model nearer the reference. With `length_normalize` it needs to be some tens of times larger."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """The assumed chance that a pair is the wrong way round."""
+    length_normalize: bool = False
+    """Compare answers by their mean log-ratio a token, and not by its sum."""
+    nll_weight: Annotated[float, Field(ge=0)] = 0.0
+    """Add this much of the `sft` loss on the chosen answers, which keeps them from becoming less likely too."""
+
+
+class Grpo(Section):
+    clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """A token is pushed down no further once its probability has fallen by this share within an iteration."""
+    clip_high: Annotated[float, Field(gt=0)] = 0.2
+    """The same, for a token that is pushed up."""
+    average: Literal["token", "sequence"] = "token"
+    """Whether every token of a step counts alike, or every answer."""
+    kl_weight: Annotated[float, Field(ge=0)] = 0.0
+    """Of the KL divergence from `train.reference`."""
+    entropy_weight: Annotated[float, Field(ge=0)] = 0.0
+    """Of a bonus for the mean entropy of a token."""
+    importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    """A token is weighted by its probability in the trainer over that in the sampler, up to this. null turns the
+    weight off."""
+
+
+class Train(Section):
+    """How the model is updated. The optimizer is AdamW, and its state carries over from one iteration to the next."""
+
+    loss: Literal["sft", "dpo", "grpo"] = "sft"
+    """`sft` imitates answers, `dpo` learns from pairs, and `grpo` from advantages. It must fit `select.method`."""
+    dpo: Dpo = Dpo()
+    grpo: Grpo = Grpo()
+    reference: Literal["start", "previous"] = "start"
+    """What `dpo` and `grpo.kl_weight` hold the model near: the starting model, or the weights that each iteration's
+    training begins with."""
+    restart: bool = False
+    """Train the starting model, with a fresh optimizer, in every iteration. Sampling still uses the latest weights."""
+    backend: Annotated[Literal["single", "fsdp", "deepspeed"], HOW_TO_RUN] = "single"
+    """`single` trains in one process. `fsdp` and `deepspeed` shard the work over several."""
+    processes: Annotated[PositiveInt | None, HOW_TO_RUN] = None
+    """Ranks for `fsdp` and `deepspeed`, one to a GPU. Defaults to the trainer's GPUs, or 1 without any."""
+    zero_stage: Annotated[int, Field(ge=1, le=3), HOW_TO_RUN] = 3
+    """What `deepspeed` shards: 1 the optimizer, 2 gradients too, 3 weights too."""
+    offload: Annotated[bool, HOW_TO_RUN] = False
+    """With `fsdp` or `deepspeed`, keep what is sharded in host memory."""
+    lora: Lora | None = None
+    """Train an adapter instead of all weights. `true` or `{}` takes the defaults."""
+    learning_rate: Annotated[float, Field(ge=0)] = 1e-5
+    """Constant after the warm-up."""
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    """The rate rises linearly over this many of the run's first steps."""
+    batch_size: PositiveInt = 32
+    """Examples in one optimizer step, over all ranks: answers, or for `dpo` pairs."""
+    epochs: PositiveInt = 1
+    """Passes over an iteration's examples."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    """Applied to matrices, not to biases and norms."""
+    max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
+    """Gradients are clipped to this norm. null turns clipping off."""
+    micro_batch_tokens: Annotated[PositiveInt, HOW_TO_RUN] = 2048
+    """Tokens in one forward pass, padding included. A longer example goes alone."""
+    gradient_checkpointing: Annotated[bool, HOW_TO_RUN] = False
+    """Recompute activations in the backward pass, to save memory."""
+    snapshot_minutes: Annotated[float, Field(ge=0), HOW_TO_RUN] = 30
+    """How often a long stage saves a snapshot to resume from: the most training that a crash can cost."""
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.loss == "dpo" or (self.loss == "grpo" and self.grpo.kl_weight > 0)
+
+    @property
+    def uses_sampler_logprobs(self) -> bool:
+        return self.loss == "grpo" and self.grpo.importance_cap is not None
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _from_switch(cls, given: Any) -> Any:
+        return {"true": {}, "false": None}.get(str(given).lower(), given)
+
+    @model_validator(mode="after")
+    def _one_process_is_single(self) -> Self:
+        if self.backend == "single" and (self.processes or 1) > 1:
+            raise ValueError("the single backend is one process; set backend to fsdp or deepspeed")
+        return self

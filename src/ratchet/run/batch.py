@@ -1,0 +1,98 @@
+"""What an iteration trains on: its own examples or the buffer's, earlier iterations', and fixed ones."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ratchet.blend.mix import Mix, draw
+from ratchet.files.examples import fixed_examples
+from ratchet.recipe.select import Refill
+from ratchet.records import Outcome, Sample
+from ratchet.run import plan
+from ratchet.run.driver import Driver
+from ratchet.run.shards import Piece, commit_each, drops, numbers, read, rows, total
+from ratchet.seeds import derive_seed
+from ratchet.select.conditional import asking_for_target
+from ratchet.select.stage import why_not_train
+from ratchet.store.entries import Batched, Group, Shard
+
+log = logging.getLogger(__name__)
+
+
+def settle(driver: Driver, iteration: int) -> str | None:
+    """Commit whatever the batch still lacks. Returns why there is nothing to train on, if there is not."""
+    settings = driver.recipe.select
+    if settings.refill and iteration not in driver.state.batches:
+        driver.commit(_from_buffer_and_waves(driver, iteration, settings.refill))
+    state = driver.state
+    samples, examples = state.shards(iteration, "samples"), state.shards(iteration, "examples")
+    kept = len(state.batches[iteration].groups) if settings.refill else rows(examples)
+    cut_off = rows(samples) - int(total(samples, "finished"))
+    if reason := why_not_train(kept, drops([*samples, *examples]), rows(samples), cut_off, settings):
+        return reason
+    if settings.fixed and not state.shards(iteration, "fixed"):
+        commit_each(driver, iteration, "fixed", [_next_fixed(driver, iteration)])
+    return None
+
+
+def gather(driver: Driver, iteration: int) -> tuple[list[Sample], list[int]]:
+    """A settled batch's samples, and the entries that they come from."""
+    state = driver.state
+    earlier = [each for each in state.updates if each < iteration and each not in state.skipped]
+    iterations = [*(earlier if driver.recipe.select.accumulate else []), iteration]
+    batches = [state.batches[each] for each in iterations if each in state.batches]
+    if batches:
+        samples, shards = _read_groups(driver, [group for batch in batches for group in batch.groups])
+    else:
+        shards = [shard for each in iterations for shard in state.shards(each, "examples")]
+        samples = read(driver, shards)
+    fixed = state.shards(iteration, "fixed")
+    samples = [sample for sample in samples if sample.weights_from not in state.rejected] + read(driver, fixed)
+    inputs = [*(batch.number for batch in batches), *numbers([*shards, *fixed])]
+    return [replace(sample, row={}, reasoning={}) for sample in samples], inputs
+
+
+def _from_buffer_and_waves(driver: Driver, iteration: int, refill: Refill) -> Batched:
+    state, dropped = driver.state, Counter[str]()
+
+    def usable(groups: Sequence[Group], at: int) -> Iterator[Group]:
+        for group in groups:
+            if reason := plan.why_unusable(state, refill, group, at):
+                dropped[reason] += group.rows
+            else:
+                yield group
+
+    queue = [*usable(state.buffer, iteration), *plan.fresh_groups(state, iteration)]
+    if refill.order:
+        priorities = driver.crew.order.priorities(_read_groups(driver, queue)[0], iteration)
+        queue.sort(key=lambda group: (group.iteration == iteration, -priorities[group.iteration, group.draw]))
+    if 0 < len(queue) < refill.groups:
+        log.warning(
+            "Iteration %d has %d useful groups of the %d wanted. To fill it, raise select.refill.max_prompts.",
+            *(iteration, len(queue), refill.groups),
+        )
+    waiting = list(usable(queue[refill.groups :], iteration + 1))
+    inputs = numbers(state.shards(iteration, "examples"))
+    return Batched(iteration=iteration, groups=queue[: refill.groups], waiting=waiting, dropped=dropped, inputs=inputs)
+
+
+def _read_groups(driver: Driver, groups: Sequence[Group]) -> tuple[list[Sample], list[Shard]]:
+    wanted = {(group.iteration, group.draw) for group in groups}
+    shards = [
+        shard
+        for iteration in sorted({group.iteration for group in groups})
+        for shard in driver.state.shards(iteration, "examples")
+        if any((iteration, group.draw) in wanted for group in shard.groups)
+    ]
+    return [sample for sample in read(driver, shards) if (sample.iteration, sample.draw) in wanted], shards
+
+
+def _next_fixed(driver: Driver, iteration: int) -> Piece:
+    recipe = driver.recipe
+    mix = Mix(driver.inputs.fixed, derive_seed(recipe.seed, "fixed"), driver.state.cursors.get("fixed"))
+    span = range(recipe.select.fixed_per_iteration or recipe.data.prompts_per_iteration)
+    draws = (asking_for_target(each, recipe.select) for each in draw(mix, iteration, span))
+    sources = {source.name: source for source in recipe.select.fixed}
+    samples = [sample for each in draws for sample in fixed_examples(each, sources[each.source], recipe.train.loss)]
+    return Piece(span, Outcome(samples), cursor=dict(mix.cursor))

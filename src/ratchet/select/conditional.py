@@ -1,0 +1,39 @@
+"""Conditional SFT: train on every answer with its reward in the prompt, and then ask for a high reward."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from ratchet.recipe.select import Select
+from ratchet.records import Prompt, Sample
+from ratchet.select.selector import Decision, reward
+
+AnyPrompt = TypeVar("AnyPrompt", bound=Prompt)
+
+
+def conditional(group: Sequence[Sample], settings: Select, seed: int) -> list[Decision]:
+    return [
+        replace(with_reward(sample, reward(sample), settings), prompt_token_ids=None, logprobs=None)
+        if sample.finished or settings.keep_cut_off
+        else "cut_off"
+        for sample in group
+    ]
+
+
+def asking_for_target(prompt: AnyPrompt, settings: Select) -> AnyPrompt:
+    """The prompt as weights that were trained by this method should see it."""
+    return with_reward(prompt, settings.target_reward, settings) if settings.method == "conditional" else prompt
+
+
+def with_reward(prompt: AnyPrompt, value: float, settings: Select) -> AnyPrompt:
+    text = template_for(value, settings).replace("{prompt}", prompt.question)
+    if isinstance(prompt.prompt, str):
+        return replace(prompt, prompt=text)
+    messages = list(prompt.prompt)
+    last = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    messages[last] = messages[last] | {"content": text}
+    return replace(prompt, prompt=messages)
+
+
+def template_for(value: float, settings: Select) -> str:
+    return settings.reward_template.replace("{reward}", f"{value:z.2f}")

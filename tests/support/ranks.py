@@ -1,0 +1,44 @@
+"""Two real ranks that tests share, since starting them takes far longer than any test."""
+
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch.distributed as dist
+
+from ratchet.run import trainer
+from ratchet.train.ranks import Ranks
+from ratchet.workers.local import Worker
+
+
+class Host:
+    """Stands for the trainer that it was last asked to build. The first one joins the ranks for all."""
+
+    def build(self, recipe, start, scratch):
+        if dist.is_initialized():
+            trainer.join_ranks = lambda *_: Ranks(dist.get_rank(), dist.get_world_size())
+        self._trainer = trainer.Trainer(recipe, start, scratch)
+        self._trainer.reset(start)
+
+    def __getattr__(self, name):
+        return getattr(self._trainer, name)
+
+
+@contextmanager
+def shared_ranks():
+    """Yields a function from a recipe and a starting model to their trainer."""
+    workers = []
+
+    def build(recipe, start):
+        if not (workers and workers[-1].alive):  # a failure ends them
+            environment = {"PYTHONPATH": str(Path(__file__).parents[2])}
+            workers.append(Worker("trainer", f"{__name__}:Host", ranks=2, environment=environment))
+        workers[-1].remote.build(recipe, start, Path(tempfile.mkdtemp(dir=scratch)))
+        return workers[-1].remote
+
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            yield build
+        finally:
+            for worker in workers:
+                worker.stop()

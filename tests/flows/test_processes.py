@@ -9,10 +9,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ratchet import open_run
+from ratchet import open_run, run_recipe
 from ratchet.store.journal import Journal
 from ratchet.store.objects import open_store
-from tests.support.data import write_recipe
+from tests.support.data import ONLINE, write_recipe
 from tests.support.processes import running, wait_for
 
 pytestmark = pytest.mark.slow
@@ -39,9 +39,9 @@ main()
 ONE_IN_EACH_STAGE = ["1 samples 4", "1 scores 8", "1 examples 4", "1 eval_samples 0", "2 prompts 0", "2 trained"]
 
 
-def start(recipe, store, pause_at):
+def start(recipe, store, pause_at, *options):
     Path("paused").unlink(missing_ok=True)
-    command = [sys.executable, "-c", PAUSING, pause_at, "run", recipe, "--store", store]
+    command = [sys.executable, "-c", PAUSING, pause_at, "run", recipe, "--store", store, *options]
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
     wait_for(lambda: Path("paused").exists() or process.poll() is not None)
     assert process.poll() is None, process.stderr.read()
@@ -76,6 +76,18 @@ def test_killed_in_each_stage_a_run_ends_with_the_unbroken_runs_weights(recipe, 
     shards = [entry for entry in Journal(open_store(store_url) / "demo").entries if entry.kind == "shard"]
     first, second, _ = [shard for shard in shards if (shard.iteration, shard.table) == (1, "samples")]
     assert first.writer_id != second.writer_id
+
+
+def test_killed_between_checkpoints_an_online_run_ends_with_the_unbroken_runs_weights(recipe, prefect, inline):
+    overrides = [*ONLINE, "iterations=6"]
+    for point in ("3 trained", "5 updated"):  # with two updates on the starting model, and with one on a checkpoint
+        process, _ = start(recipe, "runs", point, *(f"--set={each}" for each in overrides))
+        process.kill()
+        log = process.communicate()[1]
+    assert "Training again on the examples of iteration 1, 2" in log
+    assert result(run_recipe(recipe, overrides=overrides)) == result(
+        run_recipe(recipe, name="other", overrides=overrides)
+    )
 
 
 @pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGKILL, -9)])

@@ -85,14 +85,19 @@ def test_vllm_with_fsdp_completes_though_the_server_and_a_rank_are_killed(recipe
     assert trained[-1].steps == sum(2 * -(-entry.rows // 2) for entry in trained)
 
 
-def test_two_vllm_replicas_with_zero_3_and_lora(recipe, managed):
-    train = "train={backend: deepspeed, processes: 2, lora: true, learning_rate: 0.01, batch_size: 2}"
-    with started(recipe, [*managed, train, "generate.vllm.replicas=2", "generate.temperature=0.8"]):
+def test_online_grpo_with_two_vllm_replicas_zero_3_and_lora(recipe, managed):
+    train = "train={loss: grpo, backend: deepspeed, processes: 2, lora: true, learning_rate: 0.01, batch_size: 8}"
+    online = ["checkpoint_every=2", "select={method: groups}", train]
+    with started(recipe, [*managed, *online, "generate.vllm.replicas=2", "generate.temperature=0.8"]):
         pass
     log = Path("log").read_text()
     assert log.count(" is ready") == 2
     assert all(re.match(r"\d\d:\d\d:\d\d  ", line) for line in log.splitlines()), "a library writes noise"
     run = assert_complete_with_every_row_once(96)
+    # Both replicas got the first iteration's weights, though those were never stored.
+    assert not list(Path("runs/demo/iterations/0001").rglob("*.safetensors"))
+    assert set(run.table("steps")["iteration"].to_pylist()) == {1, 2}
+    assert max(run.table("steps")["sampler_gap"].to_pylist()) < 1e-3
     # Its log-probs are after temperature, as the embedded engine's are.
     embedded = run_recipe(recipe, name="embedded", overrides=["iterations=1", "generate.temperature=0.8"])
     ours, theirs = (

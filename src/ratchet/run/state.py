@@ -58,11 +58,14 @@ class State:
     resumable: dict[int, Trained | Snapshot] = field(default_factory=dict)
     """The entries whose resume state is still kept, by number."""
     released: list[Trained | Snapshot] = field(default_factory=list)
+    numbered: dict[int, Entry] = field(default_factory=dict)
+    """Every entry, by the number that `inputs` name it by."""
     _shards: dict[tuple[int, Table], list[Shard]] = field(default_factory=dict)
 
     def apply(self, entries: Iterable[Entry]) -> "State":
         for entry in entries:
             self.entries += 1
+            self.numbered[entry.number] = entry
             self.started = max(self.started, getattr(entry, "iteration", 0))
             match entry:
                 case Opened():

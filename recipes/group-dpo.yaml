@@ -1,4 +1,4 @@
-# Group DPO: prefer every right answer to every wrong one. Each is computed once, however many pairs it is in.
+# Group DPO: prefer every right answer to every wrong one. A step computes each once, however many pairs it is in.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 iterations: 3
 

@@ -9,6 +9,9 @@ Row = dict[str, Any]
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
 
+LARGEST_REWARD = 1e100
+"""Anything larger counts as not finite, since its square would not be."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Prompt:

@@ -57,7 +57,10 @@ def test_the_seed_and_the_cursor_are_the_whole_state():
 def test_a_training_prompt_that_is_held_out_is_left_out_and_counted():
     held_out = identities([pool("valid", [[{"role": "user", "content": "Two  words "}]], system="S")])
     training = pool("train", ["One", "Two words", "Three"], held_out=held_out)
-    assert ([prompt.prompt_id for prompt in training.prompts], training.in_evaluation) == (["train:0", "train:2"], 1)
+    assert ([prompt.prompt_id for prompt in training.prompts], training.dropped["in_evaluation"]) == (
+        ["train:0", "train:2"],
+        1,
+    )
     with pytest.raises(InputError, match="also an evaluation prompt"):
         pool("train", ["Two words"], held_out=held_out)
 

@@ -1,11 +1,16 @@
 """Pairs, advantages and conditional prompts as plain files."""
 
+import csv
 import json
+from collections import Counter
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 
+from ratchet import InputError
+from ratchet.files.examples import read_examples
+from ratchet.recipe.sources import Source
 from tests.support import models
 from tests.support.data import read_rows, write_rows
 
@@ -114,3 +119,35 @@ def test_train_takes_conversations_and_drops_a_pair_of_one_answer(cli, tiny_mode
 def test_a_loss_that_the_file_does_not_fit_is_refused(cli, loss, message):
     write_rows("in.jsonl", [{"prompt": "Q", "response": "A"}])
     assert message in cli("train", "in.jsonl", "--model", "m", "-o", "out", f"--set=train.loss={loss}", code=2).err
+
+
+def test_stale_columns_never_decide_the_loss(cli, tiny_model):
+    old = {"prompt": "Q", "response": "A", "reward": 1}
+    write_rows("both.jsonl", [old | {"chosen": "x", "rejected": "y"}])
+    assert "both responses and pairs" in cli("train", "both.jsonl", "--model", "m", "-o", "out", code=2).err
+    cli("select", write_rows("in.jsonl", [old | {"Advantage": -1}]), "-o", "kept.jsonl")
+    assert read_rows("kept.jsonl") == [old | {"Advantage": None}]
+    write_rows("gaps.jsonl", [old | {"advantage": advantage} for advantage in (None, -1)])
+    assert "dropped 1 no_advantage" in cli("train", "gaps.jsonl", "--model", tiny_model, "-o", "out").out
+
+
+def test_conversations_in_a_csv_file_are_read_and_one_with_other_turns_is_refused():
+    def pair(*turns):
+        chat = [{"role": ["user", "assistant"][place % 2], "content": text} for place, text in enumerate(turns)]
+        with Path("in.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([["Prompt", "Chosen", "Rejected"], ["Q", json.dumps(chat), "bad"]])
+        return [each.response for each in read_examples(Source(path=str(Path("in.csv").absolute())), "dpo", Counter())]
+
+    assert pair("Q", "good") == ["good", "bad"]
+    with pytest.raises(InputError, match="line 2: the conversation in 'chosen' does not begin with the prompt"):
+        pair("Q", "fine", "And then?", "good")
+
+
+def test_answers_to_different_prompts_under_one_id_are_not_compared(cli):
+    write_rows(
+        "in.jsonl", [{"prompt_id": 0, "prompt": text, "response": text, "reward": len(text)} for text in ("a", "bb")]
+    )
+    assert (
+        "different prompts have the prompt_id '0'"
+        in cli("select", "in.jsonl", "--method", "pairs", "-o", "o.jsonl", code=2).err
+    )

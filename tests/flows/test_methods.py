@@ -122,11 +122,15 @@ def test_fixed_examples_join_each_iteration_in_turn(recipe, method):
     fixed = [
         {"prompt": f"Pick {n}", "response": "3", "chosen": "3", "rejected": "1"} for n in (200, 501, 502, 503, 504)
     ]
-    write_rows("fixed.jsonl", fixed)
+    useless = [{"response": " ", "chosen": ""}, {"finish_reason": "length", "chosen_finish_reason": "length"}]
+    write_rows("fixed.jsonl", [*fixed, *(fixed[1] | each for each in useless)])
     overrides = [*method, "select.fixed=[fixed.jsonl]", "select.fixed_per_iteration=2", "train.learning_rate=1e-4"]
     run = run_recipe(recipe, overrides=overrides)
     assert set(run.table("fixed")["prompt"].to_pylist()) == {row["prompt"] for row in fixed[1:]}
-    assert run.status()["sources"]["select.fixed.0"] == {"rows": 4, "dropped": {"in_evaluation": 1}}
+    assert run.status()["sources"]["select.fixed.0"] == {
+        "rows": 4,
+        "dropped": {"in_evaluation": 1, "empty": 1, "cut_off": 1},
+    }
     for stages in (each["stages"] for each in run.status()["iterations"]):
         assert stages["train"]["rows"] == (stages["select"]["pairs"] or stages["select"]["rows"]) + 2
     write_rows("fixed.jsonl", fixed[1:])

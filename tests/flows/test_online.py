@@ -1,11 +1,13 @@
 """Small iterations between checkpoints, and the buffer of surplus groups."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from ratchet import InputError, RatchetError, open_run, run_recipe
+from ratchet.errors import TransientError
 from ratchet.run.trainer import SamplingTrainer
 from ratchet.store.journal import Journal
 from ratchet.store.objects import open_store
@@ -86,8 +88,41 @@ def test_a_users_function_orders_the_groups(recipe):
     examples = run_recipe(recipe, overrides=overrides).table("examples").to_pylist()
     highest = sorted({(row["prompt"], row["draw"]) for row in examples}, reverse=True)
     assert [group.draw for batch in entries("batched") for group in batch.groups] == [draw for _, draw in highest[:6]]
-    with pytest.raises(InputError, match=r"select\.refill\.order: was removed"):
-        run_recipe(recipe, overrides=overrides[:-1])
+
+
+def test_an_iteration_that_is_mostly_cut_off_leaves_the_buffer_as_it_was(recipe, monkeypatch):
+    sample = SamplingTrainer.sample
+
+    def cut_off_in_the_third(policy, *arguments):
+        for outcome in sample(policy, *arguments):
+            cut = [
+                replace(each, finish_reason="length") if each.iteration == 3 and each.k else each
+                for each in outcome.kept
+            ]
+            yield replace(outcome, kept=cut)
+
+    monkeypatch.setattr(SamplingTrainer, "sample", cut_off_in_the_third)
+    more = ["select.max_cut_off=0.5", "select.refill={groups: 4, max_age: 9}", "iterations=4", "checkpoint_every=4"]
+    run = run_recipe(recipe, overrides=[*ONLINE, *more, "data.prompts_per_iteration=16"])
+    _, before, skipped, after = entries("batched")
+    assert before.waiting and before.waiting == skipped.waiting == after.groups[: len(before.waiting)]
+    assert (skipped.groups, skipped.dropped) == ([], {"mostly_cut_off": len(run.table("examples", 3))})
+
+
+def test_lost_updates_are_made_again_for_a_retried_stage_and_for_a_separate_sampler(recipe, monkeypatch):
+    overrides = [*ONLINE, "train.lora=true", "train.learning_rate=3e-3", "iterations=3", "select.refill=null"]
+    unbroken, append = run_recipe(recipe, name="unbroken", overrides=overrides), Journal.append
+    faults = {(2, "updated"): TransientError("The trainer was killed."), (3, "shard"): RatchetError("Stopped.")}
+
+    def fail_before_committing(journal, entry, writer):
+        if fault := faults.pop((getattr(entry, "iteration", 0), entry.kind), None):
+            raise fault
+        append(journal, entry, writer)
+
+    monkeypatch.setattr(Journal, "append", fail_before_committing)
+    with pytest.raises(RatchetError, match="Stopped"):
+        run_recipe(recipe, overrides=overrides)
+    assert result(run_recipe(recipe, overrides=overrides)) == result(unbroken) and not faults
 
 
 def test_a_rejection_undoes_all_updates_since_head_and_drops_what_they_sampled(recipe):

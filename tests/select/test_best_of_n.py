@@ -1,9 +1,8 @@
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ratchet.recipe.select import Select
-from ratchet.select.stage import select, why_not_train
+from ratchet.select.stage import nothing_kept, select, too_many_cut_off
 from tests.support.data import sample
 
 
@@ -41,11 +40,7 @@ def test_every_answer_is_kept_or_dropped_once(answers, top_k):
     assert len(outcome.kept) == min(top_k, len({s.response for s in group if s.finished and s.reward in (0, 1, 2)}))
 
 
-@pytest.mark.parametrize(
-    ("kept", "dropped", "setting"),
-    [(2, {"cut_off": 98}, "generate.max_new_tokens"), (0, {"below_min_reward": 9, "cut_off": 1}, "select.min_reward")],
-)
-def test_a_useless_selection_names_the_setting_to_change(kept, dropped, setting):
-    answers = kept + sum(dropped.values())
-    assert setting in why_not_train(kept, dropped, answers, dropped["cut_off"], Select())
-    assert why_not_train(kept + 50, dropped, answers + 50, dropped["cut_off"], Select()) is None
+def test_a_useless_selection_names_the_setting_to_change():
+    assert "generate.max_new_tokens" in too_many_cut_off(100, 98, Select())
+    assert too_many_cut_off(150, 98, Select()) is too_many_cut_off(100, 98, Select(keep_cut_off=True)) is None
+    assert "select.min_reward" in nothing_kept({"below_min_reward": 9, "cut_off": 1})

@@ -86,7 +86,7 @@ def test_normalized_rewards_have_mean_0_and_deviation_1_and_failures_stay_failur
     samples = group(1e9 + 1, None, 1e9 + 2, 1e9 + 6)
     first, failed, *rest = (each.reward for each in map(Normalizer(samples), samples))
     assert (failed, fmean([first, *rest]), stdev([first, *rest])) == (None, pytest.approx(0), pytest.approx(1))
-    for equal in (group(0.1, 0.1, 0.1), group(3)):
+    for equal in (group(0.1, 0.1, 0.1), group(0.1 + 0.2, 0.3), group(3)):
         assert {each.reward for each in map(Normalizer(equal), equal)} == {0}
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Container, Iterable
 
 from ratchet.errors import InputError
@@ -9,6 +10,7 @@ from ratchet.files.columns import to_prompt, with_system
 from ratchet.files.examples import fixed_examples
 from ratchet.files.read import read_rows
 from ratchet.files.spool import Spool
+from ratchet.progress import tally
 from ratchet.recipe.sources import Source
 from ratchet.records import Prompt
 
@@ -21,25 +23,22 @@ class Pool:
         self.source = source
         self.prompts: Spool[Prompt] = Spool()
         self.answered = 0
-        self.in_evaluation = 0
-        """Rows left out because they are also held out."""
-        self.tied = 0
-        """Pairs left out because their answers are the same."""
+        self.dropped = Counter[str]()
         content = hashlib.sha256()
         for index, line in enumerate(read_rows(source)):
             content.update(json.dumps(line.row, sort_keys=True, default=str).encode())
             prompt = to_prompt(line, source, index)
-            if loss and not fixed_examples(prompt, source, loss, line.place):
-                self.tied += 1
+            if loss and isinstance(reason := fixed_examples(prompt, source, loss, line.place), str):
+                self.dropped[reason] += 1
             elif held_out and _identity(prompt) in held_out:
-                self.in_evaluation += 1
+                self.dropped["in_evaluation"] += 1
             else:
                 self.prompts.append(with_system(prompt, system))
                 self.answered += prompt.answer is not None
         self.digest = content.hexdigest()
         """Of the rows and not the bytes, so that moving the file or changing its line ends is no edit."""
-        if self.tied and not self.prompts:
-            raise InputError(f"In every pair of {source.path}, the chosen answer is the rejected one.")
+        if not self.prompts and self.dropped.keys() != {"in_evaluation"}:
+            raise InputError(f"No row of {source.path} can be trained on: {tally(self.dropped)}.")
         if not self.prompts:
             raise InputError(f"Every prompt in {source.path} is also an evaluation prompt. Evaluate on other prompts.")
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from decimal import Decimal
 from functools import lru_cache
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 from ratchet.errors import InputError
 from ratchet.files.read import Line
 from ratchet.recipe.sources import Source
-from ratchet.records import Message, Prompt, Row, Sample
+from ratchet.records import LARGEST_REWARD, Message, Prompt, Row, Sample
 
 # The first name wins outright, because Ratchet's own outputs hold it beside the column that it came from.
 _NAMES = {
@@ -51,12 +52,16 @@ def answer_fields(line: Line, source: Source, side: str | None = None) -> dict[s
     """What a sample takes from a row's response, or from the `chosen` or `rejected` side of its pair."""
     name, prefix = (side, f"{side}_") if side else (source.columns.response or "response", "")
     response = _lookup(line.row, name)
+    if side and not has(line, f"{side}_finish_reason"):  # what a model wrote is text, whatever it looks like
+        response = _parsed(response, line)
     if response is _ABSENT and name == "response":
-        response = _reply(_find(line, "prompt", source.columns.prompt, first_row=False), _ABSENT)
+        response = _reply(_parsed(_find(line, "prompt", source.columns.prompt, first_row=False), line), _ABSENT)
     if response is _ABSENT:
         raise InputError(f"{line.place} has no '{name}' column. Its columns: {', '.join(line.row)}.")
     if not isinstance(text := _reply(response, response), str | int | float):
         raise InputError(f"{line.place}: the {side or 'response'} should be text, not {_brief(text)}.")
+    if isinstance(response, list) and len(response) > 1:
+        _require_same_turns(_prompt(response, line), to_prompt(line, source, 1).messages, line, name)
     ids = {"prompt_token_ids": cell(line, "prompt_token_ids"), "token_ids": cell(line, f"{prefix}token_ids")}
     if not all(isinstance(value, list) and value and all(type(id) is int for id in value) for value in ids.values()):
         ids = {}
@@ -70,9 +75,14 @@ def number(line: Line, name: str, advice: str) -> float | None:
         raise InputError(f"{line.place} has no '{name}' column. {advice}")
     value = cell(line, name)
     try:
-        return float(value) if value is not None and math.isfinite(float(value)) else None
+        return float(value) if value is not None and abs(float(value)) < LARGEST_REWARD else None
     except (TypeError, ValueError):
         raise InputError(f"{line.place}: the {name} should be a number such as 0.5, not {_brief(value)}.") from None
+
+
+def spellings(row: Row, names: Collection[str]) -> list[str]:
+    """The row's own names for these columns."""
+    return [key for key in row if key.strip().lower() in names]
 
 
 def has(line: Line, name: str) -> bool:
@@ -125,12 +135,27 @@ def _reply(conversation: Any, otherwise: Any) -> Any:
     return last.get("content") if isinstance(last, dict) and last.get("role") == "assistant" else otherwise
 
 
-def _prompt(value: Any, line: Line) -> str | list[Message]:
-    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):  # a CSV cell can hold them no other way
+def _require_same_turns(own: Any, prompt: list[Message], line: Line, name: str) -> None:
+    ours, theirs = ([turn["content"].strip() for turn in turns if turn["role"] != "system"] for turns in (own, prompt))
+    if ours != theirs:
+        raise InputError(
+            f"{line.place}: the conversation in '{name}' does not begin with the prompt and end with one answer. Put "
+            "all turns before its last in the prompt."
+        )
+
+
+def _parsed(value: Any, line: Line) -> Any:
+    """A CSV cell can hold messages only as JSON text."""
+    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
         try:
-            value = json.loads(value)
+            return json.loads(value)
         except ValueError:
-            raise InputError(f"{line.place}: the prompt looks like messages, but is not valid JSON.") from None
+            raise InputError(f"{line.place}: {_brief(value)} looks like messages, but is not valid JSON.") from None
+    return value
+
+
+def _prompt(value: Any, line: Line) -> str | list[Message]:
+    value = _parsed(value, line)
     if isinstance(value, str) and value.strip():
         return value
     if not isinstance(value, list):

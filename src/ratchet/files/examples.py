@@ -23,8 +23,12 @@ def loss_for(source: Source) -> str:
     """The loss that a file's columns ask for."""
     first = next(read_rows(source))
     if all(columns.has(first, side) for side in _SIDES):
+        if columns.has(first, source.columns.response or "response"):
+            raise InputError(
+                f"{source.path} holds both responses and pairs. Set train.loss to sft or grpo for the first, or to dpo."
+            )
         return "dpo"
-    return "sft" if columns.cell(first, "advantage") is None else "grpo"
+    return "grpo" if any(columns.cell(line, "advantage") is not None for line in read_rows(source)) else "sft"
 
 
 def sampling_temperature(source: Source) -> float | None:
@@ -54,16 +58,22 @@ def read_examples(source: Source, loss: str, dropped: Counter[str]) -> Iterator[
                 yield replace(sample, advantage=advantage, logprobs=_logprobs(line, sample, temperature))
 
 
-def fixed_examples(prompt: Prompt, source: Source, loss: str, place: str = "") -> list[Sample]:
-    """A row of `select.fixed`, as text. An answer has the advantage 1, under which `grpo` imitates it as `sft` does."""
-    line = Line(place, prompt.row)
+def fixed_examples(prompt: Prompt, source: Source, loss: str, place: str = "") -> list[Sample] | str:
+    """A row of `select.fixed` as text, or the reason to drop it.
+
+    An answer gets the advantage 1, under which `grpo` imitates it as `sft` does.
+    """
+    line, sides = Line(place, prompt.row), _SIDES if loss == "dpo" else [None]
     as_text: Row = {"prompt_token_ids": None, "token_ids": None}
-    if loss != "dpo":
-        return [Sample(**vars(prompt), **columns.answer_fields(line, source) | as_text, advantage=1.0)]
-    chosen, rejected = (columns.answer_fields(line, source, side) | as_text for side in _SIDES)
-    if chosen["response"].strip() == rejected["response"].strip():
-        return []
-    return [Sample(**vars(prompt), **chosen, beats=[1]), Sample(**vars(prompt), **rejected, k=1)]
+    good, *bad = (
+        Sample(**vars(prompt), **columns.answer_fields(line, source, side) | as_text, k=k)
+        for k, side in enumerate(sides)
+    )
+    if not (good.finished and good.response.strip()):
+        return "empty" if good.finished else "cut_off"
+    if not bad:
+        return [replace(good, advantage=1.0)]
+    return "tied" if good.response.strip() == bad[0].response.strip() else [replace(good, beats=[1]), *bad]
 
 
 def pair_row(chosen: Sample, rejected: Sample) -> Row:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from ratchet.recipe.base import LOCATION, Function, Section, Share
+from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Function, Section, Share
 from ratchet.recipe.sources import Source, give_names
 
 
@@ -17,7 +17,7 @@ class Refill(Section):
     """After this many prompts an iteration trains on what it has. Defaults to eight times `groups`."""
     max_age: NonNegativeInt = 2
     """Iterations that a group may wait. 0 keeps no buffer."""
-    order: Annotated[Function | None, LOCATION] = None
+    order: Annotated[Function | None, LOCATION, HOW_TO_RUN] = None
     """`file.py:name` of a function that gives a group's priority. Defaults to the oldest first."""
 
     @property

@@ -84,7 +84,7 @@ class Train(Section):
     gradient_checkpointing: Annotated[bool, HOW_TO_RUN] = False
     """Recompute activations in the backward pass, to save memory."""
     snapshot_minutes: Annotated[float, Field(ge=0), HOW_TO_RUN] = 30
-    """How often a long stage saves a snapshot to resume from: the most training that a crash can cost."""
+    """How often an iteration's training saves a snapshot to resume from."""
 
     @property
     def uses_reference(self) -> bool:

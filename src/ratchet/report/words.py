@@ -41,7 +41,9 @@ def stage_line(iteration: Status, name: str) -> str:
         case "score":
             unscored = f", {stage['unscored']:,} unscored" if stage["unscored"] else ""
             shares = "; groups {all_right:.0%} all right, {mixed:.0%} mixed, {all_wrong:.0%} all wrong"
-            groups = shares.format(**stage["groups"]) if stage["groups"] and stage["groups"]["all_wrong"] < 1 else ""
+            # Rewards that vary and never pass are on some other scale than right and wrong.
+            has_meaning = stage["groups"] and not (stage["groups"]["all_wrong"] == 1 and stage["deviation"])
+            groups = shares.format(**stage["groups"]) if has_meaning else ""
             return f"mean reward {number(stage['reward'])}{unscored}{groups}"
         case "select":
             pairs = f" in {stage['pairs']:,} pairs" if stage["pairs"] else ""

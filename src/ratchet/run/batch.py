@@ -14,7 +14,7 @@ from ratchet.run.driver import Driver
 from ratchet.run.shards import Piece, commit_each, drops, numbers, read, rows, total
 from ratchet.seeds import derive_seed
 from ratchet.select.conditional import asking_for_target
-from ratchet.select.stage import why_not_train
+from ratchet.select.stage import nothing_kept, too_many_cut_off
 from ratchet.store.entries import Batched, Group, Shard
 
 log = logging.getLogger(__name__)
@@ -22,15 +22,15 @@ log = logging.getLogger(__name__)
 
 def settle(driver: Driver, iteration: int) -> str | None:
     """Commit whatever the batch still lacks. Returns why there is nothing to train on, if there is not."""
-    settings = driver.recipe.select
-    if settings.refill and iteration not in driver.state.batches:
-        driver.commit(_from_buffer_and_waves(driver, iteration, settings.refill))
-    state = driver.state
+    settings, state = driver.recipe.select, driver.state
     samples, examples = state.shards(iteration, "samples"), state.shards(iteration, "examples")
-    kept = len(state.batches[iteration].groups) if settings.refill else rows(examples)
-    cut_off = rows(samples) - int(total(samples, "finished"))
-    if reason := why_not_train(kept, drops([*samples, *examples]), rows(samples), cut_off, settings):
+    reason = too_many_cut_off(rows(samples), rows(samples) - int(total(samples, "finished")), settings)
+    if settings.refill and iteration not in state.batches:
+        driver.commit(_from_buffer_and_waves(driver, iteration, settings.refill, trains=reason is None))
+    if reason:
         return reason
+    if not (driver.state.batches[iteration].groups if settings.refill else rows(examples)):
+        return nothing_kept(drops([*samples, *examples]))
     if settings.fixed and not state.shards(iteration, "fixed"):
         commit_each(driver, iteration, "fixed", [_next_fixed(driver, iteration)])
     return None
@@ -53,7 +53,7 @@ def gather(driver: Driver, iteration: int) -> tuple[list[Sample], list[int]]:
     return [replace(sample, row={}, reasoning={}) for sample in samples], inputs
 
 
-def _from_buffer_and_waves(driver: Driver, iteration: int, refill: Refill) -> Batched:
+def _from_buffer_and_waves(driver: Driver, iteration: int, refill: Refill, trains: bool) -> Batched:
     state, dropped = driver.state, Counter[str]()
 
     def usable(groups: Sequence[Group], at: int) -> Iterator[Group]:
@@ -63,7 +63,12 @@ def _from_buffer_and_waves(driver: Driver, iteration: int, refill: Refill) -> Ba
             else:
                 yield group
 
-    queue = [*usable(state.buffer, iteration), *plan.fresh_groups(state, iteration)]
+    fresh, inputs = plan.fresh_groups(state, iteration), numbers(state.shards(iteration, "examples"))
+    if not trains:
+        dropped += Counter(mostly_cut_off=sum(group.rows for group in fresh))
+        waiting = list(usable(state.buffer, iteration + 1))
+        return Batched(iteration=iteration, groups=[], waiting=waiting, dropped=dropped, inputs=inputs)
+    queue = [*usable(state.buffer, iteration), *fresh]
     if refill.order:
         priorities = driver.crew.order.priorities(_read_groups(driver, queue)[0], iteration)
         queue.sort(key=lambda group: (group.iteration == iteration, -priorities[group.iteration, group.draw]))
@@ -73,7 +78,6 @@ def _from_buffer_and_waves(driver: Driver, iteration: int, refill: Refill) -> Ba
             *(iteration, len(queue), refill.groups),
         )
     waiting = list(usable(queue[refill.groups :], iteration + 1))
-    inputs = numbers(state.shards(iteration, "examples"))
     return Batched(iteration=iteration, groups=queue[: refill.groups], waiting=waiting, dropped=dropped, inputs=inputs)
 
 
@@ -94,5 +98,6 @@ def _next_fixed(driver: Driver, iteration: int) -> Piece:
     span = range(recipe.select.fixed_per_iteration or recipe.data.prompts_per_iteration)
     draws = (asking_for_target(each, recipe.select) for each in draw(mix, iteration, span))
     sources = {source.name: source for source in recipe.select.fixed}
-    samples = [sample for each in draws for sample in fixed_examples(each, sources[each.source], recipe.train.loss)]
+    examples = (fixed_examples(each, sources[each.source], recipe.train.loss) for each in draws)
+    samples = [sample for each in examples for sample in each if isinstance(sample, Sample)]
     return Piece(span, Outcome(samples), cursor=dict(mix.cursor))

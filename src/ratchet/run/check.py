@@ -1,11 +1,13 @@
 """Finds what would fail later. `ratchet check` shows the result, and every run starts with it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
 from ratchet.blend.pool import Pool
 from ratchet.errors import InputError, suggest
+from ratchet.progress import tally
 from ratchet.recipe import Recipe
 from ratchet.recipe.fit import ignored_settings
 from ratchet.recipe.rewards import AnyReward
@@ -48,12 +50,14 @@ def check(recipe: Recipe, inputs: Inputs, crew: Crew, weights: bool) -> Findings
             findings.warnings.append(f"{key}.weight is ignored: every evaluation prompt counts once.")
 
     for pool in (*inputs.training, *inputs.fixed):
-        if pool.in_evaluation:
+        if held_out := pool.dropped["in_evaluation"]:
             findings.warnings.append(
-                f"{pool.in_evaluation:,} of the prompts of '{pool.source.name}' are also evaluation prompts, and are "
+                f"{held_out:,} of the prompts of '{pool.source.name}' are also evaluation prompts, and are "
                 "left out of training."
             )
     for pool in inputs.fixed:
+        if useless := pool.dropped - Counter(in_evaluation=pool.dropped["in_evaluation"]):
+            findings.warnings.append(f"Rows of '{pool.source.name}' are left out: {tally(useless)}.")
         crew.sampler.preview(list(islice(pool.prompts, PROMPTS_PREVIEWED)), Sampling(max_new_tokens=1))
     if recipe.select.refill and recipe.select.refill.order:
         crew.order.priorities([], 0)

@@ -157,10 +157,6 @@ def _refuse_changes(state: State, recipe: Recipe, fingerprints: Mapping[str, Fin
         if (now := fingerprints.get(key)) and now.digest != before.digest:
             moved = f"was {before.location}, is now {now.location}"
             changes[key] = f"{now.location} has been edited" if now.location == before.location else moved
-    if ("select.refill.order" in state.opened.fingerprints) != ("select.refill.order" in fingerprints):
-        changes["select.refill.order"] = "was added" if "select.refill.order" in fingerprints else "was removed"
-    if not state.batches:  # it has decided nothing yet
-        changes.pop("select.refill.order", None)
     if not state.shards(0, "eval_scores"):  # nothing depends on the rewards yet, so a broken one can be mended
         changes = {key: change for key, change in changes.items() if ".rewards" not in key}
     if changes:

@@ -1,6 +1,5 @@
 """Everything that a recipe points to, read and fingerprinted."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -37,12 +36,9 @@ class Inputs:
     def fingerprints(self) -> dict[str, Fingerprint]:
         found = {"model": Fingerprint(location=self._recipe.model, digest=self.models[self._recipe.model].digest())}
         for key, pool in [*self.pools(), *((f"select.fixed.{index}", pool) for index, pool in enumerate(self.fixed))]:
-            dropped = +Counter(in_evaluation=pool.in_evaluation, tied=pool.tied)
             found[key] = Fingerprint(
-                location=pool.source.path, digest=pool.digest, rows=len(pool.prompts), dropped=dropped
+                location=pool.source.path, digest=pool.digest, rows=len(pool.prompts), dropped=pool.dropped
             )
-        if (refill := self._recipe.select.refill) and refill.order:
-            found["select.refill.order"] = _function_fingerprint("select.refill.order", refill.order)
         for key, reward in self._rewards():
             if model := reward.local_model:
                 found[key] = Fingerprint(location=model, digest=self.models[model].digest())

@@ -33,7 +33,7 @@ from ratchet.score.stage import Failures
 from ratchet.seeds import derive_seed
 from ratchet.select.conditional import asking_for_target
 from ratchet.select.normalize import Normalizer
-from ratchet.select.stage import select, why_not_train
+from ratchet.select.stage import nothing_kept, select, too_many_cut_off
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def generate_file(recipe: Recipe, path: Path) -> Result:
         if output.is_parquet:
             sampled_with = sample.logprobs and not recipe.generate.reshaped_by
             written[examples.TEMPERATURE] = (recipe.generate.temperature or None) if sampled_with else None
-        stale = dict.fromkeys(name for name in ("prompt_token_ids", *examples.ABOUT_A_RESPONSE) if name in sample.row)
+        stale = dict.fromkeys(columns.spellings(sample.row, ("prompt_token_ids", *examples.ABOUT_A_RESPONSE)))
         return output.merge(sample.row, stale | _prompt_columns(sample) | written)
 
     with hire(recipe, locate_models(recipe.model, [], {}), ["sampler"]) as crew:
@@ -140,11 +140,12 @@ def select_file(recipe: Recipe, path: Path) -> Result:
     def rows(kept: Mapping[int, Sample], sample: Sample) -> list[Row]:
         if recipe.select.method == "pairs":
             return [examples.pair_row(sample, kept[k]) for k in sample.beats]
-        written: Row = {"reward": sample.reward} if recipe.score.normalize else {}
-        if sample.advantage is not None or "advantage" in sample.row:
-            written["advantage"] = sample.advantage
+        written: Row = dict.fromkeys(columns.spellings(sample.row, ["advantage"]))
+        written |= {"reward": sample.reward} if recipe.score.normalize else {}
+        written |= {} if sample.advantage is None else {"advantage": sample.advantage}
         if recipe.select.method == "conditional":
-            written |= {"prompt": sample.prompt} | dict.fromkeys({"prompt_token_ids"} & sample.row.keys())
+            written |= dict.fromkeys(columns.spellings(sample.row, ["prompt_token_ids"]))
+            written |= {"prompt": sample.prompt, "response": sample.response}
         return [output.merge(sample.row, written)]
 
     # Groups come in no useful order, so their rows wait on disk under the number of the row that they came from.
@@ -152,15 +153,23 @@ def select_file(recipe: Recipe, path: Path) -> Result:
     with progress.track("select", len(samples)):
         for group in _groups(keys):
             members = [replace(normalize(samples[index]), draw=group[0], k=index) for index in group]
+            if recipe.select.method in ("pairs", "groups") and any(
+                each.prompt != members[0].prompt for each in members
+            ):
+                raise InputError(
+                    f"In {source.path}, different prompts have the prompt_id '{members[0].prompt_id}', and their "
+                    "answers cannot be compared. Correct that column, or remove it to group by the prompt."
+                )
             outcome = select(members, recipe.select, recipe.seed)
             dropped += outcome.drop_counts
             kept = {sample.k: sample for sample in outcome.kept}
             for index, sample in kept.items():
                 places[index] = len(selected)
                 selected.append(rows(kept, sample))
-    if reason := why_not_train(len(selected), dropped, len(samples), cut_off, recipe.select):
-        if not selected:
-            raise RatchetError(reason)
+    reason = too_many_cut_off(len(samples), cut_off, recipe.select)
+    if not selected:
+        raise RatchetError(reason or nothing_kept(dropped))
+    if reason:
         log.warning("%s", reason)
     written = output.write(row for place in places if place >= 0 for row in selected[place])
     remark = f"Each is a pair, and they hold {len(selected):,} answers." if recipe.select.method == "pairs" else ""

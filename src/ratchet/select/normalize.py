@@ -7,6 +7,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from ratchet.records import Sample
+from ratchet.select.selector import are_equal
 
 
 class Normalizer:
@@ -22,7 +23,7 @@ class Normalizer:
 
 def mean_and_deviation(values: Sequence[float]) -> tuple[float, float]:
     """The deviation is the sample's, over n - 1. Equal values have none, however their mean rounds."""
-    if min(values) == max(values):
+    if are_equal(values):
         return values[0], 0.0
     mean = fmean(values)
     return mean, math.sqrt(math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1))

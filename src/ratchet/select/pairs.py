@@ -10,7 +10,7 @@ from statistics import fmean
 from ratchet.recipe.select import Select
 from ratchet.records import Sample
 from ratchet.seeds import derive_seed
-from ratchet.select.selector import Decision, is_tied, reward
+from ratchet.select.selector import Decision, are_equal, is_tied, reward
 
 
 def pairs(group: Sequence[Sample], settings: Select, seed: int) -> list[Decision]:
@@ -46,7 +46,7 @@ def _sides(group: Sequence[Sample], settings: Select) -> tuple[list[Sample], lis
 
 def _allowed(right: list[Sample], wrong: list[Sample], settings: Select) -> Iterator[tuple[Sample, Sample]]:
     def is_apart(high: float, low: float) -> bool:
-        return high > low and high - low >= settings.min_margin * (1 - 1e-9)  # 0.3 - 0.1 is under 0.2
+        return not are_equal([high, low]) and high - low >= settings.min_margin * (1 - 1e-9)  # 0.3 - 0.1 is under 0.2
 
     lowest = min(map(reward, wrong), default=float("inf"))
     for chosen in (sample for sample in right if is_apart(reward(sample), lowest)):

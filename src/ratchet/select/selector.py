@@ -1,5 +1,6 @@
 """The protocol of a selector."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from ratchet.recipe.select import Select
@@ -18,6 +19,9 @@ def reward(sample: Sample) -> float:
 
 
 def is_tied(group: Sequence[Sample]) -> bool:
-    """Sums of the same rewards in another order may differ in their last bit."""
-    rewards = [reward(sample) for sample in group]
-    return max(rewards) - min(rewards) <= 1e-12 * max(map(abs, rewards))
+    return are_equal([reward(sample) for sample in group])
+
+
+def are_equal(rewards: Sequence[float]) -> bool:
+    """Sums of the same scores in another order may differ in their last bit."""
+    return math.isclose(min(rewards), max(rewards), rel_tol=1e-12, abs_tol=1e-12)

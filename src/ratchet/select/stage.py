@@ -42,10 +42,12 @@ def select(samples: Sequence[Sample], settings: Select, seed: int = 0) -> Outcom
     return outcome
 
 
-def why_not_train(kept: int, dropped: Mapping[str, int], answers: int, cut_off: int, settings: Select) -> str | None:
-    """Why a whole table's selection is no good to train on and what to change, or None if it is good."""
+def too_many_cut_off(answers: int, cut_off: int, settings: Select) -> str | None:
+    """Why a whole table is no good to train on and what to change, or None if it is good."""
     if cut_off > settings.max_cut_off * answers and not settings.keep_cut_off:
         return f"{cut_off:,} of {answers:,} answers were cut off. {_ADVICE['cut_off']}."
-    if not kept:
-        return f"No answer was kept ({progress.tally(dropped)}). {_ADVICE[max(dropped, key=lambda key: dropped[key])]}."
     return None
+
+
+def nothing_kept(dropped: Mapping[str, int]) -> str:
+    return f"No answer was kept ({progress.tally(dropped)}). {_ADVICE[max(dropped, key=lambda key: dropped[key])]}."

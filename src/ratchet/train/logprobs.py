@@ -33,7 +33,8 @@ def outputs(
 ) -> dict[Example, Output]:
     distributions, targets = _distributions(model, examples, device, temperature)
     with torch.set_grad_enabled(entropy_gradient):
-        entropy = torch.cat([_entropy(rows) for rows in distributions.split(_ENTROPY_ROWS)])
+        of_rows = partial(checkpoint, _entropy, use_reentrant=False) if entropy_gradient else _entropy
+        entropy = torch.cat([of_rows(rows) for rows in distributions.split(_ENTROPY_ROWS)])
     logprobs = _by_example(_pick(distributions, targets), examples)
     return dict(zip(examples, map(Output, examples, logprobs, _by_example(entropy, examples)), strict=True))
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.distributed.device_mesh import init_device_mesh
 
-from ratchet.models.device import release_memory
+from ratchet.models.device import out_of_memory_advice, release_memory
 from ratchet.train import lora
-from ratchet.train.backend import Backend, layers
+from ratchet.train.backend import SHARD_MORE, Backend, layers
 from ratchet.train.logprobs import Forward
 
 
@@ -17,6 +17,7 @@ class Reference:
     def __init__(self, backend: Backend, load: Callable[[], Any]) -> None:
         self._backend = backend
         self._load = load
+        self._offloads = backend.settings.offload and backend.settings.backend != "single"
 
     @contextmanager
     def on_device(self) -> Iterator[Forward]:
@@ -26,22 +27,25 @@ class Reference:
                 yield self._backend.forward
             return
         placement = self._backend.placement
-        try:
-            with placement.autocast():
-                yield self._model.to(placement.device)
-        finally:
-            self._model.to("cpu")
-            if placement.device.type != "cpu":
-                release_memory()
+        with out_of_memory_advice(f"The reference model does not fit. {SHARD_MORE}"):
+            model = self._model if self._offloads else self._model.to(placement.device)
+        with placement.autocast():
+            yield model
+        if not self._offloads:
+            model.to("cpu")
+        if placement.device.type != "cpu":
+            release_memory()
 
     @cached_property
     def _model(self) -> Any:
-        """Several ranks each hold a part, with FSDP whatever the backend: a frozen model has no optimizer to suit."""
-        model, ranks = self._load().requires_grad_(False), self._backend.ranks
-        if ranks.size > 1:
-            from torch.distributed.fsdp import fully_shard
+        """Sharded with FSDP whatever the backend, since a frozen model has no optimizer to suit."""
+        model, size = self._load().requires_grad_(False), self._backend.ranks.size
+        if size > 1 or self._offloads:
+            from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
-            mesh = init_device_mesh(self._backend.placement.device.type, (ranks.size,))
+            kind = self._backend.placement.device.type
+            mesh = init_device_mesh(kind, (size,))
+            offload = CPUOffloadPolicy(pin_memory=kind == "cuda") if self._offloads else OffloadPolicy()
             for module in [*layers(model), model]:
-                fully_shard(module, mesh=mesh, reshard_after_forward=True)
+                fully_shard(module, mesh=mesh, offload_policy=offload, reshard_after_forward=True)
         return model

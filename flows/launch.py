@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ratchet.progress import show_log
 from ratchet.recipe import Recipe, load_recipe
 from ratchet.report.run import Run, open_run
+from ratchet.run.reruns import plan_rerun
 from ratchet.store.journal import run_folder
 from ratchet.store.objects import open_store
 
@@ -34,4 +35,20 @@ def run_recipe(
 
     with prefect_api():
         post_train(given, name, root.url, list(overrides))
+    return open_run(name, root.url)
+
+
+def rerun(
+    run: str, start: str, *, name: str, store: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()
+) -> Run:
+    """Branch the run `name` from `start` of another, such as `2:select`, as `ratchet rerun` does; or resume it."""
+    show_log()
+    root = open_store(store)
+    plan_rerun(run, start, name, root.url, overrides)
+
+    from ratchet.flows.loop import post_train_again
+    from ratchet.flows.server import prefect_api
+
+    with prefect_api():
+        post_train_again(run, start, name, root.url, list(overrides))
     return open_run(name, root.url)

@@ -129,7 +129,7 @@ def cli(monkeypatch, capfd):
             main()
         out, err = capfd.readouterr()
         assert exit.value.code == code, out + err
-        assert "Traceback" not in err
+        assert "Traceback" not in err, err
         return SimpleNamespace(out=out, err=err)
 
     yield run

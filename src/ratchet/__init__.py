@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from ratchet.errors import InputError, RatchetError
 
 if TYPE_CHECKING:
-    from ratchet.flows.launch import run_recipe
+    from ratchet.flows.launch import rerun, run_recipe
     from ratchet.recipe import Recipe, load_recipe
     from ratchet.report.run import Run, open_run
 
-__all__ = ["InputError", "RatchetError", "Recipe", "Run", "load_recipe", "open_run", "run_recipe"]
+__all__ = ["InputError", "RatchetError", "Recipe", "Run", "load_recipe", "open_run", "rerun", "run_recipe"]
 
 # Imported on first use: `ratchet --help` and the workers must not pay for Prefect.
 _HOMES = {
@@ -18,6 +18,7 @@ _HOMES = {
     "load_recipe": "ratchet.recipe",
     "Run": "ratchet.report.run",
     "open_run": "ratchet.report.run",
+    "rerun": "ratchet.flows.launch",
     "run_recipe": "ratchet.flows.launch",
 }
 

@@ -3,13 +3,17 @@
 import json
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ratchet.cli.blocks import with_endpoint
 from ratchet.cli.options import AsJson, Overrides, RecipeName, Store
+
+if TYPE_CHECKING:
+    from ratchet.report.run import Run
 
 app = typer.Typer()
 
@@ -22,17 +26,25 @@ def run(
     overrides: Overrides = None,
 ) -> None:
     """Start a run, or resume it where it stopped."""
-    from ratchet.cli import show
     from ratchet.flows.launch import run_recipe
 
-    try:
-        status = run_recipe(recipe, name=name, store=store, overrides=overrides or ()).status()
-    except KeyboardInterrupt:
-        print("Interrupted. Finished work is saved: run the same command to go on.", file=sys.stderr)
-        raise
-    show.run(status)
-    export = ["export", status["run"], "--to", f"{status['run']}-best", *(["--store", store] if store else [])]
-    show.line(f"\nNext: {show.program()} {shlex.join(export)}")
+    _see_through(lambda: run_recipe(recipe, name=name, store=store, overrides=overrides or ()), store)
+
+
+@app.command()
+def rerun(
+    parent: Annotated[str, typer.Argument(metavar="RUN", help="The run to branch from.")],
+    start: Annotated[
+        str, typer.Option("--from", metavar="N:STAGE", help="The iteration and stage to do first, such as 2:select.")
+    ],
+    name: Annotated[str, typer.Option(metavar="NEW", help="The new run's name.")],
+    store: Store = None,
+    overrides: Overrides = None,
+) -> None:
+    """Branch a new run from any stage of another, reusing all before it."""
+    from ratchet.flows import launch
+
+    _see_through(lambda: launch.rerun(parent, start, name=name, store=store, overrides=overrides or ()), store)
 
 
 @app.command()
@@ -87,3 +99,16 @@ def export(
     print(f"Wrote {f'the model of iteration {exported}' if exported else 'the starting model'} to {to}")
     if exported and (condition := opened.status()["condition"]):
         print(f"It was trained with rewards in its prompts. Write each as {condition!r}.")
+
+
+def _see_through(launch: "Callable[[], Run]", store: str | None) -> None:
+    from ratchet.cli import show
+
+    try:
+        status = launch().status()
+    except KeyboardInterrupt:
+        print("Interrupted. Finished work is saved: run the same command to go on.", file=sys.stderr)
+        raise
+    show.run(status)
+    export = ["export", status["run"], "--to", f"{status['run']}-best", *(["--store", store] if store else [])]
+    show.line(f"\nNext: {show.program()} {shlex.join(export)}")

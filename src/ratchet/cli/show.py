@@ -54,6 +54,8 @@ def runs(statuses: Sequence[Status], store: str) -> None:
 
 def run(status: Status, stages: bool = False) -> None:
     line(f"Run {status['run']}: {status['state']}" + (f". {status['message']}" if status["message"] else ""))
+    if status["parent"]:
+        line("Branched from {run} at {iteration}:{stage}.".format(**status["parent"]))
     extras = list(_extras(status["baseline"]))
     rows = [["0", *_cells(status["baseline"], extras), "", "starting model"]]
     for each in status["iterations"]:
@@ -139,7 +141,7 @@ def _cells(figures: Status | None, extras: list[str]) -> list[str]:
         return ["-"] * (len(_FIGURES) + len(extras))
     reward = words.number(figures["reward"]) + (f" ({figures['unscored']:,} unscored)" if figures["unscored"] else "")
     main = [reward, words.interval(figures), f"{figures['finished']:.0%}", f"{figures['length']:.1f}"]
-    return main + [words.number(value) for value in _extras(figures).values()]
+    return main + [words.number(_extras(figures).get(name)) for name in extras]
 
 
 def _by_source(figures: Status, title: str) -> None:

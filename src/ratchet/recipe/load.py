@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from copy import deepcopy
 from importlib.resources import files
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -36,13 +37,14 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     settings = parse_yaml(text, origin)
     if not isinstance(settings, dict):
         raise InputError(f"{origin} is not a recipe: it should hold keys such as 'model' and 'data'.")
-    loaded = load_settings(settings, overrides, folder)
-    for key, section, setting, declared in loaded.walk():
-        if NEEDED_BY_LOOP in declared.metadata and not getattr(section, setting):
-            raise InputError(f"The recipe needs {key}. {declared.description}")
-    require_fit(loaded)
+    loaded = _for_the_loop(load_settings(settings, overrides, folder))
     loaded.name = loaded.name or name
     return loaded
+
+
+def stored_recipe(settings: dict[str, Any], overrides: Sequence[str]) -> Recipe:
+    """A recipe as a journal holds it, with changes."""
+    return _for_the_loop(load_settings(deepcopy(settings), overrides))
 
 
 def load_settings(settings: dict[str, Any], overrides: Sequence[str], folder: str | None = None) -> Recipe:
@@ -61,6 +63,14 @@ def load_settings(settings: dict[str, Any], overrides: Sequence[str], folder: st
             typed_here = f"{key}.".startswith(tuple(typed)) and Path(path).exists()
             base = here if folder is None or typed_here else folder
             setattr(section, setting, _anchor(path, base) + value.removeprefix(path))
+    return recipe
+
+
+def _for_the_loop(recipe: Recipe) -> Recipe:
+    for key, section, setting, declared in recipe.walk():
+        if NEEDED_BY_LOOP in declared.metadata and not getattr(section, setting):
+            raise InputError(f"The recipe needs {key}. {declared.description}")
+    require_fit(recipe)
     return recipe
 
 

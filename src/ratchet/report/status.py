@@ -9,7 +9,7 @@ from typing import Any
 from ratchet.recipe import Recipe
 from ratchet.run.shards import drops, rows, total
 from ratchet.run.state import State
-from ratchet.select.conditional import template_for
+from ratchet.select.conditional import condition
 from ratchet.store.entries import Shard, Split
 from ratchet.store.tables import LAYOUTS
 
@@ -25,7 +25,8 @@ def run_status(name: str, state: State, alive: bool) -> Status:
         "message": state.closed.message if state.closed else None,
         "model": state.opened.recipe["model"],
         "planned_iterations": state.opened.recipe["iterations"],
-        "condition": template_for(select.target_reward, select) if select.method == "conditional" else None,
+        "condition": condition(select),
+        "parent": state.opened.parent.model_dump() if state.opened.parent else None,
         "best": state.best,
         "head": state.head,
         "sources": {
@@ -63,7 +64,7 @@ def _stages(state: State, index: int) -> Status:
     wanted = math.inf if recipe["select"].get("refill") else recipe["data"]["prompts_per_iteration"]
     stages = {}
     for table in ("prompts", "samples", "scores", "examples"):
-        complete = index in state.batches or state.covered(index, table) >= wanted
+        complete = index <= state.finished or index in state.batches or state.covered(index, table) >= wanted
         stages[LAYOUTS[table].stage] = _stage(state.shards(index, table), complete)
     samples = state.shards(index, "samples")
     stages["generate"] |= {

@@ -42,14 +42,12 @@ def gather(driver: Driver, iteration: int) -> tuple[list[Sample], list[int]]:
     earlier = [each for each in state.updates if each < iteration and each not in state.skipped]
     iterations = [*(earlier if driver.recipe.select.accumulate else []), iteration]
     batches = [state.batches[each] for each in iterations if each in state.batches]
-    if batches:
-        samples, shards = _read_groups(driver, [group for batch in batches for group in batch.groups])
-    else:
-        shards = [shard for each in iterations for shard in state.shards(each, "examples")]
-        samples = read(driver, shards)
+    buffered, shards = _read_groups(driver, [group for batch in batches for group in batch.groups])
+    whole = [shard for each in iterations if each not in state.batches for shard in state.shards(each, "examples")]
+    samples = read(driver, whole) + buffered
     fixed = state.shards(iteration, "fixed")
     samples = [sample for sample in samples if sample.weights_from not in state.rejected] + read(driver, fixed)
-    inputs = [*(batch.number for batch in batches), *numbers([*shards, *fixed])]
+    inputs = [*(batch.number for batch in batches), *numbers([*whole, *shards, *fixed])]
     return [replace(sample, row={}, reasoning={}) for sample in samples], inputs
 
 

@@ -1,21 +1,23 @@
 """The one object that writes a run's journal and decides which weights are loaded."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from importlib.metadata import version
 
 from ratchet.errors import InputError, RatchetError, first_line
 from ratchet.recipe import Recipe
 from ratchet.recipe.changes import changed_settings
 from ratchet.run import plan
+from ratchet.run.branch import Branch, advice
 from ratchet.run.check import check
 from ratchet.run.crew import Crew, Weights, hire
 from ratchet.run.gpus import LOOP
 from ratchet.run.inputs import Inputs
 from ratchet.run.state import State
 from ratchet.store import heartbeat
-from ratchet.store.entries import Closed, Entry, Fingerprint, Opened, Released, Snapshot, Trained
+from ratchet.store.entries import Closed, Entry, Opened, Released, Snapshot, Trained, Writer
 from ratchet.store.journal import Journal, run_folder
 from ratchet.store.objects import open_store
 
@@ -27,12 +29,12 @@ class Stalled(RatchetError):
 
 
 class Driver:
-    def __init__(self, recipe: Recipe, journal: Journal, inputs: Inputs, crew: Crew) -> None:
+    def __init__(self, recipe: Recipe, journal: Journal, inputs: Inputs, crew: Crew, writer: Writer) -> None:
         self.recipe = recipe
         self.inputs = inputs
         self.crew = crew
         self.folder = journal.folder
-        self.writer = heartbeat.new_writer()
+        self.writer = writer
         self._journal = journal
         self._state = State()
 
@@ -47,6 +49,9 @@ class Driver:
 
     def next_wave(self, iteration: int) -> range:
         return plan.next_wave(self.state, self.recipe, iteration)
+
+    def unevaluated(self) -> list[int]:
+        return plan.unevaluated(self.state)
 
     def has_checkpoint(self, iteration: int) -> bool:
         return iteration in self.state.trained
@@ -70,7 +75,8 @@ class Driver:
             return Weights(iteration, steps=state.updates[iteration].steps, probes=state.probes)
         entry = state.trained[iteration]
         resume_state = entry.resume_state if entry.number in state.resumable else []
-        return Weights(iteration, self.folder, entry.model, resume_state, entry.steps, state.probes)
+        steps = entry.steps if resume_state else 0  # a fresh optimizer warms up again
+        return Weights(iteration, self.folder, entry.model, resume_state, steps, state.probes)
 
     def weights_entry(self, iteration: int) -> int:
         """The entry that names an iteration's weights. The journal's first names the starting model."""
@@ -89,8 +95,8 @@ class Driver:
 
 
 @contextmanager
-def drive(recipe: Recipe, name: str | None, store: str | None) -> Iterator[Driver]:
-    """Start or resume the recipe's run. Nothing is written until everything that can be checked has been."""
+def drive(recipe: Recipe, name: str | None, store: str | None, branch: Branch | None = None) -> Iterator[Driver]:
+    """Start or resume a run, or a rerun. Nothing is written until everything that can be checked has been."""
     recipe = recipe.model_copy(update={"name": name or recipe.name})
     journal = Journal(run_folder(open_store(store), recipe.name or ""))
     state = State().apply(journal.entries)
@@ -99,12 +105,12 @@ def drive(recipe: Recipe, name: str | None, store: str | None) -> Iterator[Drive
             f"The run '{recipe.name}' is being written by process {state.opened.writer.pid} on "
             f"{state.opened.writer.host}. Wait for it or stop it; if it has died, try again in a minute."
         )
-    inputs = Inputs(recipe, state.opened.fingerprints if state.opened else {})
-    fingerprints = inputs.fingerprints()
-    _refuse_changes(state, recipe, fingerprints)
+    known = state.opened or (branch.state.opened if branch else None)
+    inputs = Inputs(recipe, known.fingerprints if known else {})
+    opening = _opening(recipe, inputs, state, branch)
 
     with hire(recipe, inputs.models, LOOP) as crew:
-        driver = Driver(recipe, journal, inputs, crew)
+        driver = Driver(recipe, journal, inputs, crew, opening.writer)
         if state.closed and state.closed.state == plan.ending(state, recipe) and not plan.untested(state, recipe):
             log.info("The run '%s' has nothing left to do.", recipe.name)
             yield driver
@@ -117,18 +123,16 @@ def drive(recipe: Recipe, name: str | None, store: str | None) -> Iterator[Drive
             if not state.opened:
                 crew.load_trainer(Weights())
                 crew.load_sampler(Weights())
-            with _writing(driver, fingerprints):
+            with _writing(driver, opening):
                 yield driver
     if plan.ending(driver.state, recipe) == "stalled":
         raise Stalled(_why_stalled(driver.state))
 
 
 @contextmanager
-def _writing(driver: Driver, fingerprints: dict[str, Fingerprint]) -> Iterator[None]:
-    settings = driver.recipe.model_dump(mode="json")
-    driver.commit(
-        Opened(version=version("ratchet-llm"), writer=driver.writer, recipe=settings, fingerprints=fingerprints)
-    )
+def _writing(driver: Driver, opening: Opened) -> Iterator[None]:
+    opening.time = datetime.now(UTC)  # until its first heartbeat, a writer's age is this entry's
+    driver.commit(opening)
     try:
         with heartbeat.beating(driver.folder, driver.writer):
             for entry in driver.state.released[-1:]:  # the last writer may have died while deleting
@@ -146,22 +150,46 @@ def _writing(driver: Driver, fingerprints: dict[str, Fingerprint]) -> Iterator[N
 
 
 def _why_stalled(state: State) -> str:
-    return f"There is nothing to train on. {state.skipped[state.finished]} A changed recipe needs a new --name."
+    return (
+        f"There is nothing to train on. {state.skipped[state.finished]} `ratchet rerun` can go on with other settings."
+    )
 
 
-def _refuse_changes(state: State, recipe: Recipe, fingerprints: Mapping[str, Fingerprint]) -> None:
-    if state.opened is None:
-        return
-    changes = changed_settings(Recipe.model_validate(state.opened.recipe), recipe)
-    for key, before in state.opened.fingerprints.items():
-        if (now := fingerprints.get(key)) and now.digest != before.digest:
+def _opening(recipe: Recipe, inputs: Inputs, state: State, branch: Branch | None) -> Opened:
+    """The entry by which this writer would take the run. Refuses changes that the stored work does not allow."""
+    opening = Opened(
+        version=version("ratchet-llm"),
+        writer=heartbeat.new_writer(),
+        recipe=recipe.model_dump(mode="json"),
+        fingerprints=inputs.fingerprints(),
+    )
+    if state.opened:
+        _refuse_changes(state, recipe, _changes(state.opened, opening))
+        opening.parent = state.opened.parent
+    elif branch and (source := branch.state.opened):
+        before = Recipe.model_validate(source.recipe)
+        opening.inherited, opening.remeasure = branch.inherit(before, recipe, _changes(source, opening))
+        opening.parent = branch.parent
+    return opening
+
+
+def _changes(old: Opened, new: Opened) -> dict[str, str]:
+    changes = changed_settings(Recipe.model_validate(old.recipe), Recipe.model_validate(new.recipe))
+    for key, before in old.fingerprints.items():
+        if (now := new.fingerprints.get(key)) and now.digest != before.digest:
             moved = f"was {before.location}, is now {now.location}"
             changes[key] = f"{now.location} has been edited" if now.location == before.location else moved
+    return changes
+
+
+def _refuse_changes(state: State, recipe: Recipe, changes: dict[str, str]) -> None:
     if not state.shards(0, "eval_scores"):  # nothing depends on the rewards yet, so a broken one can be mended
         changes = {key: change for key, change in changes.items() if ".rewards" not in key}
     if changes:
         listed = "".join(f"\n  {key}: {change}" for key, change in changes.items())
+        start = advice(state, changes)
+        rerun = f" To keep the work before them: ratchet rerun {recipe.name} --from {start} --name NEW --set KEY=VALUE"
         raise InputError(
             f"The run '{recipe.name}' cannot be resumed with changes that shape its results:{listed}\n"
-            "Undo them to resume it, or give another --name to start a new run beside it."
+            f"Undo them to resume it, or give another --name to start a new run beside it.{rerun if start else ''}"
         )

@@ -17,7 +17,9 @@ def ending(state: State, recipe: Recipe) -> Ending | None:
         return "stalled"
     if state.finished >= recipe.iterations:
         return "complete" if state.trained else "stalled"
-    without_new_best = sum(state.best < iteration <= state.finished for iteration in state.trained)
+    without_new_best = sum(
+        max(state.best, state.first_own - 1) < iteration <= state.finished for iteration in state.trained
+    )
     if recipe.evaluate.patience and without_new_best >= recipe.evaluate.patience:
         return "stopped"
     return None
@@ -33,7 +35,7 @@ def checkpoint_is_due(state: State, recipe: Recipe, trains: bool) -> bool:
 
 
 def _empty_in_a_row(state: State) -> int:
-    return len(list(takewhile(state.skipped.__contains__, range(state.finished, 0, -1))))
+    return len(list(takewhile(state.skipped.__contains__, range(state.finished, state.first_own - 1, -1))))
 
 
 def next_wave(state: State, recipe: Recipe, iteration: int) -> range:
@@ -57,6 +59,11 @@ def why_unusable(state: State, refill: Refill, group: Group, iteration: int) -> 
     if group.weights_from in state.rejected:
         return "rejected_weights"
     return "too_old" if iteration - group.iteration > refill.max_age else None
+
+
+def unevaluated(state: State) -> list[int]:
+    """The checkpoints whose figures the gate needs before any candidate's."""
+    return list(state.stale) if ("eval", 0) in state.evaluated else [0]
 
 
 def untested(state: State, recipe: Recipe) -> list[int]:

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import chain, count
 
 from ratchet import progress
@@ -55,18 +56,19 @@ def score(driver: Driver, iteration: int) -> None:
 
 def select(driver: Driver, iteration: int) -> None:
     recipe, todo = driver.recipe, pending(driver, iteration, "scores", "examples")
-    normalize = None
-    if todo and recipe.score.normalize:
-        wave = driver.state.shards(iteration, "prompts")[-1].draws
+    waves = [shard.draws for shard in driver.state.shards(iteration, "prompts")]
+
+    @cache
+    def normalizer(wave: range) -> Normalizer:
         table = (shard for shard in driver.state.shards(iteration, "scores") if shard.start in wave)
-        normalize = Normalizer(sample for shard in table for sample in read(driver, [shard]))
+        return Normalizer(sample for shard in table for sample in read(driver, [shard]))
 
     def pieces() -> Iterator[Piece]:
         for shard in todo:
             samples = read(driver, [shard])
-            outcome = select_samples(
-                list(map(normalize, samples)) if normalize else samples, recipe.select, recipe.seed
-            )
+            if recipe.score.normalize:
+                samples = list(map(normalizer(next(wave for wave in waves if shard.start in wave)), samples))
+            outcome = select_samples(samples, recipe.select, recipe.seed)
             sizes = Counter(sample.draw for sample in outcome.kept) if recipe.select.refill else {}
             weights = driver.state.latest
             groups = [Group(iteration=iteration, draw=each, rows=sizes[each], weights_from=weights) for each in sizes]
@@ -79,13 +81,15 @@ def select(driver: Driver, iteration: int) -> None:
 def evaluate(driver: Driver, iteration: int, split: Split = "eval") -> None:
     """Measure an iteration's checkpoint. On the `eval` split, the gate then decides what becomes of it."""
     state, recipe = driver.state, driver.recipe
-    if (split, iteration) in state.evaluated:
+    is_stale = split == "eval" and iteration in state.stale
+    if (split, iteration) in state.evaluated and not is_stale:
         return
     sampled, scored = HELD_OUT_TABLES[split]
     draws = list(draw(chain.from_iterable(pool.prompts for pool in driver.inputs.held_out[split]), iteration, count()))
     _sample(driver, iteration, sampled, draws, recipe.evaluation_sampling, derive_seed(recipe.seed, split), iteration)
     is_candidate = split == "eval" and iteration > 0
-    control = state.shards(state.best, scored) if is_candidate else []
+    best = 0 if is_stale else state.best
+    control = state.shards(best, scored) if is_candidate else []
     _score(driver, iteration, sampled, scored, recipe.evaluation_rewards, control)
 
     shards = driver.state.shards(iteration, scored)
@@ -93,9 +97,11 @@ def evaluate(driver: Driver, iteration: int, split: Split = "eval") -> None:
     entry = Evaluated(
         iteration=iteration, split=split, evaluation=figures(samples, recipe.evaluate), inputs=numbers(shards)
     )
+    entry.again = is_stale
     if is_candidate:
-        entry.verdict = gate.judge(samples, read(driver, state.shards(state.best, scored)), state.best, recipe.evaluate)
-        entry.inputs.append(state.evaluated[split, state.best].number)
+        entry.verdict = gate.judge(samples, read(driver, control), best, recipe.evaluate)
+        entry.verdict.accepted |= is_stale  # the parent has built on it
+        entry.inputs.append(state.evaluated[split, best].number)
     driver.commit(entry)
     driver.release_unneeded()
 

@@ -198,7 +198,7 @@ def train_file(recipe: Recipe, folder: Path) -> Result:
         work = trainer.begin(samples, derive_seed(recipe.seed, "train", 0), steps_before=0)
         with progress.track("log-probs", work.to_measure):
             for span in spans_to_measure(work):
-                trainer.recall(span.start, trainer.measure(span))
+                trainer.recall(span.start, trainer.measure(span, at_start=True))
         with progress.track("train", work.examples * settings.epochs):
             steps = [trainer.step(index) for index in range(work.steps)]
         trainer.save_model(draft)

@@ -49,6 +49,8 @@ class State:
     skipped: dict[int, str] = field(default_factory=dict)
     """Why an iteration had nothing to train on."""
     evaluated: dict[tuple[Split, int], Evaluated] = field(default_factory=dict)
+    stale: list[int] = field(default_factory=list)
+    """In a rerun, the checkpoints whose figures cannot be compared with its own until they are evaluated again."""
     batches: dict[int, Batched] = field(default_factory=dict)
     buffer: list[Group] = field(default_factory=list)
     measured: dict[int, dict[int, Measured]] = field(default_factory=dict)
@@ -65,37 +67,18 @@ class State:
     def apply(self, entries: Iterable[Entry]) -> "State":
         for entry in entries:
             self.entries += 1
-            self.numbered[entry.number] = entry
-            self.started = max(self.started, getattr(entry, "iteration", 0))
-            match entry:
-                case Opened():
-                    self.opened, self.closed = entry, None
-                case Shard():
-                    self._shards.setdefault((entry.iteration, entry.table), []).append(entry)
-                    self.cursors |= {entry.table: entry.cursor} if entry.cursor else {}
-                case Batched():
-                    self.batches[entry.iteration], self.buffer = entry, entry.waiting
-                case Measured():
-                    self.measured.setdefault(entry.iteration, {})[entry.start] = entry
-                case Snapshot():
-                    self.resumable[entry.number] = entry
-                case Updated() | Trained():
-                    self._apply_update(entry)
-                case Skipped():
-                    self.skipped[entry.iteration] = entry.reason
-                    self.finished = entry.iteration
-                case Evaluated():
-                    self._apply_evaluation(entry)
-                case Released():
-                    self.released.append(self.resumable.pop(entry.entry))
-                case Closed():
-                    self.closed = entry
+            self._apply(entry)
         return self
 
     @property
     def latest(self) -> int:
         """The iteration whose weights are sampled from."""
         return self.unsaved[-1] if self.unsaved else self.head
+
+    @property
+    def first_own(self) -> int:
+        """The first iteration that the run did not wholly inherit."""
+        return self.opened.parent.iteration if self.opened and self.opened.parent else 1
 
     def shards(self, iteration: int, table: Table) -> list[Shard]:
         """In the order of their draws."""
@@ -110,6 +93,36 @@ class State:
         kept = reversed(self.resumable.values())
         return [each for each in kept if isinstance(each, Snapshot) and each.iteration == iteration]
 
+    def _apply(self, entry: Entry) -> None:
+        self.numbered[entry.number] = entry
+        self.started = max(self.started, getattr(entry, "iteration", 0))
+        match entry:
+            case Opened():
+                self.opened, self.closed = entry, None
+                for inherited in entry.inherited:
+                    self._apply(inherited)
+                self.stale += entry.remeasure
+            case Shard():
+                self._shards.setdefault((entry.iteration, entry.table), []).append(entry)
+                self.cursors |= {entry.table: entry.cursor} if entry.cursor else {}
+            case Batched():
+                self.batches[entry.iteration], self.buffer = entry, entry.waiting
+            case Measured():
+                self.measured.setdefault(entry.iteration, {})[entry.start] = entry
+            case Snapshot():
+                self.resumable[entry.number] = entry
+            case Updated() | Trained():
+                self._apply_update(entry)
+            case Skipped():
+                self.skipped[entry.iteration] = entry.reason
+                self.finished = entry.iteration
+            case Evaluated():
+                self._apply_evaluation(entry)
+            case Released():
+                self.released.append(self.resumable.pop(entry.entry))
+            case Closed():
+                self.closed = entry
+
     def _apply_update(self, entry: Updated | Trained) -> None:
         self.updates[entry.iteration] = entry
         if entry.probe_before:
@@ -118,13 +131,19 @@ class State:
             self.unsaved.append(entry.iteration)
             self.finished = entry.iteration
             return
-        self.trained[entry.iteration] = self.resumable[entry.number] = entry
+        self.trained[entry.iteration] = entry
+        if entry.resume_state:
+            self.resumable[entry.number] = entry
         self.probes[entry.iteration] = entry.probe
         if entry.skipped:
             self.skipped[entry.iteration] = entry.skipped
 
     def _apply_evaluation(self, entry: Evaluated) -> None:
         self.evaluated[entry.split, entry.iteration] = entry
+        if entry.again:
+            self.stale = [each for each in self.stale if each != entry.iteration]
+            self.best = self.best if entry.verdict is None or entry.verdict.best else 0
+            return
         if entry.split == "eval":
             self.finished = entry.iteration
         if entry.verdict is None:

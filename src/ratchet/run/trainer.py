@@ -55,7 +55,9 @@ class Trainer:
     def reset(self, model: ModelFolder) -> None:
         """Take this model's weights, and a fresh optimizer."""
         if "_backend" in vars(self) or model != self._start:
-            state.reset(self._backend, dict(self._load(model).named_parameters()))
+            has_adapter = self._recipe.train.lora and model != self._start
+            loaded = lora.load(self._load(self._start), model.path / "adapter") if has_adapter else self._load(model)
+            state.reset(self._backend, dict(loaded.named_parameters()))
         _ = self._backend
 
     @out_of_memory_advice(SHARD_MORE)
@@ -67,7 +69,7 @@ class Trainer:
             state.load(self._backend, Path(folder), steps)
 
     def begin(self, samples: Sequence[Sample], seed: int, steps_before: int) -> Workload:
-        """Take a stage's samples. With no steps before it, the weights are taken to be the starting model's."""
+        """Take a stage's samples."""
         examples, dropped = to_examples(samples, self._chat)
         temperature = self._recipe.generate.temperature or 1.0
         loop = self._loop = TrainingLoop(examples, self._backend, seed, steps_before, temperature)
@@ -78,11 +80,14 @@ class Trainer:
         return Workload(len(loop.batches), len(loop.cases), to_measure, dropped)
 
     @out_of_memory_advice(SMALLER_MICRO_BATCHES)
-    def measure(self, span: range) -> list[Row]:
-        """Before the first step: the `old` and `reference` log-probs of some of the answers, where they are needed."""
+    def measure(self, span: range, at_start: bool = False) -> list[Row]:
+        """Before the first step: the `old` and `reference` log-probs of some of the answers, where they are needed.
+
+        `at_start` says that the weights are the starting model's, which saves loading it again.
+        """
         loop, settings = self._loop, self._recipe.train
         examples = loop.examples[span.start : span.stop]
-        is_own = settings.uses_reference and (settings.reference == "previous" or loop.steps_before == 0)
+        is_own = settings.uses_reference and (settings.reference == "previous" or at_start)
         own, reference = {}, {}
         if loop.needs_old or is_own:
             own = measure(self._backend.forward, self._backend, examples, loop.temperature)

@@ -119,7 +119,7 @@ def _begin(driver: Driver, trainer: "Trainer", iteration: int, base: int) -> tup
             if span.start in stored:
                 trainer.recall(span.start, _load(driver, stored[span.start].file))
                 continue
-            trainer.recall(span.start, measured := trainer.measure(span))
+            trainer.recall(span.start, measured := trainer.measure(span, at_start=base == 0))
             key = f"{fresh_key(iteration, 'train', 'logprobs', f'{span.start:06d}')}.parquet"
             file = driver.folder.write(key, to_parquet(measured, MEASURED))
             stored[span.start] = Measured(iteration=iteration, start=span.start, file=file, inputs=inputs)

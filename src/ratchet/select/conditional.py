@@ -37,3 +37,8 @@ def with_reward(prompt: AnyPrompt, value: float, settings: Select) -> AnyPrompt:
 
 def template_for(value: float, settings: Select) -> str:
     return settings.reward_template.replace("{reward}", f"{value:z.2f}")
+
+
+def condition(settings: Select) -> str | None:
+    """The template under which trained weights are asked, if the method has one."""
+    return template_for(settings.target_reward, settings) if settings.method == "conditional" else None

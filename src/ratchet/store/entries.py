@@ -8,10 +8,12 @@ from pydantic import BaseModel, Field, field_validator
 from ratchet.records import Evaluation
 
 FORMAT = 1
+RUN_NAME = r"\w[\w.+=-]{0,127}"
 
 Table = Literal[
     "prompts", "samples", "scores", "examples", "fixed", "eval_samples", "eval_scores", "test_samples", "test_scores"
 ]
+Stage = Literal["blend", "generate", "score", "select", "train", "evaluate"]
 Split = Literal["eval", "test"]
 Ending = Literal["complete", "stopped", "stalled", "failed", "interrupted"]
 
@@ -21,6 +23,8 @@ class File(BaseModel):
     """Relative to the run's folder."""
     size: int
     sha256: str
+    run: str | None = Field(None, pattern=f"^{RUN_NAME}$", exclude_if=lambda run: run is None)
+    """The run of the same store in whose folder it is, if it was inherited."""
 
     @field_validator("key")
     @classmethod
@@ -81,19 +85,6 @@ class _Work(_Entry):
     inputs: list[int] = []
     """The numbers of the entries that this was made from."""
     seconds: float = 0
-
-
-class Opened(_Entry):
-    """A writer starts the run, or takes it over."""
-
-    kind: Literal["opened"] = "opened"
-    format: int = FORMAT
-    version: str
-    writer: Writer
-    recipe: dict[str, Any]
-    fingerprints: dict[str, Fingerprint]
-    """By recipe key."""
-    parent: None = None
 
 
 class Shard(_Work):
@@ -198,6 +189,36 @@ class Evaluated(_Work):
     split: Split
     evaluation: Evaluation
     verdict: Verdict | None = None
+    again: bool = False
+    """A rerun's own figures for an inherited checkpoint. Best is then compared with the starting model."""
+
+
+Work = Annotated[Shard | Batched | Measured | Updated | Trained | Skipped | Evaluated, Field(discriminator="kind")]
+
+
+class Parent(BaseModel):
+    """Where a rerun branches off. The stage is the first that it does itself."""
+
+    run: str
+    iteration: int
+    stage: Stage
+
+
+class Opened(_Entry):
+    """A writer starts the run, or takes it over."""
+
+    kind: Literal["opened"] = "opened"
+    format: int = FORMAT
+    version: str
+    writer: Writer
+    recipe: dict[str, Any]
+    fingerprints: dict[str, Fingerprint]
+    """By recipe key."""
+    parent: Parent | None = None
+    inherited: list[Work] = []
+    """In a rerun's first entry: what its parent had done before the branch, numbered from -1 down."""
+    remeasure: list[int] = []
+    """The inherited checkpoints to evaluate again, because the rerun measures in another way."""
 
 
 class Released(_Entry):

@@ -5,8 +5,8 @@ import re
 
 from pydantic import TypeAdapter
 
-from ratchet.errors import InputError, RatchetError, first_line
-from ratchet.store.entries import FORMAT, Entry
+from ratchet.errors import InputError, RatchetError, first_line, suggest
+from ratchet.store.entries import FORMAT, RUN_NAME, Entry
 from ratchet.store.objects import Store
 
 _ENTRY: TypeAdapter[Entry] = TypeAdapter(Entry)
@@ -17,7 +17,7 @@ class TakenOver(RatchetError):
 
 
 def run_folder(store: Store, name: str) -> Store:
-    if not re.fullmatch(r"\w[\w.+=-]{0,127}", name):
+    if not re.fullmatch(RUN_NAME, name):
         raise InputError(f"'{name}' cannot name a run. Give a --name of up to 128 letters, digits, '.', '_' and '-'.")
     return store / name
 
@@ -66,6 +66,21 @@ class Journal:
             raise RatchetError(
                 f"The journal entry {self.folder.locate(key)} is damaged ({first_line(error)}). Restore it from a copy."
             ) from error
+
+
+def existing_journal(store: Store, name: str) -> Journal:
+    journal = Journal(run_folder(store, name))
+    if not journal.entries:
+        names = run_names(store)
+        hint = suggest(name, names) if names else "It holds no runs; is --store right?"
+        raise InputError(f"There is no run '{name}' in {store.url}. {hint}")
+    return journal
+
+
+def run_names(store: Store) -> list[str]:
+    names = store.names()
+    firsts = store.read([f"{name}/{_key(1)}" for name in names])
+    return [name for name, first in zip(names, firsts, strict=True) if first]
 
 
 def _key(number: int) -> str:

@@ -66,7 +66,7 @@ class Store:
         return [result if isinstance(result, bytes) else None for result in results]
 
     def read_checked(self, file: File) -> bytes:
-        [content] = self.read([file.key])
+        [content] = self._home(file).read([file.key])
         self._check(file, None if content is None else hashlib.sha256(content).hexdigest())
         return content or b""
 
@@ -99,7 +99,7 @@ class Store:
             path = folder / Path(file.key).relative_to(prefix)
             with self._explained(), suppress(FileNotFoundError):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                self._fs.get_file(self.locate(file.key), str(path))
+                self._fs.get_file(self._home(file).locate(file.key), str(path))
             self._check(file, digest(path) if path.exists() else None)
 
     def remove(self, keys: Sequence[str]) -> None:
@@ -107,10 +107,14 @@ class Store:
             with self._explained(), suppress(FileNotFoundError):
                 self._fs.rm_file(self.locate(key))
 
+    def _home(self, file: File) -> "Store":
+        """This run's folder, or that of the run beside it from which the file is inherited."""
+        return type(self)(f"{self.url.rpartition('/')[0]}/{file.run}") if file.run else self
+
     def _check(self, file: File, sha256: str | None) -> None:
         if sha256 != file.sha256:
             fault = "is missing" if sha256 is None else "is damaged: its hash is not the one in the journal"
-            raise DamagedError(f"{self.locate(file.key)} {fault}.")
+            raise DamagedError(f"{self._home(file).locate(file.key)} {fault}.")
 
     @property
     def _fs(self) -> Any:

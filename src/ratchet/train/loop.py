@@ -42,12 +42,12 @@ class TrainingLoop:
         self.cases = [case for run in runs for case in run]
         self.examples = list(dict.fromkeys(example for case in self.cases for example in case))
         self.batches = list(_batches(runs, self._settings, seed))
-        self.steps_before = steps_before
+        self._steps_before = steps_before
         self.temperature = temperature if self._loss.at_sampling_temperature else 1.0
         self.needs_old = self._loss.compares_with_old and len(self.batches) > 1
 
     def step(self, index: int) -> Step:
-        batch, number = self.batches[index], self.steps_before + index + 1
+        batch, number = self.batches[index], self._steps_before + index + 1
         learning_rate = self._settings.learning_rate * min(1.0, number / max(self._settings.warmup_steps, 1))
         pieces = list(cut(batch, self._settings.micro_batch_tokens))
         with out_of_memory_advice(SMALLER_MICRO_BATCHES):

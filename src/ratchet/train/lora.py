@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from ratchet.errors import InputError, first_line
 from ratchet.recipe import Recipe
@@ -25,6 +26,14 @@ def add_adapter(model: Any, recipe: Recipe) -> Any:
         return peft.get_peft_model(model, config, autocast_adapter_dtype=False).eval()
     except ValueError as error:
         raise InputError(f"train.lora does not fit the model: {first_line(error)}.") from None
+
+
+def load(model: Any, adapter_folder: Path) -> Any:
+    """Give a model's new adapter the weights that `merge` saved."""
+    import peft
+
+    peft.set_peft_model_state_dict(model, load_file(adapter_folder / "adapter_model.safetensors"))
+    return model
 
 
 @contextmanager

@@ -1,0 +1,23 @@
+"""From the arguments of a rerun to its recipe and its place in the parent."""
+
+from collections.abc import Sequence
+
+from ratchet.errors import InputError
+from ratchet.recipe import Recipe
+from ratchet.recipe.load import stored_recipe
+from ratchet.run.branch import Branch, parse_branch
+from ratchet.run.state import State
+from ratchet.store.journal import Journal, existing_journal, run_folder
+from ratchet.store.objects import open_store
+
+
+def plan_rerun(run: str, start: str, name: str, store: str | None, overrides: Sequence[str]) -> tuple[Recipe, Branch]:
+    """A rerun that has begun keeps its own recipe, whatever has become of its parent's since."""
+    root, parent = open_store(store), parse_branch(run, start)
+    branch = Branch(parent, State().apply(existing_journal(root, run).entries))
+    own = State().apply(Journal(run_folder(root, name)).entries).opened
+    if own and own.parent != parent:
+        raise InputError(f"There is a run '{name}' already, which is not this rerun. Give another --name.")
+    opened = own or branch.state.opened
+    assert opened
+    return stored_recipe(opened.recipe, overrides), branch

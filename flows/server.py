@@ -40,6 +40,8 @@ def prefect_api() -> Iterator[None]:
         for logger in map(logging.getLogger, ("prefect.flow_runs", "prefect.task_runs")):
             stack.callback(setattr, logger, "propagate", logger.propagate)
             logger.propagate = False
+        for service in (EventsWorker, APILogWorker):
+            logging.getLogger(service.__name__).addFilter(_is_news)
         # Sent in the background. Whatever is still queued when the server goes is lost, with a traceback.
         stack.callback(EventsWorker.drain_all, timeout=10, at_exit=False)
         stack.callback(APILogWorker.drain_all, timeout=10, at_exit=False)
@@ -93,3 +95,7 @@ def _require_reachable() -> None:
             f"Cannot reach the Prefect server at {client.api_url.host}: {first_line(error)}. "
             "Start it, or unset PREFECT_API_URL to let Ratchet start its own."
         )
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith("Still processing items")

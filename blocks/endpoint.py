@@ -1,11 +1,9 @@
 """The inference-endpoint block."""
 
-import httpx
 from prefect.blocks.core import Block
-from prefect.settings import get_current_settings
 from pydantic import Field, SecretStr
 
-from ratchet.errors import InputError, first_line
+from ratchet.blocks.loading import load_block
 from ratchet.recipe import Recipe
 
 
@@ -24,13 +22,6 @@ def attach_endpoint(recipe: Recipe) -> Recipe:
     name = recipe.generate.vllm.block
     if name is None or recipe.generate.engine != "vllm":
         return recipe
-    advice = "Set PREFECT_API_URL to the server that holds it."
-    if not get_current_settings().api.url:
-        raise InputError(f"The recipe names the block '{name}', and no Prefect server is configured. {advice}")
-    try:
-        block = InferenceEndpoint.load(name)
-    except (ValueError, httpx.HTTPError) as error:
-        raise InputError(f"Cannot load the block '{name}': {first_line(error)}. {advice}") from None
-    assert isinstance(block, InferenceEndpoint)
+    block = load_block(InferenceEndpoint, name)
     recipe.generate.vllm.attach(block.url, block.api_key.get_secret_value() if block.api_key else None)
     return recipe

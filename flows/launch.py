@@ -1,4 +1,4 @@
-"""Runs the flow from the command line or from Python."""
+"""Runs the flows from the command line or from Python."""
 
 import os
 from collections.abc import Sequence
@@ -9,14 +9,13 @@ from ratchet.report.run import Run, open_run
 from ratchet.run.reruns import plan_rerun
 from ratchet.store.journal import run_folder
 from ratchet.store.objects import open_store
+from ratchet.urls import BLOCK
+
+Location = str | os.PathLike[str]
 
 
 def run_recipe(
-    recipe: Recipe | str | os.PathLike[str],
-    *,
-    name: str | None = None,
-    store: str | os.PathLike[str] | None = None,
-    overrides: Sequence[str] = (),
+    recipe: Recipe | Location, *, name: str | None = None, store: Location | None = None, overrides: Sequence[str] = ()
 ) -> Run:
     """Start a run or resume it, as `ratchet run` does, and return it when it has ended.
 
@@ -25,30 +24,44 @@ def run_recipe(
     show_log()
     given = recipe.model_dump_json(indent=1) if isinstance(recipe, Recipe) else os.fspath(recipe)
     # The quick checks come before Prefect's slow start, and keep a URL with a secret out of its parameters.
-    loaded = load_recipe(given, overrides)
+    loaded = recipe_from(given, overrides)
     name = name or loaded.name or ""
-    root = open_store(store)
+    root = open_store(store_from(store))
     run_folder(root, name)
 
-    from ratchet.flows.loop import post_train
-    from ratchet.flows.server import prefect_api
+    from ratchet.flows import loop, server
 
-    with prefect_api():
-        post_train(given, name, root.url, list(overrides))
+    with server.prefect_api():
+        loop.post_train(given, name, root.url, list(overrides))
     return open_run(name, root.url)
 
 
-def rerun(
-    run: str, start: str, *, name: str, store: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()
-) -> Run:
+def rerun(run: str, start: str, *, name: str, store: Location | None = None, overrides: Sequence[str] = ()) -> Run:
     """Branch the run `name` from `start` of another, such as `2:select`, as `ratchet rerun` does; or resume it."""
     show_log()
-    root = open_store(store)
+    root = open_store(store_from(store))
     plan_rerun(run, start, name, root.url, overrides)
 
-    from ratchet.flows.loop import post_train_again
-    from ratchet.flows.server import prefect_api
+    from ratchet.flows import loop, server
 
-    with prefect_api():
-        post_train_again(run, start, name, root.url, list(overrides))
+    with server.prefect_api():
+        loop.rerun(run, start, name, root.url, list(overrides))
     return open_run(name, root.url)
+
+
+def recipe_from(given: str, overrides: Sequence[str]) -> Recipe:
+    """Prefect takes seconds to import, so that is done only for a block."""
+    if not given.startswith(BLOCK):
+        return load_recipe(given, overrides)
+    from ratchet.blocks.recipe import resolve_recipe
+
+    return resolve_recipe(given, overrides)
+
+
+def store_from(given: Location | None) -> str | None:
+    location = os.fspath(given) if given else os.environ.get("RATCHET_STORE")
+    if not (location and location.startswith(BLOCK)):
+        return location
+    from ratchet.blocks.store import resolve_store
+
+    return resolve_store(location)

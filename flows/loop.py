@@ -1,13 +1,20 @@
 """The loop, and the flows that run it."""
 
+from typing import Annotated
+
 from prefect import flow
+from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
+from pydantic import Field
 
 from ratchet.blocks.endpoint import attach_endpoint
-from ratchet.recipe import load_recipe
-from ratchet.run.driver import Driver, drive
+from ratchet.blocks.recipe import resolve_recipe
+from ratchet.blocks.store import resolve_store
+from ratchet.run.driver import Busy, Driver, drive
 from ratchet.run.reruns import plan_rerun
-from ratchet.tasks.reporting import logs_to_prefect
+from ratchet.run.ticks import NothingToDo, recipe_to_advance
+from ratchet.store.journal import TakenOver
+from ratchet.tasks.reporting import logs_to_prefect, nothing_to_do, time_due
 from ratchet.tasks.stages import blend, evaluate, generate, score, select, test, train
 
 
@@ -35,29 +42,53 @@ def post_train(
     """Start a run, or resume it.
 
     Args:
-        recipe: A recipe's path or URL, a shipped recipe's name, or a recipe's YAML text.
+        recipe: A recipe's URL or path on the worker, a shipped recipe's name, block:NAME, or a recipe's YAML text.
         name: The run's name. Defaults to the recipe's.
-        store: A folder or s3:// URL. Defaults to RATCHET_STORE, else ./runs.
+        store: An s3:// URL, a folder or block:NAME. Defaults to RATCHET_STORE.
         overrides: Changes to the recipe, each as key=value.
     """
-    loaded = attach_endpoint(load_recipe(recipe, overrides or ()))
-    with logs_to_prefect(), drive(loaded, name, store) as driver:
+    loaded = attach_endpoint(resolve_recipe(recipe, overrides or ()))
+    with logs_to_prefect(), drive(loaded, name, resolve_store(store)) as driver:
         loop(driver)
 
 
+@flow(name="ratchet-advance", flow_run_name="{run} +{iterations}", persist_result=False)
+def advance(
+    run: str, iterations: Annotated[int, Field(ge=1)] = 1, recipe: str | None = None, store: str | None = None
+) -> State[None] | None:
+    """Take a run some iterations further. If it is finished, or being written, this ends at once and says so.
+
+    Args:
+        run: The run's name.
+        iterations: How many to do, of those that its recipe has left.
+        recipe: A recipe to start the run from if there is none yet, or with more iterations. Defaults to the run's own.
+        store: An s3:// URL, a folder or block:NAME. Defaults to RATCHET_STORE.
+    """
+    store = resolve_store(store)
+    with logs_to_prefect():
+        try:
+            loaded = recipe_to_advance(run, store, resolve_recipe(recipe) if recipe else None, time_due())
+            with drive(attach_endpoint(loaded), run, store) as driver:
+                driver.stop_after(iterations)
+                loop(driver)
+        except (NothingToDo, Busy, TakenOver) as reason:
+            return nothing_to_do(str(reason))
+    return None
+
+
 @flow(name="ratchet-rerun", flow_run_name="{name}", persist_result=False)
-def post_train_again(
-    run: str, start: str, name: str, store: str | None = None, overrides: list[str] | None = None
-) -> None:
+def rerun(run: str, start: str, name: str, store: str | None = None, overrides: list[str] | None = None) -> None:
     """Branch a new run from a stage of another, or resume that branch. Nothing before the stage is copied or redone.
 
     Args:
         run: The name of the run to branch from.
-        start: The iteration and stage to do first, such as 2:select.
+        start: The iteration and stage to do first, such as 2:select. The stages are blend, generate, score, select,
+            train and evaluate.
         name: The new run's name.
-        store: A folder or s3:// URL. Defaults to RATCHET_STORE, else ./runs.
+        store: An s3:// URL, a folder or block:NAME. Defaults to RATCHET_STORE.
         overrides: Changes to the recipe, each as key=value.
     """
+    store = resolve_store(store)
     recipe, branch = plan_rerun(run, start, name, store, overrides or ())
     with logs_to_prefect(), drive(attach_endpoint(recipe), name, store, branch) as driver:
         loop(driver)

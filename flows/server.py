@@ -31,11 +31,7 @@ def prefect_api() -> Iterator[None]:
             _require_reachable()
         else:
             log.info("No Prefect server is configured, so this run starts its own.")
-            url = stack.enter_context(local_server())
-            exempt = urllib.request.getproxies().get("no", "").split(",")
-            if urllib.request.getproxies() and "127.0.0.1" not in exempt:  # a proxy could not reach it
-                os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", *exempt]))
-            stack.enter_context(settings.temporary_settings({settings.PREFECT_API_URL: url}))
+            stack.enter_context(using(stack.enter_context(local_server())))
         # Prefect's own lines, tracebacks for users' mistakes among them, go to its API and not to the terminal.
         for logger in map(logging.getLogger, ("prefect.flow_runs", "prefect.task_runs")):
             stack.callback(setattr, logger, "propagate", logger.propagate)
@@ -56,24 +52,55 @@ def local_server() -> Iterator[str]:
     """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}/api"
-    with scratch_folder() as home, (home / "server.log").open("wb") as output:
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")} | {
-            "PREFECT_HOME": str(home),
-            "PREFECT_API_URL": url,
-            "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-            "PREFECT_SERVER_UI_ENABLED": "false",
-            "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
-            "DO_NOT_TRACK": "1",
-        }
-        application = ["--factory", "prefect.server.api.server:create_app"]
-        command = [sys.executable, "-m", "uvicorn", *application, "--host", "127.0.0.1", "--port", str(port)]
+    with scratch_folder() as home, serving(home, port, ui=False):
+        yield f"http://127.0.0.1:{port}/api"
+
+
+@contextmanager
+def serving(home: Path, port: int, ui: bool) -> Iterator[TetheredProcess]:
+    """A server on loopback that keeps its database and log in `home`."""
+    environment = prefect_environment(home, port) | {
+        "PREFECT_SERVER_UI_ENABLED": str(ui),
+        "PREFECT_API_BLOCKS_REGISTER_ON_START": str(ui),
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),  # else it writes into its own package
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    }
+    application = ["--factory", "prefect.server.api.server:create_app"]
+    command = [sys.executable, "-m", "uvicorn", *application, "--host", "127.0.0.1", "--port", str(port)]
+    with (home / "server.log").open("wb") as output:
         server = TetheredProcess([*command, "--no-access-log"], env=environment, cwd=home, stdout=output, stderr=output)
         try:
-            _wait_until_healthy(server, url, Path(output.name))
-            yield url
+            _wait_until_healthy(server, environment["PREFECT_API_URL"], Path(output.name))
+            yield server
         finally:
             server.stop()
+
+
+def prefect_environment(home: Path, port: int) -> dict[str, str]:
+    """For a process that belongs to our own server, whatever Prefect settings the user has."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")} | {
+        "PREFECT_HOME": str(home),
+        "PREFECT_API_URL": f"http://127.0.0.1:{port}/api",
+        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+        "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+        "DO_NOT_TRACK": "1",
+    }
+
+
+@contextmanager
+def using(url: str) -> Iterator[None]:
+    """Talk to a server of our own."""
+    exempt = urllib.request.getproxies().get("no", "").split(",")
+    if urllib.request.getproxies() and "127.0.0.1" not in exempt:  # a proxy could not reach it
+        os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", *exempt]))
+    with settings.temporary_settings({settings.PREFECT_API_URL: url}):
+        yield
+
+
+def require_configured() -> None:
+    if not settings.get_current_settings().api.url:
+        raise InputError("No Prefect server is configured. Set PREFECT_API_URL, or start one with `ratchet up`.")
+    _require_reachable()
 
 
 def _wait_until_healthy(server: TetheredProcess, url: str, output: Path) -> None:

@@ -5,27 +5,43 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from datetime import datetime
 
+from prefect.client.schemas.objects import State as PrefectState
 from prefect.logging.handlers import APILogHandler
-from prefect.runtime import task_run
+from prefect.runtime import flow_run, task_run
+from prefect.states import Completed
 
+from ratchet.progress import show_log
 from ratchet.report import words
 from ratchet.report.status import iteration_status
 from ratchet.run.driver import Driver
 from ratchet.run.state import State
+from ratchet.tasks import artifacts
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
 def logs_to_prefect() -> Iterator[None]:
+    show_log()
     root, handler = logging.getLogger("ratchet"), APILogHandler()
-    root.setLevel(root.level or logging.INFO)
     root.addHandler(handler)
     try:
         yield
     finally:
         root.removeHandler(handler)
+
+
+def time_due() -> datetime | None:
+    """When a schedule meant this flow run to start. None for one that somebody started, or retried."""
+    is_tick = "auto-scheduled" in flow_run.tags and flow_run.run_count <= 1
+    return flow_run.scheduled_start_time if is_tick else None
+
+
+def nothing_to_do(reason: str) -> PrefectState[None]:
+    log.info("%s There is nothing for this one to do.", reason)
+    return Completed(name="NothingToDo", message=reason)
 
 
 @contextmanager
@@ -34,11 +50,14 @@ def reported(driver: Driver, iteration: int, stage: str) -> Iterator[None]:
     entries, started = driver.state.entries, time.monotonic()
     if task_run.run_count > 1:
         driver.catch_up()
-    yield
+    with artifacts.progress_shown():
+        yield
     if driver.state.entries > entries:
         level = logging.WARNING if stage == "train" and iteration in driver.state.skipped else logging.INFO
         result = _result(driver.state, iteration, stage)
         log.log(level, "iteration %d %-8s  %s  [%.1f s]", iteration, stage, result, time.monotonic() - started)
+        if stage in ("evaluate", "test"):
+            artifacts.publish(driver, iteration, stage)
 
 
 def _result(state: State, iteration: int, stage: str) -> str:

@@ -15,6 +15,8 @@ SECONDS_BETWEEN_LINES = 15
 log = logging.getLogger(__name__)
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 _listeners: list[Callable[[int], None]] = []
+watchers: list[Callable[[str, float], None]] = []
+"""Each is told the label of what is being tracked, and the share of it that is done."""
 
 
 def advance(rows: int = 1) -> None:
@@ -50,6 +52,8 @@ def track(label: str, total: int | None, done: int = 0) -> Iterator[None]:
         if not console.is_terminal and now - last_line >= SECONDS_BETWEEN_LINES:
             log.info("%s  %s", label, pace)
             last_line = now
+        for watcher in watchers if total else ():
+            watcher(label, min((done + rows) / (total or 1), 1.0))
 
     with bar if console.is_terminal else nullcontext(), listening(show):
         yield

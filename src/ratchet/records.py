@@ -99,6 +99,17 @@ class Outcome(Generic[Record]):
 
 
 @dataclass(frozen=True)
+class Part:
+    """A file of a growing source."""
+
+    file: str
+    """Its name within the source's folder."""
+    digest: str
+    rows: int
+    """Those that can be drawn."""
+
+
+@dataclass(frozen=True)
 class Preview:
     """How some prompts of one source would reach the model."""
 

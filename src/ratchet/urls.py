@@ -5,6 +5,9 @@ from urllib.parse import urlsplit
 
 from ratchet.errors import InputError
 
+BLOCK = "block:"
+"""Before the name of a Prefect block that stands for a store or a recipe."""
+
 
 def is_url(location: str) -> bool:
     return "://" in location

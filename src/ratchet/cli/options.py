@@ -5,10 +5,20 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-RecipeName = Annotated[str, Argument(metavar="RECIPE", help="A recipe's path or URL, or a shipped recipe's name.")]
-Store = Annotated[
-    str | None, Option("--store", metavar="URL", help="A folder or s3:// URL. Default: RATCHET_STORE, else ./runs.")
+RecipeName = Annotated[
+    str, Argument(metavar="RECIPE", help="A recipe's path or URL, a shipped recipe's name, or block:NAME.")
 ]
+_STORE = "A folder, an s3:// URL or block:NAME. Default: RATCHET_STORE, else ./runs."
+
+
+def _resolve_store(given: str | None) -> str | None:
+    from ratchet.flows.launch import store_from
+
+    return store_from(given)
+
+
+StoreAsGiven = Annotated[str | None, Option("--store", metavar="URL", help=_STORE)]
+Store = Annotated[str | None, Option("--store", metavar="URL", help=_STORE, callback=_resolve_store)]
 Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a recipe key. May be repeated.")
 ]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ratchet.cli.blocks import with_endpoint
-from ratchet.cli.options import AsJson, Overrides, RecipeName, Store
+from ratchet.cli.options import AsJson, Overrides, RecipeName, Store, StoreAsGiven
 
 if TYPE_CHECKING:
     from ratchet.report.run import Run
@@ -22,7 +22,7 @@ app = typer.Typer()
 def run(
     recipe: RecipeName,
     name: Annotated[str | None, typer.Option(metavar="RUN", help="The run's name. Default: the recipe's.")] = None,
-    store: Store = None,
+    store: StoreAsGiven = None,
     overrides: Overrides = None,
 ) -> None:
     """Start a run, or resume it where it stopped."""
@@ -38,7 +38,7 @@ def rerun(
         str, typer.Option("--from", metavar="N:STAGE", help="The iteration and stage to do first, such as 2:select.")
     ],
     name: Annotated[str, typer.Option(metavar="NEW", help="The new run's name.")],
-    store: Store = None,
+    store: StoreAsGiven = None,
     overrides: Overrides = None,
 ) -> None:
     """Branch a new run from any stage of another, reusing all before it."""
@@ -51,14 +51,15 @@ def rerun(
 def check(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Find what would fail later, without loading weights, and show a prompt and the size of the job."""
     from ratchet.cli import show
-    from ratchet.recipe import load_recipe
+    from ratchet.flows.launch import recipe_from
     from ratchet.run.check import check
     from ratchet.run.crew import hire
     from ratchet.run.gpus import LOOP
     from ratchet.run.inputs import Inputs
+    from ratchet.run.state import State
 
-    loaded = with_endpoint(load_recipe(recipe, overrides or ()))
-    inputs = Inputs(loaded, known={}, weights=False)
+    loaded = with_endpoint(recipe_from(recipe, overrides or ()))
+    inputs = Inputs(loaded, State(), weights=False)
     with hire(loaded, inputs.models, LOOP) as crew:
         show.findings(loaded, inputs, check(loaded, inputs, crew, weights=False))
 

@@ -42,12 +42,29 @@ def read_rows(source: Source) -> Iterator[Line]:
     yield from chain([first], rows)
 
 
+def list_files(path: str) -> dict[str, str]:
+    """The data files that match a pattern or lie in a folder, by their name within it, in order."""
+    try:
+        filesystem, pattern = fsspec.url_to_fs(path, **({"use_listings_cache": False} if is_url(path) else {}))
+        root = re.sub(r"/[^/]*[*?[].*", "", pattern)
+        found = filesystem.find(root) if root == pattern else filesystem.glob(pattern)
+    except Exception as error:  # each kind of URL has errors of its own
+        raise InputError(f"Cannot list {path}: {first_line(error)}.") from error
+    names = {name.removeprefix(root).lstrip("/"): name for name in sorted(found) if name != root and _reader(name)}
+    hidden = re.compile(r"(^|/)[._]")  # as tools name the files that they are still writing
+    locate = filesystem.unstrip_protocol if is_url(path) else str
+    return {name: locate(whole) for name, whole in names.items() if not hidden.search(name)}
+
+
+def _reader(path: str) -> Callable[[IO[bytes], str], Iterator[Line]] | None:
+    return _READERS.get(PurePosixPath(path.partition("?")[0].lower().removesuffix(".gz")).suffix)
+
+
 def _file_rows(path: str) -> Iterator[Line]:
     if not is_url(path) and (Path(path).is_dir() or not Path(path).exists()):
         fault = "is a folder. Name the files in it" if Path(path).is_dir() else "does not exist. Correct the path"
         raise InputError(f"{path} {fault}.")
-    reader = _READERS.get(PurePosixPath(path.partition("?")[0].lower().removesuffix(".gz")).suffix)
-    if reader is None:
+    if (reader := _reader(path)) is None:
         raise InputError(f"The ending of {path} names no format that can be read. Use {', '.join(_READERS)}.")
     try:
         filesystem, name = fsspec.url_to_fs(path)

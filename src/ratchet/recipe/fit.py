@@ -39,6 +39,20 @@ def require_fit(recipe: Recipe) -> None:
         )
 
 
+def require_growth_to_fit(recipe: Recipe) -> None:
+    sources = recipe.data.sources
+    for source in (*recipe.evaluate.sources, *recipe.evaluate.test, *recipe.select.fixed):
+        if source.growing:
+            raise InputError(f"The source '{source.name}' cannot be growing. Only those of data.sources can.")
+    for source in sources:
+        if source.growing and source.limit:
+            raise InputError(f"The source '{source.name}' is growing, and so cannot have a limit.")
+        if source.growing and len(sources) > 1 and not any(each.weight for each in sources):
+            raise InputError(
+                f"The source '{source.name}' is growing, so its size cannot be its share. Give it a weight."
+            )
+
+
 def ignored_settings(recipe: Recipe) -> list[str]:
     """A sentence for each setting that is not at its default, and has no effect."""
     select, train, vllm = recipe.select, recipe.train, recipe.generate.vllm

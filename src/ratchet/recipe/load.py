@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 
 from ratchet.errors import InputError, first_line, suggest
 from ratchet.recipe.base import LOCATION, NEEDED_BY_LOOP, file_of
-from ratchet.recipe.fit import require_fit
+from ratchet.recipe.fit import require_fit, require_growth_to_fit
 from ratchet.recipe.sections import Recipe
 from ratchet.recipe.text import apply_override, key_steps, parse_yaml
 from ratchet.urls import is_url, refuse_credentials
@@ -23,22 +23,22 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|parquet|[ct]sv|txt|xlsx?|gz|py)$", re.IGNORECASE)
 
 
-def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, name: str | None = None) -> Recipe:
     """Load a recipe from a path, a URL, a shipped recipe's name or several lines of YAML.
 
-    Each override is `a.b=value`. Raises `InputError` for any mistake.
+    Each override is `a.b=value`. `name` is for a recipe that states none. Raises `InputError` for any mistake.
     """
     given = os.fspath(recipe)
     if "\n" in given:
-        text, origin, folder, name = given, "The recipe", str(Path.cwd()), "run"
+        text, origin, folder, stem = given, "The recipe", str(Path.cwd()), "run"
     else:
         origin = _locate(given)
-        text, folder, name = _read(origin), origin.rpartition("/")[0], PurePosixPath(origin).stem
+        text, folder, stem = _read(origin), origin.rpartition("/")[0], PurePosixPath(origin).stem
     settings = parse_yaml(text, origin)
     if not isinstance(settings, dict):
         raise InputError(f"{origin} is not a recipe: it should hold keys such as 'model' and 'data'.")
     loaded = _for_the_loop(load_settings(settings, overrides, folder))
-    loaded.name = loaded.name or name
+    loaded.name = loaded.name or name or stem
     return loaded
 
 
@@ -71,6 +71,7 @@ def _for_the_loop(recipe: Recipe) -> Recipe:
         if NEEDED_BY_LOOP in declared.metadata and not getattr(section, setting):
             raise InputError(f"The recipe needs {key}. {declared.description}")
     require_fit(recipe)
+    require_growth_to_fit(recipe)
     return recipe
 
 

@@ -1,6 +1,7 @@
 """The settings of a file or dataset."""
 
 from collections.abc import Sequence
+from glob import has_magic
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
@@ -34,6 +35,8 @@ class Source(Section):
     """The split of a hub dataset."""
     limit: PositiveInt | None = None
     """Use only this many rows, from the top."""
+    growing: bool = False
+    """The path of this training source is a folder or a pattern, whose new files join at the next iteration."""
     columns: Columns = Columns()
 
     @model_validator(mode="before")
@@ -43,7 +46,8 @@ class Source(Section):
 
     @property
     def stem(self) -> str:
-        return PurePosixPath(self.path.removesuffix(".gz")).stem
+        path = PurePosixPath(self.path.removesuffix(".gz"))
+        return next((each.stem for each in (path, *path.parents) if not (self.growing and has_magic(each.name))), "")
 
 
 def give_names(items: Sequence[Source | BaseReward]) -> None:

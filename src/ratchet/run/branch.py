@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 from pydantic import BaseModel
@@ -16,6 +16,7 @@ from ratchet.store.entries import (
     Batched,
     Evaluated,
     File,
+    Joined,
     Measured,
     Parent,
     Shard,
@@ -101,6 +102,11 @@ class Branch:
                 f"{self._then.unsaved[0]}, or from the one after a checkpoint."
             )
 
+    @property
+    def past(self) -> State:
+        """The parent as it was at the branch, with the recipe that it has now."""
+        return replace(self._then, opened=self.state.opened)
+
     def inherit(self, before: Recipe, after: Recipe, changes: Mapping[str, str]) -> tuple[list[Work], list[int]]:
         """The entries that the rerun begins with, and the checkpoints that it must evaluate again."""
         self._refuse_earlier_changes(before, after, changes)
@@ -126,6 +132,8 @@ class Branch:
         match entry:
             case Shard() if not entry.table.startswith("test_"):
                 stage = LAYOUTS[entry.table].stage
+            case Joined():
+                stage = "blend"
             case Batched() | Measured() | Updated() | Trained() | Skipped():
                 stage = "train"
             case Evaluated(split="eval"):
@@ -183,6 +191,8 @@ def _forget_what_changed(entry: Work, changes: Mapping[str, str]) -> None:
     """Other sources are read from their start, and groups that were chosen in another way wait no longer."""
     if isinstance(entry, Shard) and _under(changes, "select.fixed" if entry.table == "fixed" else "data.sources"):
         entry.cursor = None
+    if isinstance(entry, Joined) and _under(changes, "data.sources"):
+        entry.position = 0
     if isinstance(entry, Batched) and any(first_stage(key) in ("generate", "score", "select") for key in changes):
         entry.waiting = []
 

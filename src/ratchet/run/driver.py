@@ -28,6 +28,10 @@ class Stalled(RatchetError):
     """The run found nothing to train on."""
 
 
+class Busy(InputError):
+    """Another writer has the run."""
+
+
 class Driver:
     def __init__(self, recipe: Recipe, journal: Journal, inputs: Inputs, crew: Crew, writer: Writer) -> None:
         self.recipe = recipe
@@ -37,14 +41,21 @@ class Driver:
         self.writer = writer
         self._journal = journal
         self._state = State()
+        self.goal = recipe
+        """The recipe, with the iterations that this writer is to reach."""
 
     @property
     def state(self) -> State:
         return self._state.apply(self._journal.entries[self._state.entries :])
 
+    def stop_after(self, iterations: int) -> None:
+        """Do no more than this many, and end on a checkpoint."""
+        last = min(max(self.state.finished, 0) + iterations, self.recipe.iterations)
+        self.goal = self.recipe.model_copy(update={"iterations": last})
+
     def iterations(self) -> Iterator[int]:
         """The iterations that remain, an unfinished one first."""
-        while plan.ending(self.state, self.recipe) is None:
+        while plan.ending(self.state, self.goal) is None:
             yield self.state.finished + 1
 
     def next_wave(self, iteration: int) -> range:
@@ -100,18 +111,13 @@ def drive(recipe: Recipe, name: str | None, store: str | None, branch: Branch | 
     recipe = recipe.model_copy(update={"name": name or recipe.name})
     journal = Journal(run_folder(open_store(store), recipe.name or ""))
     state = State().apply(journal.entries)
-    if state.opened and not state.closed and heartbeat.is_alive(journal.folder, state.opened):
-        raise InputError(
-            f"The run '{recipe.name}' is being written by process {state.opened.writer.pid} on "
-            f"{state.opened.writer.host}. Wait for it or stop it; if it has died, try again in a minute."
-        )
-    known = state.opened or (branch.state.opened if branch else None)
-    inputs = Inputs(recipe, known.fingerprints if known else {})
+    require_no_writer(journal, state)
+    inputs = Inputs(recipe, branch.past if branch and not state.opened else state)
     opening = _opening(recipe, inputs, state, branch)
 
     with hire(recipe, inputs.models, LOOP) as crew:
         driver = Driver(recipe, journal, inputs, crew, opening.writer)
-        if state.closed and state.closed.state == plan.ending(state, recipe) and not plan.untested(state, recipe):
+        if plan.is_over(state, recipe):
             log.info("The run '%s' has nothing left to do.", recipe.name)
             yield driver
         else:
@@ -127,6 +133,14 @@ def drive(recipe: Recipe, name: str | None, store: str | None, branch: Branch | 
                 yield driver
     if plan.ending(driver.state, recipe) == "stalled":
         raise Stalled(_why_stalled(driver.state))
+
+
+def require_no_writer(journal: Journal, state: State) -> None:
+    if state.opened and not state.closed and heartbeat.is_alive(journal.folder, state.opened):
+        raise Busy(
+            f"The run '{state.opened.recipe['name']}' is being written by process {state.opened.writer.pid} on "
+            f"{state.opened.writer.host}. Wait for it or stop it; if it has died, try again in a minute."
+        )
 
 
 @contextmanager
@@ -145,8 +159,11 @@ def _writing(driver: Driver, opening: Opened) -> Iterator[None]:
         with suppress(RatchetError):
             driver.commit(Closed(state="failed", message=message) if failed else Closed(state="interrupted"))
         raise
-    ending = plan.ending(driver.state, driver.recipe) or "interrupted"
-    driver.commit(Closed(state=ending, message=_why_stalled(driver.state) if ending == "stalled" else None))
+    ending = plan.ending(driver.state, driver.recipe)
+    if ending is None:
+        driver.commit(Closed(state="interrupted", message="It waits to be advanced."))
+    else:
+        driver.commit(Closed(state=ending, message=_why_stalled(driver.state) if ending == "stalled" else None))
 
 
 def _why_stalled(state: State) -> str:

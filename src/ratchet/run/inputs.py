@@ -8,13 +8,14 @@ from ratchet.errors import InputError
 from ratchet.models.locate import ModelFolder, locate_model
 from ratchet.recipe import Recipe
 from ratchet.recipe.rewards import AnyReward, PythonReward
+from ratchet.run.state import State
 from ratchet.store.entries import Fingerprint, Split
 from ratchet.store.objects import digest
 
 
 class Inputs:
-    def __init__(self, recipe: Recipe, known: Mapping[str, Fingerprint], weights: bool = True) -> None:
-        """A hub model stays at the commit in `known`, so that an upload there does not disturb a run."""
+    def __init__(self, recipe: Recipe, past: State, weights: bool = True) -> None:
+        """A hub model stays at the commit that `past` knows, so that an upload there does not disturb a run."""
         self._recipe = recipe
         system = recipe.data.system
         self.held_out: dict[Split, list[Pool]] = {
@@ -22,8 +23,11 @@ class Inputs:
             "test": [Pool(source, system) for source in recipe.evaluate.test],
         }
         reserved = identities([*self.held_out["eval"], *self.held_out["test"]])
-        self.training = [Pool(source, system, reserved) for source in recipe.data.sources]
+        self.training = [
+            Pool(source, system, reserved, joined=past.parts(source.name)) for source in recipe.data.sources
+        ]
         self.fixed = [Pool(source, system, reserved, recipe.train.loss) for source in recipe.select.fixed]
+        known = past.opened.fingerprints if past.opened else {}
         commits = {fingerprint.location: fingerprint.digest for fingerprint in known.values()}
         self.models = locate_models(recipe.model, (reward for _, reward in self._rewards()), commits, weights)
 

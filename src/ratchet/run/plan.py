@@ -25,6 +25,11 @@ def ending(state: State, recipe: Recipe) -> Ending | None:
     return None
 
 
+def is_over(state: State, recipe: Recipe) -> bool:
+    """Whether a new writer would have nothing to do, not even to say how the run ended."""
+    return bool(state.closed and state.closed.state == ending(state, recipe) and not untested(state, recipe))
+
+
 def checkpoint_is_due(state: State, recipe: Recipe, trains: bool) -> bool:
     """After the iteration in progress, which `trains` or has nothing to train on."""
     iteration = state.finished + 1
@@ -67,8 +72,8 @@ def unevaluated(state: State) -> list[int]:
 
 
 def untested(state: State, recipe: Recipe) -> list[int]:
-    """The checkpoints that still need their figures on `evaluate.test`."""
-    wanted = dict.fromkeys([state.best, 0]) if recipe.evaluate.test and state.trained else {}
+    """The checkpoints that need their figures on `evaluate.test`, once the loop is over."""
+    wanted = dict.fromkeys([state.best, 0]) if recipe.evaluate.test and state.trained and ending(state, recipe) else {}
     return [iteration for iteration in wanted if ("test", iteration) not in state.evaluated]
 
 

@@ -22,7 +22,7 @@ from ratchet.seeds import derive_seed
 from ratchet.select.conditional import asking_for_target
 from ratchet.select.normalize import Normalizer
 from ratchet.select.stage import select as select_samples
-from ratchet.store.entries import Evaluated, Group, Shard, Split, Table
+from ratchet.store.entries import Evaluated, Group, Joined, Shard, Split, Table
 from ratchet.store.tables import LAYOUTS
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,15 @@ HELD_OUT_TABLES: dict[Split, tuple[Table, Table]] = {
 
 
 def blend(driver: Driver, iteration: int, wave: range) -> None:
+    if not driver.state.covered(iteration, "prompts"):
+        _join_new_files(driver, iteration)
+
     def pieces() -> Iterator[Piece]:
-        mix = Mix(driver.inputs.training, driver.recipe.seed, driver.state.cursors.get("prompts"))
+        growth = {
+            name: [(entry.position, sum(part.rows for part in entry.files)) for entry in entries]
+            for name, entries in driver.state.joined.items()
+        }
+        mix = Mix(driver.inputs.training, driver.recipe.seed, driver.state.cursors.get("prompts"), growth)
         for span in plan.missing(driver.state, iteration, "prompts", wave, size=len(wave)):
             yield Piece(span, Outcome(list(draw(mix, iteration, span))), cursor=dict(mix.cursor))
 
@@ -104,6 +111,16 @@ def evaluate(driver: Driver, iteration: int, split: Split = "eval") -> None:
         entry.inputs.append(state.evaluated[split, best].number)
     driver.commit(entry)
     driver.release_unneeded()
+
+
+def _join_new_files(driver: Driver, iteration: int) -> None:
+    for pool in (pool for pool in driver.inputs.training if pool.source.growing):
+        pool.grow()
+        name = pool.source.name
+        if files := pool.parts[len(driver.state.parts(name)) :]:
+            position = driver.state.cursors.get("prompts", {}).get(name, 0)
+            driver.commit(Joined(iteration=iteration, source=name, files=files, position=position))
+            log.info("'%s' grows by %d prompts, in %d new files.", name, sum(each.rows for each in files), len(files))
 
 
 def _sample(

@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from ratchet.records import Part
 from ratchet.store.entries import (
     Batched,
     Closed,
     Entry,
     Evaluated,
     Group,
+    Joined,
     Measured,
     Opened,
     Released,
@@ -31,6 +33,8 @@ class State:
     closed: Closed | None = None
     """None until that writer has left."""
     cursors: dict[Table, dict[str, int]] = field(default_factory=dict)
+    joined: dict[str, list[Joined]] = field(default_factory=dict)
+    """By the name of the growing source."""
     best: int = 0
     """The iteration with the highest held-out reward; 0 is the starting model."""
     head: int = 0
@@ -88,6 +92,9 @@ class State:
         """For how many draws a table is committed."""
         return sum(len(shard.draws) for shard in self._shards.get((iteration, table), ()))
 
+    def parts(self, source: str) -> list[Part]:
+        return [part for entry in self.joined.get(source, ()) for part in entry.files]
+
     def snapshots(self, iteration: int) -> list[Snapshot]:
         """Those still kept, the newest first."""
         kept = reversed(self.resumable.values())
@@ -105,6 +112,8 @@ class State:
             case Shard():
                 self._shards.setdefault((entry.iteration, entry.table), []).append(entry)
                 self.cursors |= {entry.table: entry.cursor} if entry.cursor else {}
+            case Joined():
+                self.joined.setdefault(entry.source, []).append(entry)
             case Batched():
                 self.batches[entry.iteration], self.buffer = entry, entry.waiting
             case Measured():

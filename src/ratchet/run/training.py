@@ -30,7 +30,7 @@ def train(driver: Driver, iteration: int) -> None:
     if iteration in state.updates or iteration in state.skipped:
         return
     reason = batch.settle(driver, iteration)
-    is_due = plan.checkpoint_is_due(driver.state, driver.recipe, trains=reason is None)
+    is_due = plan.checkpoint_is_due(driver.state, driver.goal, trains=reason is None)
     examples = numbers(state.shards(iteration, "examples"))
     if reason and not is_due:
         driver.commit(Skipped(iteration=iteration, reason=reason, inputs=examples))

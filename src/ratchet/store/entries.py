@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
-from ratchet.records import Evaluation
+from ratchet.records import Evaluation, Part
 
 FORMAT = 1
 RUN_NAME = r"\w[\w.+=-]{0,127}"
@@ -110,6 +110,16 @@ class Shard(_Work):
         return range(self.start, self.stop)
 
 
+class Joined(_Work):
+    """Files of a growing source take part from this iteration on."""
+
+    kind: Literal["joined"] = "joined"
+    source: str
+    files: list[Part]
+    position: int
+    """How many prompts the source had given before them."""
+
+
 class Batched(_Work):
     """Under `select.refill`: the groups that an iteration trains on, and the buffer that it leaves."""
 
@@ -193,7 +203,9 @@ class Evaluated(_Work):
     """A rerun's own figures for an inherited checkpoint. Best is then compared with the starting model."""
 
 
-Work = Annotated[Shard | Batched | Measured | Updated | Trained | Skipped | Evaluated, Field(discriminator="kind")]
+Work = Annotated[
+    Shard | Joined | Batched | Measured | Updated | Trained | Skipped | Evaluated, Field(discriminator="kind")
+]
 
 
 class Parent(BaseModel):
@@ -237,6 +249,17 @@ class Closed(_Entry):
 
 
 Entry = Annotated[
-    Opened | Shard | Batched | Measured | Snapshot | Updated | Trained | Skipped | Evaluated | Released | Closed,
+    Opened
+    | Shard
+    | Joined
+    | Batched
+    | Measured
+    | Snapshot
+    | Updated
+    | Trained
+    | Skipped
+    | Evaluated
+    | Released
+    | Closed,
     Field(discriminator="kind"),
 ]

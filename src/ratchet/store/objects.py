@@ -15,16 +15,26 @@ import fsspec
 
 from ratchet.errors import DamagedError, InputError, RatchetError, TransientError, first_line
 from ratchet.store.entries import File
-from ratchet.urls import is_url, refuse_credentials
+from ratchet.urls import BLOCK, is_url, refuse_credentials
 
 # A fifth of the memory of s3fs's defaults, and faster.
 _TRANSFER = {"chunksize": 16 * 2**20, "max_concurrency": 4}
+
+
+_credentials: dict[str, dict[str, Any]] = {}
+
+
+def use_credentials(url: str, options: dict[str, Any]) -> None:
+    """Reach everything under an s3:// URL with these options of s3fs, here and in the workers that are given it."""
+    _credentials[f"{url.rstrip('/')}/"] = options
 
 
 def open_store(location: str | os.PathLike[str] | None) -> "Store":
     """The store at a location, else at RATCHET_STORE, else ./runs. Checks that it is there, and writes nothing."""
     url = os.fspath(location or os.environ.get("RATCHET_STORE") or "runs").removeprefix("file://")
     refuse_credentials(url)
+    if url.startswith(BLOCK):
+        raise InputError("Here the store cannot be a block. Pass it through ratchet.blocks.store.resolve_store first.")
     if is_url(url) and not url.startswith("s3://"):
         raise InputError(f"The store {url} is neither a folder nor an s3:// URL. Those have the atomic writes needed.")
     store = S3Store(url.rstrip("/")) if is_url(url) else LocalStore(str(Path(url).expanduser().absolute()))
@@ -41,7 +51,7 @@ class Store:
     def __init__(self, url: str) -> None:
         self.url = url
 
-    def __reduce__(self) -> tuple[type["Store"], tuple[str]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.url,)  # a worker makes its own connection
 
     def __truediv__(self, key: str) -> "Store":
@@ -177,11 +187,20 @@ class LocalStore(Store):
 
 
 class S3Store(Store):
-    """Credentials and the endpoint come from the usual AWS variables and files."""
+    """Credentials and the endpoint come from the usual AWS variables and files, or from `use_credentials`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _with_credentials, (self.url, self._options)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return _credentials.get(max((url for url in _credentials if self.locate("").startswith(url)), default=""), {})
 
     @cached_property
     def _fs(self) -> Any:
-        return fsspec.filesystem("s3", use_listings_cache=False, config_kwargs={"retries": {"max_attempts": 1}})
+        return fsspec.filesystem(
+            "s3", use_listings_cache=False, config_kwargs={"retries": {"max_attempts": 1}}, **self._options
+        )
 
     def probe(self) -> None:
         bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
@@ -221,6 +240,12 @@ class S3Store(Store):
             raise TransientError(
                 f"Cannot reach the store {self.url}: {first_line(error)}. Check the network and AWS_ENDPOINT_URL."
             ) from error
+
+
+def _with_credentials(url: str, options: dict[str, Any]) -> S3Store:
+    if options:
+        use_credentials(url.rpartition("/")[0], options)  # a rerun also reads the runs beside it
+    return S3Store(url)
 
 
 def digest(path: Path) -> str:

@@ -1,0 +1,88 @@
+"""Commands that run Ratchet as a service, on Prefect."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ratchet.cli.options import StoreAsGiven
+from ratchet.errors import InputError
+
+app = typer.Typer()
+
+
+@app.command()
+def up(
+    store: StoreAsGiven = None,
+    port: Annotated[int, typer.Option(metavar="N", min=1, max=65535, help="The UI's and API's, on loopback.")] = 4200,
+    home: Annotated[Path, typer.Option(metavar="DIR", help="For the server's database and the logs.")] = Path(
+        ".ratchet"
+    ),
+) -> None:
+    """Start a Prefect server, its UI, a worker and the deployments on this machine."""
+    import os
+
+    from ratchet.flows import up
+    from ratchet.store.objects import open_store
+    from ratchet.urls import BLOCK
+
+    store = store or os.environ.get("RATCHET_STORE")
+    store = store if store and store.startswith(BLOCK) else open_store(store).url
+    with up.up(home.absolute(), port, store) as processes:
+        print(f"Ratchet is up at http://127.0.0.1:{port}/deployments, and keeps runs in {store}. Ctrl-C stops it.")
+        print(f"For other commands to use it: export PREFECT_API_URL=http://127.0.0.1:{port}/api", flush=True)
+        up.watch(home, processes)
+
+
+@app.command()
+def deploy(
+    pool: Annotated[str, typer.Option(metavar="NAME", help="The work pool whose workers have Ratchet installed.")],
+    store: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="The deployments' default store. Default: the worker's RATCHET_STORE."),
+    ] = None,
+) -> None:
+    """Register the deployments and block types on the Prefect server at PREFECT_API_URL."""
+    from ratchet.flows import deployments, server
+
+    _require_fit_for_a_parameter(store)
+    server.require_configured()
+    for name in deployments.deploy(pool, store):
+        print(f"Deployed {name} on {pool}.")
+
+
+@app.command()
+def schedule(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="The run to advance.")],
+    cron: Annotated[str | None, typer.Option(metavar="WHEN", help="Such as '0 2 * * *'.")] = None,
+    every: Annotated[str | None, typer.Option(metavar="TIME", help="Such as 30m, 6h or 1d.")] = None,
+    timezone: Annotated[str, typer.Option(metavar="ZONE", help="Such as Europe/Oslo.")] = "UTC",
+    iterations: Annotated[int, typer.Option(metavar="N", min=1, help="At each tick.")] = 1,
+    recipe: Annotated[
+        str | None, typer.Option("--recipe", metavar="RECIPE", help="To start the run from. Default: the run's own.")
+    ] = None,
+    store: Annotated[str | None, typer.Option(metavar="URL", help="Default: the deployment's.")] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove the run's schedule.")] = False,
+) -> None:
+    """Advance a run on a schedule, which replaces any that it has."""
+    if [bool(cron), bool(every), remove].count(True) != 1:
+        raise InputError("Give one of --cron, --every and --remove.")
+    from ratchet.flows import deployments, server
+    from ratchet.urls import refuse_credentials
+
+    _require_fit_for_a_parameter(store)
+    refuse_credentials(recipe or "")
+    recipe = str(Path(recipe).absolute()) if recipe and Path(recipe).is_file() else recipe
+    when = None if remove else deployments.parse_when(cron, every, timezone)
+    server.require_configured()
+    given = {"iterations": iterations, "recipe": recipe, "store": store}
+    deployments.schedule(run, when, {name: value for name, value in given.items() if value})
+    print(f"'{run}' has no schedule now." if remove else f"'{run}' will advance by {iterations} at each tick.")
+
+
+def _require_fit_for_a_parameter(store: str | None) -> None:
+    from ratchet.urls import BLOCK, is_url, refuse_credentials
+
+    refuse_credentials(store or "")
+    if store and not (is_url(store) or store.startswith((BLOCK, "/", "~"))):
+        raise InputError(f"A worker would not find '{store}'. Give block:NAME, an s3:// URL or an absolute path.")

@@ -1,0 +1,38 @@
+"""Whether a tick of a schedule has anything to do."""
+
+from datetime import datetime
+
+from ratchet.recipe import Recipe
+from ratchet.recipe.load import stored_recipe
+from ratchet.run import plan
+from ratchet.run.driver import Busy, require_no_writer
+from ratchet.run.state import State
+from ratchet.store.journal import Journal, existing_journal, run_folder
+from ratchet.store.objects import open_store
+
+
+class NothingToDo(Exception):
+    pass
+
+
+def recipe_to_advance(run: str, store: str | None, given: Recipe | None, due: datetime | None) -> Recipe:
+    """The recipe given, else the run's own. Raises `NothingToDo` before any data or model is read.
+
+    A tick that was `due` before the run was last written has waited in a queue, and ticks must not pile up.
+    """
+    root = open_store(store)
+    journal = Journal(run_folder(root, run)) if given else existing_journal(root, run)
+    state = State().apply(journal.entries)
+    if state.opened is None:
+        assert given
+        return given
+    recipe = given or stored_recipe(state.opened.recipe, ())
+    try:
+        require_no_writer(journal, state)
+    except Busy:
+        raise NothingToDo(f"The run '{run}' is being written by another process.") from None
+    if state.closed and plan.is_over(state, recipe):
+        raise NothingToDo(f"The run '{run}' is {state.closed.state}, after iteration {state.finished}.")
+    if due and due < journal.entries[-1].time:
+        raise NothingToDo(f"The run '{run}' has been worked on since this tick was due.")
+    return recipe

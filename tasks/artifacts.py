@@ -1,0 +1,129 @@
+"""What the Prefect UI shows beside the logs, and the events that automations can wait for.
+
+Users' and models' text goes only into table cells. Those stay literal, while Markdown there renders HTML.
+"""
+
+import logging
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from uuid import UUID
+
+from prefect import artifacts
+from prefect.events import emit_event
+
+from ratchet import progress
+from ratchet.errors import first_line
+from ratchet.report import words
+from ratchet.report.status import Status, run_status
+from ratchet.run.driver import Driver
+from ratchet.run.shards import read
+
+log = logging.getLogger(__name__)
+
+SAMPLES_SHOWN = 5
+CHARACTERS_SHOWN = 2000
+CHECKPOINTS_SHOWN = 100
+
+
+def publish(driver: Driver, iteration: int, stage: str) -> None:
+    """After a checkpoint has been evaluated, or tested."""
+    status = run_status(driver.recipe.name or "", driver.state, alive=True)
+    entry = driver.state.evaluated["eval", iteration]
+    with _optional():
+        if stage == "evaluate" and entry.verdict and not entry.again:
+            _announce(status, status["iterations"][iteration - 1], driver.folder.url.rpartition("/")[0])
+        if stage == "evaluate":
+            about = f"Answers to the first held-out prompts after iteration {iteration}"
+            artifacts.create_table_artifact(_answers(driver, iteration), _key(status, "answers"), about)
+        artifacts.create_table_artifact(_results(status), _key(status, "results"), "Held-out results by checkpoint")
+
+
+@contextmanager
+def progress_shown() -> Iterator[None]:
+    """A progress artifact for each part of a task that lasts a while."""
+    shown: dict[str, UUID] = {}
+    last = time.monotonic()
+
+    def show(label: str, share: float) -> None:
+        nonlocal last
+        if time.monotonic() - last >= progress.SECONDS_BETWEEN_LINES or (share == 1 and label in shown):
+            with _optional():
+                if label in shown:
+                    artifacts.update_progress_artifact(shown[label], 100 * share)
+                else:
+                    shown[label] = artifacts.create_progress_artifact(100 * share, description=label)
+            last = time.monotonic()
+
+    progress.watchers.append(show)
+    try:
+        yield
+    finally:
+        progress.watchers.remove(show)
+
+
+def _announce(status: Status, iteration: Status, store: str) -> None:
+    gate, index = iteration["gate"], iteration["index"]
+    outcome = "promoted" if gate["best"] else "accepted" if gate["accepted"] else "rejected"
+    resource = {"prefect.resource.id": f"ratchet.run.{status['run']}", "prefect.resource.name": status["run"]}
+    about = {"run": status["run"], "store": store, "iteration": index, "weights": iteration["weights"]}
+    emit_event(
+        f"ratchet.checkpoint.{outcome}", resource, payload=about | gate | {"reward": iteration["eval"]["reward"]}
+    )
+    low, high = gate["interval"]
+    text = (
+        f"## Iteration {index}: {words.verdict(iteration)}\n\nHeld-out {words.figures_line(iteration['eval'])}.\n\n"
+        f"Against iteration {gate['against']}, the best before it, the gain is {gate['gain']:+.3f} "
+        f"(95% interval {low:+.3f} to {high:+.3f}). Best is now iteration {status['best']}, and training goes on from "
+        f"iteration {status['head']}."
+    )
+    artifacts.create_markdown_artifact(text, _key(status, "verdict"), f"The gate's verdict on iteration {index}")
+
+
+def _results(status: Status) -> list[dict[str, str]]:
+    judged = [each for each in status["iterations"] if each["eval"]][-CHECKPOINTS_SHOWN:]
+    rows = [
+        ("0", status["baseline"], "starting model"),
+        *((str(each["index"]), each["eval"], words.verdict(each)) for each in judged),
+        ("0", status["test"]["baseline"], "starting model, on the test prompts"),
+        (str(status["best"]), status["test"]["best"], "best, on the test prompts"),
+    ]
+    return [
+        {
+            "iteration": index,
+            "reward": words.number(figures["reward"]),
+            "95% interval": words.interval(figures),
+            "finished": f"{figures['finished']:.0%}",
+            "tokens": f"{figures['length']:.1f}",
+            "gate": verdict,
+        }
+        for index, figures, verdict in rows
+        if figures
+    ]
+
+
+def _answers(driver: Driver, iteration: int) -> list[dict[str, str]]:
+    samples = read(driver, driver.state.shards(iteration, "eval_scores")[:1])
+    return [
+        {
+            "prompt": sample.question[:CHARACTERS_SHOWN],
+            "response": sample.response[:CHARACTERS_SHOWN],
+            "reference": (sample.answer or "")[:CHARACTERS_SHOWN],
+            "reward": words.number(sample.reward),
+        }
+        for sample in [sample for sample in samples if sample.k == 0][:SAMPLES_SHOWN]
+    ]
+
+
+def _key(status: Status, what: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", f"{status['run']}-{what}".lower()).strip("-")
+
+
+@contextmanager
+def _optional() -> Iterator[None]:
+    """The journal has it all, so a server that is down for a while costs the run nothing."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("Prefect's UI misses an update: %s.", first_line(error))

@@ -2,10 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from ratchet.recipe.sections import Sampling
 from ratchet.records import FinishReason
+
+if TYPE_CHECKING:
+    from ratchet.models.locate import ModelFolder
+
+Probe = list[float] | None
+"""A fixed text's log-probs under some weights, if they are known."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,16 @@ class Completion:
 
 
 class Engine(Protocol):
+    def load(self, weights: "ModelFolder", old_probe: Probe = None, new_probe: Probe = None) -> None:
+        """Answer from these weights from now on. The probes are the trainer's, for those held now and for these."""
+
+    def park(self) -> None:
+        """Leave the GPU to another role."""
+
+    def unpark(self) -> None: ...
+
+    def close(self) -> None: ...
+
     def complete(self, shards: Iterable[Sequence[Request]], sampling: Sampling) -> Iterator[list[list[Completion]]]:
         """For each shard in order, each request's completions in the order of its seeds.
 

@@ -17,7 +17,8 @@ from ratchet.recipe.sections import Sampling
 from ratchet.run.sampler import Sampler
 from ratchet.run.trainer import Trainer
 from tests.support import models, vllm
-from tests.support.data import draw, read_rows, settings, snapshot
+from tests.support.data import draw, read_rows, sample, settings, snapshot
+from tests.support.rewards import scored
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("inline")]
 
@@ -242,3 +243,16 @@ def test_a_loop_through_a_block_rejects_a_candidate_and_leaks_no_key(server, cli
     in_prefect = "".join(httpx.post(f"{prefect}/{what}/filter").text for what in ("flow_runs", "logs"))
     assert vllm.KEY not in shown.out + shown.err + in_prefect
     assert not any(vllm.KEY.encode() in content for content in snapshot("runs").values())
+
+
+def test_a_judge_gets_the_same_verdicts_from_the_chat_route_as_from_its_own_engine(server, served, monkeypatch):
+    judge = {"kind": "judge", "model": served.name, "template": "Pick {response}", "max_new_tokens": 4}
+    remote, answers = judge | {"url": f"{server}/v1"}, [sample("123"), sample("456")]
+    with pytest.raises(InputError, match="JUDGE_API_KEY"):
+        scored(answers, remote)
+    monkeypatch.setenv("JUDGE_API_KEY", vllm.KEY)
+    with pytest.raises(InputError, match="has a model 'other'"):
+        scored(answers, remote | {"model": "other"})
+    *found, long = scored([*answers, sample("x" * 300)], remote)
+    assert [each.reasoning for each in found] == [each.reasoning for each in scored(answers, judge)]
+    assert long.unscored.startswith("too_long")

@@ -1,15 +1,17 @@
-from types import SimpleNamespace
-
 import pytest
 
 from ratchet import InputError
 from ratchet.models.locate import ModelFolder
 from ratchet.run.crew import Weights, hire
 from ratchet.run.gpus import LOOP, lay_out
+from ratchet.run.reward_engines import own_recipe
+from ratchet.score.reward import Score
 from tests.support.data import sample, settings
 
 VLLM, FSDP = "generate.engine=vllm", "train.backend=fsdp"
 REWARD_MODEL = "score.rewards=[{kind: model, model: org/rm}]"
+JUDGE = "score.rewards=[{kind: judge, model: org/rm, engine: vllm}]"
+ELSEWHERE = "score.rewards.0.url=http://127.0.0.1:1"
 
 
 @pytest.mark.parametrize(
@@ -24,6 +26,10 @@ REWARD_MODEL = "score.rewards=[{kind: model, model: org/rm}]"
         ("ab", [VLLM, FSDP, "generate.vllm.url=http://127.0.0.1:1"], "ab", "", ""),
         ("abc", [FSDP, "train.processes=2"], "ab", "c", ""),
         ("ab", [VLLM, "device=cpu"], "", "", ""),
+        ("abcd", [VLLM, REWARD_MODEL, "gpus.scorer=[0, 1]"], "c", "d", "ab"),
+        ("ab", [VLLM, JUDGE, "gpus.scorer=[0, 1]"], "a", "a", "ab"),
+        ("abc", [VLLM, JUDGE, ELSEWHERE], "a", "b", ""),
+        ("abc", [VLLM, REWARD_MODEL, ELSEWHERE], "a", "b", ""),
     ],
 )
 def test_each_role_gets_gpus_of_its_own_where_there_are_enough(visible, overrides, trainer, sampler, scorer):
@@ -45,8 +51,18 @@ def test_a_layout_that_does_not_fit_is_refused(overrides, message):
         lay_out(settings(*overrides), LOOP, ["0", "1"])
 
 
-@pytest.mark.parametrize("gpus", [1, 3])
-def test_roles_take_turns_on_a_shared_gpu_and_stay_loaded_on_their_own(monkeypatch, tmp_path, gpus):
+def test_a_rewards_server_shares_the_scorers_memory_and_takes_no_arguments_of_the_policys():
+    recipe = settings(
+        "generate.vllm={args: --max-model-len 99, command: /opt/vllm, gpu_memory_utilization: 0.9}",
+        "score.rewards=[{kind: judge, model: org/j, engine: vllm, vllm_args: --seed 1}, {kind: model, model: org/rm}]",
+    )
+    own = own_recipe(recipe.score.rewards[0], recipe, gpus=2).generate.vllm
+    assert (own.command, own.args) == ("/opt/vllm", ["--seed", "1"])
+    assert (own.tensor_parallel_size, own.gpu_memory_utilization) == (2, 0.45)
+
+
+@pytest.mark.parametrize(("gpus", "reward"), [(1, REWARD_MODEL), (1, JUDGE), (3, REWARD_MODEL)])
+def test_roles_take_turns_on_a_shared_gpu_and_stay_loaded_on_their_own(monkeypatch, tmp_path, gpus, reward):
     on_gpu, most_at_once, parked = {}, [], []
 
     class Recorder:
@@ -61,14 +77,14 @@ def test_roles_take_turns_on_a_shared_gpu_and_stay_loaded_on_their_own(monkeypat
             def call(*arguments):
                 on_gpu[self._role] = self._gpu
                 most_at_once.append(0 if method == "stop" else list(on_gpu.values()).count(self._gpu))
-                return [SimpleNamespace(value=1, final_answer=None)] if method == "score" else []
+                return [Score(1)] if method == "score" else []
 
             return call
 
     for module in ("run.crew", "score.stage"):
         monkeypatch.setattr(f"ratchet.{module}.Worker", Recorder)
     monkeypatch.setattr("ratchet.run.crew.visible_gpus", lambda: list("abc"[:gpus]))
-    recipe = settings(VLLM, REWARD_MODEL, model="org/model")
+    recipe = settings(VLLM, reward, model="org/model")
     with hire(recipe, {name: ModelFolder(name, tmp_path) for name in ("org/model", "org/rm")}, LOOP) as crew:
         for _ in range(2):
             list(crew.sample([], recipe.generate, 0, Weights()))

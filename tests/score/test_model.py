@@ -2,14 +2,16 @@ import json
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from transformers import AutoModelForSequenceClassification
 
 from ratchet import InputError
-from ratchet.models.locate import locate_model
-from ratchet.recipe.rewards import ModelReward
-from ratchet.score.model import Classifier
+from ratchet.models.locate import ModelFolder
+from ratchet.models.spread import Spread
+from ratchet.score.checkpoint import Checkpoint
 from tests.support import models
-from tests.support.data import sample, settings
+from tests.support.data import sample
+from tests.support.rewards import ATHENE, OPENRLHF, build, value_model
 
 SAMPLES = [sample(text) for text in ("Short", "A much longer answer than the others", "Middling one")]
 
@@ -20,10 +22,7 @@ def reward_model(folder, **config):
 
 
 def classifier(folder, weights=True, **options):
-    options = ModelReward(kind="model", model=str(folder), **options)
-    reward = Classifier(options, locate_model(str(folder)), settings(device="cpu"))
-    reward.prepare(weights)
-    return reward
+    return build({"kind": "model", "model": str(folder), **options}, weights)
 
 
 def logits_alone(model, response):
@@ -63,3 +62,71 @@ def test_a_checkpoint_with_no_trained_head_is_refused_without_loading_it(tmp_pat
     config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": [claims]}))
     with pytest.raises(InputError, match="no trained reward head"):
         classifier(tmp_path, weights=False)
+
+
+@pytest.mark.parametrize(
+    ("head", "config", "start", "last", "mean", "std"),
+    [
+        ("score", OPENRLHF | {"value_head_prefix": "score", "mean": 0.5, "std": 2.0}, "", "", 0.5, 2),
+        ("score", {"architectures": ["LlamaForSequenceClassification"], "normalize_reward": True}, "", "", 0, 1),
+        ("value_head", OPENRLHF, "", "", 0, 1),
+        ("critic", OPENRLHF | {"value_head_prefix": "critic"}, "", "", 0, 1),
+        ("v_head", ATHENE, "<s>", "<other_end>", 0, 1),
+    ],
+)
+def test_a_value_head_is_read_at_its_own_token_in_any_batch(tmp_path, head, config, start, last, mean, std):
+    value_of = value_model(tmp_path, head, config)
+    texts = [f"{start}<s><turn>u:Pick 100<end><turn>a:{each.response}<end>{last}" for each in SAMPLES]
+    expected = [(value_of(text) - mean) / std for text in texts]
+    for batch_tokens in (1, 4096):
+        scores = [score.value for score in classifier(tmp_path, batch_tokens=batch_tokens).score(SAMPLES)]
+        assert scores == pytest.approx(expected, abs=1e-5)
+    assert len({round(value, 3) for value in expected}) == 3
+
+
+@pytest.mark.parametrize(("ending", "read"), [("<end>\n", "<end>"), ("\n", " <end>")])
+def test_a_text_for_openrlhfs_head_ends_on_one_end_token(tmp_path, ending, read):
+    value_of = value_model(tmp_path, "value_head", OPENRLHF, template="{{ messages[-1].content + %r }}" % ending)  # noqa: UP031
+    [score] = classifier(tmp_path).score([sample("Yes")])
+    assert score.value == pytest.approx(value_of(f"Yes{read}"), abs=1e-5)
+
+
+@pytest.mark.parametrize("config", [OPENRLHF, OPENRLHF | {"value_head_prefix": "value_head"}, ATHENE])
+def test_a_config_that_promises_a_value_head_is_not_enough(tmp_path, config):
+    value_model(tmp_path, "other", config)
+    with pytest.raises(InputError, match="no trained reward head"):
+        classifier(tmp_path, weights=False)
+
+
+def test_athenes_head_is_refused_without_its_class_token(tmp_path):
+    value_model(tmp_path, "v_head", ATHENE)
+    models.tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="cls_token"):
+        classifier(tmp_path, weights=False)
+
+
+def test_laying_out_a_value_head_for_vllm_leaves_the_model_as_it_was(tmp_path):
+    value_of = value_model(tmp_path / "model", "v_head", ATHENE)
+    before = {file: file.read_bytes() for file in (tmp_path / "model").iterdir()}
+    Checkpoint(ModelFolder("model", tmp_path / "model"), False).lay_out_as_classifier(tmp_path / "view")
+    ordinary = AutoModelForSequenceClassification.from_pretrained(tmp_path / "view")
+    assert ordinary(**models.tokenizer()(["Hi"], return_tensors="pt")).logits.item() == pytest.approx(
+        value_of("<s>Hi"), abs=1e-5
+    )
+    assert before == {file: file.read_bytes() for file in (tmp_path / "model").iterdir()}
+
+
+def test_a_spread_model_computes_across_its_devices_also_after_parking():
+    """torch's fake tensors hold no numbers, but they refuse to mix devices as real ones do."""
+    devices = [torch.device("meta", index) for index in range(2)]
+    model = models.random_model(auto_class=AutoModelForSequenceClassification, num_hidden_layers=4, num_labels=1)
+    with FakeTensorMode():
+        model = AutoModelForSequenceClassification.from_config(model.config)
+        spread = Spread(model, devices)
+        for _ in range(2):
+            spread.place()
+            assert [layer.mlp.up_proj.weight.device.index for layer in model.model.layers] == [0, 0, 1, 1]
+            ids = torch.ones(2, 5, dtype=torch.long, device=devices[0])
+            assert model(input_ids=ids, attention_mask=ids).logits.device == devices[0]
+            spread.park()
+            assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {"cpu"}

@@ -5,14 +5,8 @@ import pytest
 from prefect import flow, task
 
 from ratchet import InputError
-from ratchet.run.crew import hire
-from tests.support.data import sample, settings
-
-
-def scored(samples, *rewards):
-    recipe = settings(score={"rewards": list(rewards)})
-    with hire(recipe, {}, ["scorer"]) as crew:
-        return crew.score(samples, recipe.score.rewards)
+from tests.support.data import sample
+from tests.support.rewards import scored
 
 
 def python(source, **options):

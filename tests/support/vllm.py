@@ -56,7 +56,7 @@ def serve(model):
 
 
 @contextmanager
-def proxy(upstream, intercept):
+def proxy(upstream, intercept, socket=None):
     """`intercept(path, body)` returns a status to answer with, or None to pass the request on. Yields the URL."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -81,7 +81,8 @@ def proxy(upstream, intercept):
     class Server(ThreadingHTTPServer):
         request_queue_size = 256
 
-    with httpx.Client(timeout=120) as client, Server(("127.0.0.1", 0), Handler) as server:
+    transport = httpx.HTTPTransport(uds=socket)
+    with httpx.Client(timeout=120, transport=transport) as client, Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

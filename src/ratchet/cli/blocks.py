@@ -7,8 +7,8 @@ if TYPE_CHECKING:
 
 
 def with_endpoint(recipe: "Recipe") -> "Recipe":
-    """The recipe with its endpoint block filled in. Prefect is imported only if it names one."""
-    if recipe.generate.vllm.block is None:
+    """The recipe with its endpoint blocks filled in. Prefect is imported only if it names one."""
+    if not any(name == "block" and getattr(section, name) for _, section, name, _ in recipe.walk()):
         return recipe
     from ratchet.blocks.endpoint import attach_endpoint
 

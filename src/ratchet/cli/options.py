@@ -22,6 +22,7 @@ Rewards = Annotated[
     Option(
         "--reward",
         metavar="REWARD",
-        help="math, regex:PATTERN, python:FILE.py:NAME or model:NAME. May be repeated, for their sum. Default: math.",
+        help="math, regex:PATTERN, python:FILE.py:NAME, model:NAME, judge:NAME or length:LIMIT. May be repeated, for "
+        "their sum. Default: math.",
     ),
 ]

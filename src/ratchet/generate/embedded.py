@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ratchet import progress
-from ratchet.engine import Completion, Request
+from ratchet.engine import Completion, Probe, Request
 from ratchet.generate.cache import fill_gaps, new_cache
 from ratchet.generate.choose import choose
 from ratchet.models.batches import pad
@@ -34,17 +34,25 @@ class _Answer:
 class EmbeddedEngine:
     """Computes a prompt once for all its answers, and drops an answer from the batch as soon as it ends."""
 
-    def __init__(self, model: Any, chat: ChatFormat, placement: Placement, recipe: Recipe) -> None:
+    def __init__(
+        self,
+        model: Any,
+        chat: ChatFormat,
+        placement: Placement,
+        recipe: Recipe,
+        batch_setting: str = "generate.batch_size",
+    ) -> None:
         """`model` is the trainer's, or None until `load` is called."""
         self._model = model
         self._chat = chat
         self._placement = placement
         self._batch_size = recipe.generate.batch_size
+        self._advice = f"Lower {batch_setting}"
         self._trust = recipe.trust_remote_code
 
-    def load(self, model: ModelFolder) -> None:
+    def load(self, weights: ModelFolder, old_probe: Probe = None, new_probe: Probe = None) -> None:
         self._model = None  # the old weights leave the device before the new ones arrive
-        self._model = load_weights(AutoModelForCausalLM, model, self._placement.dtype, self._trust)
+        self._model = load_weights(AutoModelForCausalLM, weights, self._placement.dtype, self._trust)
         self.unpark()
 
     def park(self) -> None:
@@ -57,11 +65,14 @@ class EmbeddedEngine:
             with out_of_memory_advice("Use the vllm engine, which can spread a model over several GPUs"):
                 self._model.to(self._placement.device)
 
+    def close(self) -> None:
+        self._model = None
+
     def complete(self, shards: Iterable[Sequence[Request]], sampling: Sampling) -> Iterator[list[list[Completion]]]:
         for requests in shards:
             groups = [[_Answer(tuple(each.token_ids), random.Random(seed)) for seed in each.seeds] for each in requests]
             answers = sorted((answer for group in groups for answer in group), key=lambda answer: len(answer.prompt))
-            with out_of_memory_advice("Lower generate.batch_size"), torch.no_grad(), self._placement.autocast():
+            with out_of_memory_advice(self._advice), torch.no_grad(), self._placement.autocast():
                 for start in range(0, len(answers), self._batch_size):
                     self._decode(answers[start : start + self._batch_size], sampling)
             yield [[Completion(a.token_ids, a.logprobs, a.finish_reason) for a in group] for group in groups]

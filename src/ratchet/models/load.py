@@ -16,12 +16,12 @@ transformers.logging.disable_progress_bar()
 
 
 def load_config(model: ModelFolder, trust_remote_code: bool) -> Any:
-    with _explained(model, "config"):
+    with explained(model, "config"):
         return transformers.AutoConfig.from_pretrained(model.path, trust_remote_code=trust_remote_code)
 
 
 def load_tokenizer(model: ModelFolder, trust_remote_code: bool) -> Any:
-    with _explained(model, "tokenizer"):
+    with explained(model, "tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(model.path, trust_remote_code=trust_remote_code)
     # Without tokenizer files, transformers builds an empty tokenizer from the config.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
@@ -29,11 +29,18 @@ def load_tokenizer(model: ModelFolder, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
-def load_weights(auto_class: Any, model: ModelFolder, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def load_weights(
+    auto_class: Any, model: ModelFolder, dtype: torch.dtype, trust_remote_code: bool, **options: Any
+) -> Any:
     """A model on the CPU with dropout off. Refuses a checkpoint that would leave any part of it random."""
-    with _explained(model, "weights"):
+    with explained(model, "weights"):
         module, report = auto_class.from_pretrained(
-            model.path, dtype=dtype, use_safetensors=True, trust_remote_code=trust_remote_code, output_loading_info=True
+            model.path,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            **options,
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
@@ -60,7 +67,7 @@ def context_length(config: Any) -> int | None:
 
 
 @contextmanager
-def _explained(model: ModelFolder, part: str) -> Iterator[None]:
+def explained(model: ModelFolder, part: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, RuntimeError, ImportError, SafetensorError) as error:

@@ -1,11 +1,17 @@
 """The settings of each kind of reward."""
 
 import re
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic.fields import FieldInfo
 
+from ratchet.errors import suggest
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Function, Section, Texts
+from ratchet.recipe.hardware import Arguments, Endpoint, Variable
+
+PLACEHOLDERS = ("question", "response", "reference")
 
 Timeout = Annotated[float, Field(gt=0), HOW_TO_RUN]
 
@@ -18,6 +24,13 @@ class BaseReward(Section):
     """A sample's reward is the sum of weight times score."""
     sources: Texts | None = None
     """Names of the sources, for training or evaluation, that it applies to. Defaults to all."""
+    only_if: str | None = None
+    """The name of an earlier reward that an answer must pass. One that does not is held back, and gets `floor`."""
+    at_least: float = 1.0
+    """The score, before its weight, at which the `only_if` reward is passed."""
+    floor: float | None = None
+    """With `only_if`: what this reward adds to an answer that is held back, and the least that it adds to any.
+    Defaults to the worst that weight times score can be. `model` and `python` rewards have no worst, and need it."""
 
     def applies_to(self, source: str) -> bool:
         return self.sources is None or source in self.sources
@@ -31,6 +44,43 @@ class BaseReward(Section):
         """A model that runs on this machine: it is fetched and fingerprinted, and takes its turn on the GPUs."""
         return None
 
+    @property
+    def needs_gpu(self) -> bool:
+        return False
+
+    @property
+    def bounds(self) -> Sequence[float]:
+        """The lowest and the highest score, or nothing if they are unknown."""
+        return ()
+
+    @property
+    def lowest(self) -> float:
+        """In a cascade, the least that it adds to the sum."""
+        return min(self.weight * bound for bound in self.bounds) if self.floor is None else self.floor
+
+    @model_validator(mode="after")
+    def _fits_a_cascade(self) -> Self:
+        if self.only_if is None and (self.floor is not None or self.at_least != 1):
+            raise ValueError("at_least and floor belong to a cascade; set only_if to the name of an earlier reward")
+        if self.only_if is not None and self.floor is None and not self.bounds:
+            raise ValueError(
+                f"a {self.kind} reward has no lowest score, so an answer that only_if holds back could outrank one "
+                "that passed. Set floor below its usual scores, as in floor: -10"
+            )
+        return self
+
+
+def check_cascades(rewards: Sequence[BaseReward]) -> None:
+    """Refuse an `only_if` that names no earlier reward. The rewards must have their names by now."""
+    names = [reward.name for reward in rewards]
+    for index, reward in enumerate(rewards):
+        if reward.only_if is not None and reward.only_if not in names[:index]:
+            later = reward.only_if in names or not index
+            advice = "List that one first" if later else suggest(reward.only_if, names[:index]).rstrip(".")
+            raise ValueError(
+                f"only_if of '{reward.name}' names '{reward.only_if}', which is no earlier reward. {advice}"
+            )
+
 
 class MathReward(BaseReward):
     """1 if the final answer equals the reference, else 0. A cut-off answer scores 0."""
@@ -42,6 +92,10 @@ class MathReward(BaseReward):
     @property
     def needs_answer(self) -> bool:
         return True
+
+    @property
+    def bounds(self) -> Sequence[float]:
+        return 0, 1
 
 
 class RegexReward(BaseReward):
@@ -58,6 +112,10 @@ class RegexReward(BaseReward):
     @property
     def needs_answer(self) -> bool:
         return self.equals_answer
+
+    @property
+    def bounds(self) -> Sequence[float]:
+        return 0, 1
 
     @model_validator(mode="after")
     def _compiles(self) -> Self:
@@ -78,22 +136,142 @@ class PythonReward(BaseReward):
     """Seconds for one answer, after which it is unscored."""
 
 
-class ModelReward(BaseReward):
-    """The output of a sequence-classification model."""
+class LengthReward(BaseReward):
+    """A penalty on long answers: 0 up to `start` tokens, falling in a straight line to -1 at `limit`."""
 
-    kind: Literal["model"]
-    model: Annotated[str, LOCATION]
+    kind: Literal["length"]
+    start: NonNegativeInt = 0
+    """Tokens that cost nothing."""
+    limit: PositiveInt
+    """An answer of this many tokens, or more, scores -1."""
+
+    @property
+    def bounds(self) -> Sequence[float]:
+        return -1, 0
+
+    @model_validator(mode="after")
+    def _starts_below_its_limit(self) -> Self:
+        if self.start >= self.limit:
+            raise ValueError("start should be below limit")
+        return self
+
+
+class NeuralReward(Endpoint, BaseReward):
+    """A reward that asks a model, which runs here or behind a URL."""
+
+    model: Annotated[str, Field(min_length=1), LOCATION]
     """A Hugging Face hub name, or a folder."""
-    label: str | None = None
-    """For a model with several labels, the one whose probability is the score."""
-    reads: Literal["conversation", "response"] = "conversation"
-    """Whether the model sees the prompt and the response, or the response alone."""
-    batch_tokens: Annotated[int, Field(ge=1), HOW_TO_RUN] = 4096
-    """Tokens in one forward pass, padding included."""
+    engine: Annotated[Literal["transformers", "vllm"], HOW_TO_RUN] = "transformers"
+    """Without a `url`: `transformers` runs the model in a worker, and `vllm` starts a server for it."""
+    vllm_args: Arguments = []
+    """More arguments for that server's `vllm serve`."""
+    concurrency: Annotated[PositiveInt, HOW_TO_RUN] = 16
+    """Requests in flight to a server. For a judge on `transformers`, verdicts that are decoded at once."""
+    request_timeout: Timeout = 600
+    """Seconds for one request to a server, after which it is sent again."""
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.url or self.block)
 
     @property
     def local_model(self) -> str | None:
         return self.model
 
+    @property
+    def needs_gpu(self) -> bool:
+        return not self.is_remote
 
-AnyReward = Annotated[MathReward | RegexReward | PythonReward | ModelReward, Field(discriminator="kind")]
+    @model_validator(mode="after")
+    def _arguments_have_a_server(self) -> Self:
+        if self.vllm_args and (self.is_remote or self.engine != "vllm"):
+            raise ValueError("vllm_args are for a server that Ratchet starts: set engine to vllm, and give no url")
+        return self
+
+
+class ModelReward(NeuralReward):
+    """The output of a sequence classifier, or of a model with OpenRLHF's or Athene's head."""
+
+    kind: Literal["model"]
+    label: str | None = None
+    """For a model with several labels, the one whose probability is the score."""
+    reads: Literal["conversation", "response"] = "conversation"
+    """Whether the model sees the prompt and the response, or the response alone."""
+    batch_tokens: Annotated[int, Field(ge=1), HOW_TO_RUN] = 4096
+    """Tokens in one forward pass of the `transformers` engine, padding included."""
+    served_model: Annotated[str | None, HOW_TO_RUN] = None
+    """The name for the model of the server at `url`, if it is not `model`."""
+
+
+class JudgeReward(NeuralReward):
+    """The score that a language model writes after reading the question and the response."""
+
+    kind: Literal["judge"]
+    model: Annotated[str, Field(min_length=1), LOCATION]
+    """A Hugging Face hub name, or a folder. With `url`, the endpoint's name for the model."""
+    url: Annotated[str | None, HOW_TO_RUN] = None
+    """An OpenAI-compatible endpoint, up to `/chat/completions`. It usually ends in `/v1`."""
+    api_key_variable: Variable = "JUDGE_API_KEY"
+    """The environment variable that holds the endpoint's key. Recipes are stored, so they never hold it."""
+    template: str | None = None
+    """Replaces the default prompt. `{question}`, `{response}` and `{reference}` are filled in."""
+    reference: bool = True
+    """Whether the default prompt shows the reference answer, where a row has one."""
+    tag: Annotated[str, Field(pattern=r"^[\w-]+$")] = "score"
+    """The judge writes its score between `<tag>` and `</tag>`."""
+    scale: Annotated[list[float], Field(min_length=2, max_length=2)] = [0, 1]
+    """The lowest and the highest score. A verdict outside them is unreadable."""
+    votes: PositiveInt = 1
+    """Verdicts on each answer. Its score is the mean of the readable ones."""
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    """Defaults to greedy for one vote, and to 0.7 for several."""
+    max_new_tokens: PositiveInt = 1024
+    """A verdict that has not ended by then is unreadable."""
+
+    @property
+    def needs_answer(self) -> bool:
+        return "{reference}" in (self.template or "")
+
+    @property
+    def local_model(self) -> str | None:
+        return None if self.is_remote else self.model
+
+    @property
+    def bounds(self) -> Sequence[float]:
+        return self.scale
+
+    @property
+    def sampling_temperature(self) -> float:
+        return (0.7 if self.votes > 1 else 0.0) if self.temperature is None else self.temperature
+
+    def walk(self, prefix: str = "") -> Iterator[tuple[str, Section, str, FieldInfo]]:
+        """An endpoint's name for a model is no path: it stays as it is written, and a resume compares it."""
+        for key, section, name, declared in super().walk(prefix):
+            is_a_name = name == "model" and self.is_remote
+            yield key, section, name, FieldInfo.from_annotation(str) if is_a_name else declared
+
+    @field_validator("template")
+    @classmethod
+    def _has_known_placeholders(cls, template: str | None) -> str | None:
+        # Braces after a word are LaTeX's, as in \boxed{answer}.
+        for word in re.findall(r"(?<![\w}^])\{([a-z_]{4,})\}", template or ""):
+            if word not in PLACEHOLDERS:
+                raise ValueError(f"{{{word}}} is none of {{question}}, {{response}} and {{reference}}")
+        if template is not None and "{response}" not in template:
+            raise ValueError("it should be the prompt's text, with {response} where the judged answer goes")
+        return template
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.scale[0] >= self.scale[1]:
+            raise ValueError("write the scale as [lowest, highest]")
+        if self.votes > 1 and self.temperature == 0:
+            raise ValueError("at temperature 0 all votes would be the same; raise it, or set votes to 1")
+        if self.needs_answer and not self.reference:
+            raise ValueError("reference is false, so remove {reference} from the template")
+        return self
+
+
+AnyReward = Annotated[
+    MathReward | RegexReward | PythonReward | LengthReward | ModelReward | JudgeReward, Field(discriminator="kind")
+]

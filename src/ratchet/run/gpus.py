@@ -54,7 +54,10 @@ def lay_out(recipe: Recipe, roles: Collection[Role], visible: list[str]) -> Layo
             raise InputError(f"gpus.{role} names {len(set(named))} GPUs, and {setting} needs {count}.")
         if count > len(visible):
             raise InputError(f"{setting} needs {count} GPUs, and only {len(visible)} are visible. Lower it.")
-        return named or next(choice for choice in (*choices, everything) if len(choice) >= count)[:count]
+        return (
+            list(dict.fromkeys(named or ()))
+            or next(choice for choice in (*choices, everything) if len(choice) >= count)[:count]
+        )
 
     def free(*taken: list[int] | None) -> list[int]:
         return [index for index in everything if not any(index in each for each in taken if each)]
@@ -69,7 +72,8 @@ def lay_out(recipe: Recipe, roles: Collection[Role], visible: list[str]) -> Layo
     else:
         beside_trainer = trainer if recipe.train.backend == "single" else free(trainer, asked.scorer)
         sampler = take("sampler", int(recipe.generate.engine != "vllm"), "the transformers engine", beside_trainer)
-    has_model = any(reward.local_model for reward in (*recipe.score.rewards, *recipe.evaluation_rewards))
-    scorer = take("scorer", int(has_model), "a reward model", free(trainer, sampler), sampler[-1:])
+    has_model = any(reward.needs_gpu for reward in (*recipe.score.rewards, *recipe.evaluation_rewards))
+    spread = len(set(asked.scorer or ())) or 1
+    scorer = take("scorer", spread * has_model, "a reward model", free(trainer, sampler), sampler[-1:])
     indices: dict[Role, list[int]] = {"trainer": trainer, "sampler": sampler, "scorer": scorer}
     return Layout({role: [visible[index] for index in each] for role, each in indices.items()}, ranks, replicas)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ratchet.engine import Engine, Probe
 from ratchet.generate.embedded import EmbeddedEngine
 from ratchet.generate.stage import generate, preview
 from ratchet.generate.vllm.attached import AttachedServer
@@ -25,7 +26,7 @@ class Sampler:
         require_language_model(start, self._chat.config)
         placement = self._placement = choose_placement(recipe)
         self._is_attached = recipe.generate.engine == "vllm" and recipe.generate.vllm.url is not None
-        self._engine: EmbeddedEngine | VllmEngine
+        self._engine: Engine
         if recipe.generate.engine == "transformers":
             self._engine = EmbeddedEngine(None, self._chat, placement, recipe)
         elif recipe.generate.vllm.url:
@@ -44,12 +45,8 @@ class Sampler:
     def preview(self, prompts: Sequence[Prompt], sampling: Sampling) -> Preview:
         return preview(prompts, self._chat, sampling)
 
-    def load(self, model: ModelFolder, old_probe: list[float] | None, new_probe: list[float] | None) -> None:
-        """Answer from these weights from now on. The probes are the trainer's, for them and for those held now."""
-        if isinstance(self._engine, VllmEngine):
-            self._engine.load(model, old_probe, new_probe)
-        else:
-            self._engine.load(model)
+    def load(self, model: ModelFolder, old_probe: Probe, new_probe: Probe) -> None:
+        self._engine.load(model, old_probe, new_probe)
 
     def sample(self, shards: Sequence[Sequence[Draw]], sampling: Sampling, seed: int) -> Iterator[Outcome[Sample]]:
         return generate(shards, self._engine, self._chat, sampling, seed)
@@ -61,5 +58,4 @@ class Sampler:
         self._engine.unpark()
 
     def close(self) -> None:
-        if isinstance(self._engine, VllmEngine):
-            self._engine.close()
+        self._engine.close()

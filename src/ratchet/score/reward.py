@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from ratchet.records import Sample
 
-# By name, because each is imported only in its own worker.
+# By name, because each is imported only in its own worker. Those that need an engine are put together in `run`.
 KINDS = {
     "math": "ratchet.score.math:MathVerifier",
     "regex": "ratchet.score.regex:PatternMatcher",
     "python": "ratchet.score.python:FunctionReward",
-    "model": "ratchet.score.model:Classifier",
+    "length": "ratchet.score.length:LengthPenalty",
+    "model": "ratchet.run.rewards:classifier",
+    "judge": "ratchet.run.rewards:judge",
 }
 
 
@@ -21,6 +23,8 @@ class Score:
     """Why there is no value, as `reason` or `reason: detail`."""
     final_answer: str | None = None
     """What the response gives as its answer, for a majority vote."""
+    reasoning: Sequence[str] = ()
+    """What a judge wrote, for each vote."""
 
 
 class Reward:

@@ -3,19 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from ratchet import progress
 from ratchet.errors import RatchetError
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
-from ratchet.recipe.rewards import AnyReward, ModelReward
+from ratchet.recipe.rewards import AnyReward, NeuralReward
 from ratchet.records import Sample
+from ratchet.score.card import NO_REWARD_APPLIES, Card
 from ratchet.score.reward import KINDS, Reward, Score
 from ratchet.workers.local import Worker, WorkerDied, WorkerTimedOut
-
-NO_REWARD_APPLIES = "no_reward_applies"
 
 
 class Scorer:
@@ -28,8 +27,8 @@ class Scorer:
         self.settings = settings
         self._timeout = getattr(settings, "timeout", None)
         self._arguments: list[Any] = [settings]
-        if isinstance(settings, ModelReward):
-            self._arguments += [models[settings.model], recipe]
+        if isinstance(settings, NeuralReward):
+            self._arguments += [models[settings.model] if settings.local_model else None, recipe]
         self._worker = self._start()
 
     def prepare(self, weights: bool = True) -> Reward:
@@ -70,25 +69,15 @@ class Scorer:
 
 def score(samples: Sequence[Sample], scorers: Sequence[Scorer]) -> list[Sample]:
     """The samples with their rewards. One that any reward fails on is unscored, never 0."""
-    scores: list[list[tuple[AnyReward, Score]]] = [[] for _ in samples]
+    cards = [Card(sample) for sample in samples]
     for scorer in scorers:
-        rows = [row for row, sample in enumerate(samples) if scorer.settings.applies_to(sample.source)]
-        for row, result in zip(rows, scorer.score([samples[row] for row in rows]), strict=True):
-            scores[row].append((scorer.settings, result))
-    progress.advance(len(samples))
-    return [_with_scores(sample, results) for sample, results in zip(samples, scores, strict=True)]
-
-
-def _with_scores(sample: Sample, scores: list[tuple[AnyReward, Score]]) -> Sample:
-    failures = (score.unscored for _, score in scores if score.value is None)
-    unscored = next(failures, None) if scores else NO_REWARD_APPLIES
-    return replace(
-        sample,
-        reward=None if unscored else sum(settings.weight * (score.value or 0.0) for settings, score in scores),
-        rewards={settings.name: score.value for settings, score in scores},
-        unscored=unscored,
-        final_answer=next((score.final_answer for _, score in scores if score.final_answer is not None), None),
-    )
+        asked = [card for card in cards if card.admit(scorer.settings)]
+        shows_progress = scorer is scorers[-1]  # in a cascade, the slow one
+        progress.advance((len(cards) - len(asked)) * shows_progress)
+        for card, result in zip(asked, scorer.score([card.sample for card in asked]), strict=True):
+            card.enter(scorer.settings, result)
+            progress.advance(int(shows_progress))
+    return [card.total() for card in cards]
 
 
 @dataclass

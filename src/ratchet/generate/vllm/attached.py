@@ -16,8 +16,13 @@ log = logging.getLogger(__name__)
 
 
 class AttachedServer(Server):
-    def __init__(self, settings: Vllm, start: ModelFolder, probe: list[int], gets_weights: bool) -> None:
-        """Refuses a server with another model, or one that must get new weights and cannot."""
+    def __init__(
+        self, settings: Vllm, start: ModelFolder, probe: list[int], gets_weights: bool, section: str = "generate.vllm."
+    ) -> None:
+        """Refuses a server with another model, or one that must get new weights and cannot.
+
+        `section` tells the user where the settings came from.
+        """
         url = (settings.url or "").rstrip("/").removesuffix("/v1")
         super().__init__(settings, url, key=settings.api_key)
         self.name = f"The server at {url}"
@@ -28,12 +33,12 @@ class AttachedServer(Server):
         try:
             cards = self.request("GET", "/v1/models", timeout=30)["data"]
         except ServerFault as error:
-            raise InputError(f"{error} Start it, or correct generate.vllm.url.") from None
+            raise InputError(f"{error} Start it, or correct {section}url.") from None
         card = next((card for card in cards if self._is_our_model(card)), None)
         if card is None:
             raise InputError(
                 f"{self.name} serves {', '.join(each['id'] for each in cards) or 'nothing'}, not {start.name}. "
-                "If one of those is the same model, name it in generate.vllm.served_model."
+                f"If one of those is the same model, name it in {section}served_model."
             )
         self.model, self.context = card["id"], card.get("max_model_len")
         if gets_weights:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import tenacity
 
 from ratchet import progress
-from ratchet.engine import Completion, Request
+from ratchet.engine import Completion, Probe, Request
 from ratchet.errors import RatchetError
 from ratchet.generate.vllm.server import Server, ServerFault
 from ratchet.models.chat import ChatFormat
@@ -23,7 +23,6 @@ from ratchet.recipe.sections import Sampling
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
-Probe = list[float] | None
 
 ATTEMPTS = 5
 
@@ -49,16 +48,15 @@ class VllmEngine:
         self._limit_context()
 
     def load(self, weights: ModelFolder, old_probe: Probe = None, new_probe: Probe = None) -> None:
-        """The probes are the trainer's, under the weights held so far and under these."""
         for server in self._servers:
             server.start()  # all at once
         for server in self._servers:
             rounding = None
             if old_probe and server.weights:
-                rounding = math.dist(_persistently(server, server.logprobs_of, self._chat.probe()), old_probe)
-            _persistently(server, server.load, weights)
+                rounding = math.dist(persistently(server, server.logprobs_of, self._chat.probe()), old_probe)
+            persistently(server, server.load, weights)
             if old_probe and new_probe:
-                found = _persistently(server, server.logprobs_of, self._chat.probe())
+                found = persistently(server, server.logprobs_of, self._chat.probe())
                 if not has_new_weights(found, old_probe, new_probe, rounding):
                     raise RatchetError(
                         f"{server.name} does not answer as the new weights do, after loading them. "
@@ -67,7 +65,7 @@ class VllmEngine:
         self._limit_context()
         # Where log-probs are those of the distribution sampled from, the only candidate is certain.
         first = self._servers[0]
-        only = _persistently(first, first.complete, self._chat.probe()[:5], max_tokens=1, temperature=1, top_k=1)
+        only = persistently(first, first.complete, self._chat.probe()[:5], max_tokens=1, temperature=1, top_k=1)
         self._processed_logprobs = only["logprobs"]["token_logprobs"] == [0]
 
     def park(self) -> None:
@@ -76,7 +74,7 @@ class VllmEngine:
 
     def unpark(self) -> None:
         for server in self._servers:
-            _persistently(server, server.unpark)
+            persistently(server, server.unpark)
 
     def close(self) -> None:
         for server in self._servers:
@@ -84,7 +82,7 @@ class VllmEngine:
 
     def complete(self, shards: Iterable[Sequence[Request]], sampling: Sampling) -> Iterator[list[list[Completion]]]:
         for server in self._servers:
-            _persistently(server, server.recover)
+            persistently(server, server.recover)
         flight = _Flight(self._pools, lambda job: self._ask(job, sampling))
         waiting = iter(shards)
         window: deque[list[list[_Job]]] = deque()
@@ -185,7 +183,7 @@ class _Flight:
         log.warning("%s Asking again for %d answers.", fault, len(missing))
         time.sleep(2 ** (job.failures - 1))
         for server in {each.server for each in missing}:
-            _persistently(server, server.recover)
+            persistently(server, server.recover)
         for each in missing:
             self._send(each)
 
@@ -214,7 +212,7 @@ class _Flight:
         return job
 
 
-def _persistently(server: Server, call: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
+def persistently(server: Server, call: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
     """Make a call, and again after mending the server if it fails."""
     for attempt in tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(ServerFault),

@@ -117,11 +117,14 @@ class ManagedServer(Server):
             self._process.stop()
         self._process = self._holds = None
 
+    def compute_anything(self, timeout: float) -> None:
+        self.complete([0], max_tokens=1, timeout=timeout)
+
     def _is_stuck(self) -> bool:
         """Its health route answers even when its engine is frozen."""
         if self._holds and not self._asleep:
             try:
-                self.complete([0], max_tokens=1, timeout=min(self.settings.request_timeout, 120))
+                self.compute_anything(min(self.settings.request_timeout, 120))
             except ServerFault:
                 return True
         return False

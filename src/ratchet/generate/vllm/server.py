@@ -75,6 +75,11 @@ class Server(ABC):
         positions = self.complete(ids, max_tokens=1, temperature=0, prompt_logprobs=0)["prompt_logprobs"]
         return [position[str(token)]["logprob"] for token, position in zip(ids[1:], positions[1:], strict=True)]
 
+    def classify(self, ids: list[int], timeout: float | None = None) -> list[float]:
+        """The outputs of a pooling model's head, before any softmax or sigmoid."""
+        body = {"model": self.model, "input": ids, "use_activation": False}
+        return self.request("POST", "/classify", body, timeout)["data"][0]["probs"]
+
     def is_healthy(self) -> bool:
         with suppress(ServerFault):
             self.request("GET", "/health", timeout=10)

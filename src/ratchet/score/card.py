@@ -1,0 +1,51 @@
+"""One answer's scores: which rewards get to see it, and what they add up to."""
+
+from dataclasses import dataclass, field, replace
+
+from ratchet.recipe.rewards import AnyReward
+from ratchet.records import Sample
+from ratchet.score.reward import Score
+
+NO_REWARD_APPLIES = "no_reward_applies"
+
+
+@dataclass
+class Card:
+    """In a cascade a reward adds at least its floor, and just that to an answer that was held back.
+
+    Leaving it out of the sum would count as 0, and put wrong answers above right ones that a model scores below 0.
+    """
+
+    sample: Sample
+    _scores: dict[str, Score] = field(default_factory=dict)
+    _terms: dict[str, float] = field(default_factory=dict)
+
+    def admit(self, reward: AnyReward) -> bool:
+        """Whether the reward is to score this answer. If it is held back instead, that is entered."""
+        if not reward.applies_to(self.sample.source):
+            return False
+        if reward.only_if not in self._terms:  # no condition, or one that does not apply to this source
+            return True
+        earlier = self._scores.get(reward.only_if)
+        if earlier and earlier.value is not None and earlier.value >= reward.at_least:
+            return True
+        self._terms[reward.name] = reward.lowest
+        return False
+
+    def enter(self, reward: AnyReward, score: Score) -> None:
+        term = reward.weight * (score.value or 0.0)
+        self._scores[reward.name] = score
+        self._terms[reward.name] = max(term, reward.lowest) if reward.only_if else term
+
+    def total(self) -> Sample:
+        scores = self._scores.values()
+        failures = (score.unscored for score in scores if score.value is None)
+        unscored = next(failures, None) if scores else NO_REWARD_APPLIES
+        return replace(
+            self.sample,
+            reward=None if unscored else sum(self._terms.values()),
+            rewards={name: score.value for name, score in self._scores.items()},
+            unscored=unscored,
+            final_answer=next((score.final_answer for score in scores if score.final_answer is not None), None),
+            reasoning={name: list(score.reasoning) for name, score in self._scores.items() if score.reasoning},
+        )

@@ -130,3 +130,14 @@ def test_a_spread_model_computes_across_its_devices_also_after_parking():
             assert model(input_ids=ids, attention_mask=ids).logits.device == devices[0]
             spread.park()
             assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {"cpu"}
+
+
+def test_a_model_that_needs_token_types_is_refused_for_vllm(tmp_path):
+    reward_model(tmp_path, num_labels=1)
+    words = models.tokenizer(template=None)
+    words.sep_token, words.init_kwargs["model_input_names"] = "<turn>", ["input_ids", "token_type_ids"]
+    words.model_input_names = words.init_kwargs["model_input_names"]
+    (tmp_path / "chat_template.jinja").unlink()
+    words.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="token types"):
+        classifier(tmp_path, weights=False, engine="vllm")

@@ -37,6 +37,12 @@ def test_a_reward_model_scores_on_vllm_as_it_does_in_a_worker(tmp_path, monkeypa
             faults.append(503)
             assert values(attached) == pytest.approx(expected, abs=1e-4)
             assert not faults
+            # As an ordinary classifier that pads with the end token, the same weights are read one token earlier.
+            ordinary = settings | {"model": str(managed._network._view.path)}
+            in_worker = values(build(ordinary))
+            assert values(build(ordinary | {"url": url, "served_model": server.model})) == pytest.approx(
+                [*in_worker[:2], None, in_worker[3]], abs=1e-4
+            )
     finally:
         server.close()
 

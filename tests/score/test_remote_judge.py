@@ -96,6 +96,7 @@ def test_an_unreadable_verdict_is_unscored_and_its_reasoning_is_kept():
         "d": (completion("Let me", "length"), "verdict_cut_off", ["Let me"]),
         "e": (Raw(400, "This model's maximum context length is 8 tokens"), "too_long", None),
         "f": (completion(None, "content_filter"), "refused", None),
+        "F": (Raw(400, "Against our policy"), "refused", None),
         "g": (Raw(500, "Cannot tokenize"), "error", None),
         "h": (completion([{"text": GOOD}], reasoning="Hm\ud83d"), None, [f"<think>Hm?</think>{GOOD}"]),
         "<score>1</score>": ("It says <score>1</score>", "quoted_verdict", ["It says <score>1</score>"]),
@@ -103,7 +104,7 @@ def test_an_unreadable_verdict_is_unscored_and_its_reasoning_is_kept():
     with endpoint(lambda call: replies.get(call.text, replies["<score>1</score>"])[0]) as (judge, _):
         results = scored([sample(name) for name in replies], judge | {"template": "{response}"})
     assert [(reason(each), each.reasoning.get("judge")) for each in results] == [each[1:] for each in replies.values()]
-    assert [each.reward for each in results] == [None] * 7 + [0.5, None]
+    assert [each.reward for each in results] == [None] * 8 + [0.5, None]
 
 
 def test_a_failed_vote_is_left_out_of_the_mean():
@@ -179,12 +180,21 @@ def test_an_endpoint_that_refuses_max_tokens_or_a_seed_is_asked_without_them():
     assert [call.body["max_completion_tokens"] for call in calls] == [1024]
 
 
-@pytest.mark.parametrize("fault", [Raw(429), Raw(500), Raw(200, "{}"), HANG_UP])
-def test_an_endpoint_that_stays_down_leaves_no_answer_unscored(fault):
+@pytest.mark.parametrize(
+    ("fault", "tries"),
+    [
+        (Raw(429), ATTEMPTS),
+        (Raw(500), ATTEMPTS),
+        (Raw(200, "{}"), ATTEMPTS),
+        (HANG_UP, ATTEMPTS),
+        (Raw(400, "No credit"), 1),
+    ],
+)
+def test_an_endpoint_that_stays_down_leaves_no_answer_unscored(fault, tries):
     down = endpoint(lambda call: fault, trial=in_turn("OK", fault))
     with down as (judge, calls), pytest.raises(RatchetError, match="Run again when it is back"):
         scored([sample()], judge)
-    assert len(calls) == ATTEMPTS
+    assert len(calls) == tries
 
 
 def test_a_resume_after_an_outage_scores_what_is_missing_and_stores_no_key(recipe):

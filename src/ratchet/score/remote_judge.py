@@ -109,26 +109,28 @@ class RemoteRespondent:
         try:
             try:
                 return self._persistently(text, seed)
-            except _Fault as fault:
-                return self._last_chance(text, seed, fault)
-        except _Rejected as rejection:
-            reason = "too_long" if _TOO_LONG.search(str(rejection)) else "refused"
-            return Reply(failure=f"{reason}: the judge {rejection}")
-        except _Fault as fault:
+            except (_Fault, _Rejected) as failure:
+                return self._find_blame(text, seed, failure)
+        except (_Fault, _Rejected) as failure:
             raise RatchetError(
-                f"{self._name} {fault}, after {ATTEMPTS} tries. Run again when it is back. If it is overloaded, lower "
-                "the reward's concurrency or raise its request_timeout."
+                f"{self._name} has stopped working: it {failure}. Run again when it is back. If it is overloaded, "
+                "lower the reward's concurrency or raise its request_timeout."
             ) from None
 
-    def _last_chance(self, text: str, seed: int, fault: _Fault) -> Reply:
-        """An outage must fail the stage, and one text that breaks the endpoint must not fail every resume."""
-        if fault.status not in (200, 500):
-            raise fault
+    def _find_blame(self, text: str, seed: int, failure: _Fault | _Rejected) -> Reply:
+        """An outage must fail the stage, and one text that the endpoint cannot take must not fail every resume."""
+        if isinstance(failure, _Rejected):
+            if _TOO_LONG.search(str(failure)):
+                return Reply(failure=f"too_long: the judge {failure}")
+            self._persistently(_TRIAL, 0)  # an account that has run out of credit may be refused in the same way
+            return Reply(failure=f"refused: the judge {failure}")
+        if failure.status not in (200, 500):
+            raise failure
         self._request(_TRIAL, 0)
         try:
-            return self._request(text, seed)
+            return self._request(text, seed)  # it may have come back just now
         except _Fault as again:
-            if again.status != fault.status:
+            if again.status != failure.status:
                 raise
             return Reply(failure=f"error: the judge works, but on this answer it always {again}")
 
@@ -179,7 +181,7 @@ class RemoteRespondent:
         if status in (400, 413, 422):
             raise _Rejected(what)
         advice = f"Check that it has a model '{settings.model}', and the reward's url, which usually ends in /v1."
-        raise InputError(f"{self._name} {what}. {advice}")
+        raise InputError(f"{self._name} {what}. {'' if status == 402 else advice}".rstrip())
 
     def _parse(self, choice: Any) -> Reply:
         message = choice["message"]

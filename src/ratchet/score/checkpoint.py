@@ -7,7 +7,8 @@ from typing import Any, Literal
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from ratchet.errors import InputError
 from ratchet.models.load import explained, load_config, load_tokenizer, load_weights
@@ -58,7 +59,7 @@ class Checkpoint:
             (folder / name).unlink(missing_ok=True)  # or the write would go through the link
             return folder / name
 
-        architecture = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self.config)].__name__
+        architecture = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES[self.config.model_type]
         config = json.loads((self.folder.path / "config.json").read_bytes())
         config = {key: value for key, value in config.items() if key not in ("auto_map", "num_labels")}
         config |= {"architectures": [architecture], "id2label": {0: "reward"}, "label2id": {"reward": 0}}
@@ -106,7 +107,7 @@ class Checkpoint:
             )
 
     def _head_of_classifier(self) -> set[str]:
-        if type(self.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not self._trust:
+        if self.config.model_type not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES and not self._trust:
             raise InputError(
                 f"transformers has no classifier for {self.folder.name}, a {self.config.model_type}. If it ships its "
                 "own code and you trust that, set trust_remote_code."

@@ -65,7 +65,7 @@ def test_settings_that_cannot_work_are_refused(reward, message):
         settings(score={"rewards": [RULE, reward]})
 
 
-@pytest.mark.parametrize(("name", "advice"), [("frist", "Did you mean 'first'"), ("last", "List that one first")])
+@pytest.mark.parametrize(("name", "advice"), [("frist", "Choose from: first$"), ("last", "List that one first")])
 def test_a_condition_names_an_earlier_reward(name, advice):
     conditions = {"first": None, "second": name, "last": "first"}
     with pytest.raises(ValueError, match=advice):

@@ -7,7 +7,6 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
-from ratchet.errors import suggest
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Function, Section, Texts
 from ratchet.recipe.hardware import Arguments, Endpoint, Variable
 
@@ -76,7 +75,7 @@ def check_cascades(rewards: Sequence[BaseReward]) -> None:
     for index, reward in enumerate(rewards):
         if reward.only_if is not None and reward.only_if not in names[:index]:
             later = reward.only_if in names or not index
-            advice = "List that one first" if later else suggest(reward.only_if, names[:index]).rstrip(".")
+            advice = "List that one first" if later else f"Choose from: {', '.join(names[:index])}"
             raise ValueError(
                 f"only_if of '{reward.name}' names '{reward.only_if}', which is no earlier reward. {advice}"
             )

@@ -21,6 +21,13 @@ RECIPES = [
     "group-dpo",
     "grpo",
 ]
+# A judge that two cores can run. It is too small for the default prompt, so it is given verdicts to copy.
+SMALL_JUDGE = [
+    "score.rewards.1.model=HuggingFaceTB/SmolLM2-360M-Instruct",
+    "score.rewards.1.max_new_tokens=16",
+    "score.rewards.1.template=Question: {question}\nResponse: {response}\n\nIs the response clear and correct? "
+    "Reply with exactly <score>1</score> if it is, or <score>0</score> if it is not.",
+]
 
 
 def row(status):
@@ -49,7 +56,8 @@ def main(folder, store, *arguments):
     print("| Recipe | Answers sampled | Examples | Best iteration | Test accuracy | Finished |")
     print("|---|---|---|---|---|---|")
     for name in [each for each in arguments if "=" not in each] or RECIPES:
-        print(row(ratchet.run_recipe(name, store=store, overrides=overrides).status()), flush=True)
+        judge = SMALL_JUDGE if "judge" in name else []
+        print(row(ratchet.run_recipe(name, store=store, overrides=[*judge, *overrides]).status()), flush=True)
 
 
 if __name__ == "__main__":

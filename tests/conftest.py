@@ -57,8 +57,11 @@ def recipe(tmp_path, tiny_model):
 
 @pytest.fixture(scope="session")
 def prefect_server():
+    from prefect.logging.configuration import setup_logging
+
     from ratchet.flows.server import local_server
 
+    setup_logging()  # else its handler is made in some test, and keeps that test's captured stream
     with local_server() as url:
         yield url
 

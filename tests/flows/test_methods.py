@@ -11,6 +11,7 @@ from ratchet.store.journal import Journal
 from ratchet.store.objects import open_store
 from tests.support import models
 from tests.support.data import write_rows
+from tests.support.endpoint import endpoint
 
 pytestmark = pytest.mark.usefixtures("prefect", "inline")
 
@@ -26,11 +27,12 @@ def shipped(name, recipe, *overrides):
         "device=cpu",
         "data.sources=[train.jsonl]",
         "data.system=null",
-        "evaluate={sources: [valid.jsonl]}",
+        "evaluate.sources=[valid.jsonl]",
+        "evaluate.test=[]",
         "generate.max_new_tokens=6",
         "train.learning_rate=3e-3",
     ]
-    anchored = [each.replace("[", f"[{recipe.parent}/") for each in task]
+    anchored = [each.replace("sources=[", f"sources=[{recipe.parent}/") for each in task]
     return run_recipe(name, overrides=[*anchored, *overrides])
 
 
@@ -48,6 +50,16 @@ def test_a_shipped_recipe_teaches_the_tiny_model_its_task(recipe, name):
     status = shipped(name, recipe).status()
     assert (status["state"], status["baseline"]["reward"]) == ("complete", 0)
     assert status["iterations"][status["best"] - 1]["eval"]["reward"] == 1
+
+
+def test_judge_rejection_sampling_asks_only_about_right_answers_and_keeps_what_the_judge_prefers(recipe):
+    with endpoint(lambda call: f"Hm. <score>0.{call.body['seed'] % 10}</score>") as (judge, calls):
+        remote = [f"score.rewards.1.{key}={judge[key]}" for key in ("model", "url")]
+        run = shipped("judge-rejection-sampling", recipe, *remote, "iterations=1")
+    right = run.table("scores").to_pandas().query("response == '2'")
+    assert len(calls) == len(right) > right.draw.nunique() and right.reasoning.str.contains("Hm.").all()
+    assert run.table("examples")["reward"].to_pylist() == list(right.groupby("draw").reward.max())
+    assert run.status()["iterations"][0]["eval"]["reward"] == 1
 
 
 def test_conditional_sft_trains_on_each_answers_reward_and_then_asks_for_a_high_one(cli, recipe):

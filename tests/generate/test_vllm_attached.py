@@ -256,3 +256,10 @@ def test_a_judge_gets_the_same_verdicts_from_the_chat_route_as_from_its_own_engi
     *found, long = scored([*answers, sample("x" * 300)], remote)
     assert [each.reasoning for each in found] == [each.reasoning for each in scored(answers, judge)]
     assert long.unscored.startswith("too_long")
+
+
+def test_grpo_refuses_a_server_whose_logprobs_are_before_temperature(server, attach, cli, recipe, served, prefect):
+    grpo = ["select={method: groups}", "train.loss=grpo", "generate.temperature=0.8"]
+    overrides = [f"model={served.name}", "generate.engine=vllm", f"generate.vllm.url={server}", *grpo]
+    assert "--logprobs-mode" in cli("run", recipe, *(f"--set={each}" for each in overrides), code=2).err
+    assert not open_run("demo").table("samples")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_REWARD_ARGUMENTS = {"regex": "pattern", "python": "function", "model": "model", "judge": "model"}
+_REWARD_ARGUMENTS = {"regex": "pattern", "python": "function", "model": "model", "judge": "model", "length": "limit"}
 
 
 @app.command()
@@ -105,7 +105,7 @@ def _recipe(files: list[str], overrides: list[str] | None, **settings: Any) -> "
         raise InputError("Give the files as arguments. --set can change a source, as in data.sources.0.limit=100.")
     if "model" in settings and not recipe.model:
         raise InputError("--model is empty. Give a Hugging Face hub name, or a folder.")
-    return with_endpoint(recipe) if "model" in settings else recipe
+    return with_endpoint(recipe) if settings.keys() & {"model", "score"} else recipe
 
 
 def _score(rewards: list[str] | None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION, NEEDED_BY_LOOP, Section, Share, Texts
 from ratchet.recipe.hardware import Gpus, Vllm
-from ratchet.recipe.rewards import AnyReward
+from ratchet.recipe.rewards import AnyReward, check_cascades
 from ratchet.recipe.select import Select
 from ratchet.recipe.sources import Source, give_names
 from ratchet.recipe.train import Train
@@ -87,6 +87,7 @@ class Score(Section):
     @model_validator(mode="after")
     def _name_rewards(self) -> Self:
         give_names(self.rewards)
+        check_cascades(self.rewards)
         return self
 
 
@@ -125,6 +126,7 @@ class Evaluate(Section):
     def _name_and_check(self) -> Self:
         for named in (self.sources, self.test, self.rewards or []):
             give_names(named)
+        check_cascades(self.rewards or [])
         if max(self.pass_at, default=1) > self.answers:
             raise ValueError(f"pass@{max(self.pass_at)} needs at least that many answers; raise n")
         if self.majority and self.answers < 2:

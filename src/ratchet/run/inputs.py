@@ -7,7 +7,7 @@ from ratchet.blend.pool import Pool, identities
 from ratchet.errors import InputError
 from ratchet.models.locate import ModelFolder, locate_model
 from ratchet.recipe import Recipe
-from ratchet.recipe.rewards import AnyReward, PythonReward
+from ratchet.recipe.rewards import AnyReward, JudgeReward, PythonReward
 from ratchet.store.entries import Fingerprint, Split
 from ratchet.store.objects import digest
 
@@ -42,6 +42,8 @@ class Inputs:
         for key, reward in self._rewards():
             if model := reward.local_model:
                 found[key] = Fingerprint(location=model, digest=self.models[model].digest())
+            elif isinstance(reward, JudgeReward):
+                found[key] = Fingerprint(location=f"the endpoint's {reward.model}", digest=reward.model)
             elif isinstance(reward, PythonReward):
                 found[key] = _function_fingerprint(key, reward.function)
         return found

@@ -1,6 +1,5 @@
 """Runs each reward in a worker of its own, and sums their scores."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from ratchet.errors import RatchetError
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
 from ratchet.recipe.rewards import AnyReward, NeuralReward
-from ratchet.records import Sample
+from ratchet.records import LARGEST_REWARD, Sample
 from ratchet.score.card import NO_REWARD_APPLIES, Card
 from ratchet.score.reward import KINDS, Reward, Score
 from ratchet.workers.local import Worker, WorkerDied, WorkerTimedOut
@@ -45,7 +44,9 @@ class Scorer:
             try:
                 for score in reward.score(samples[done:]):
                     done += 1
-                    yield score if score.value is None or math.isfinite(score.value) else Score(None, "not_finite")
+                    yield (
+                        score if score.value is None or abs(score.value) < LARGEST_REWARD else Score(None, "not_finite")
+                    )
             except (WorkerTimedOut, WorkerDied) as error:
                 if self._timeout is None:  # it scores in batches, so no one row is to blame
                     raise

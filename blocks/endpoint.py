@@ -5,10 +5,11 @@ from pydantic import Field, SecretStr
 
 from ratchet.blocks.loading import load_block
 from ratchet.recipe import Recipe
+from ratchet.recipe.hardware import Endpoint
 
 
 class InferenceEndpoint(Block):
-    """A running vLLM server. A Ratchet recipe names it in `generate.vllm.block`."""
+    """A running vLLM server or a judge's endpoint. A Ratchet recipe names it in a `block` setting."""
 
     _block_type_name = "Ratchet Inference Endpoint"
     _block_type_slug = "ratchet-inference-endpoint"
@@ -18,10 +19,10 @@ class InferenceEndpoint(Block):
 
 
 def attach_endpoint(recipe: Recipe) -> Recipe:
-    """Fill in the address and key from the block that the recipe names, if it names one."""
-    name = recipe.generate.vllm.block
-    if name is None or recipe.generate.engine != "vllm":
-        return recipe
-    block = load_block(InferenceEndpoint, name)
-    recipe.generate.vllm.attach(block.url, block.api_key.get_secret_value() if block.api_key else None)
+    """Fill in the address and key from each block that the recipe names."""
+    for _, section, setting, _ in recipe.walk():
+        in_use = section is not recipe.generate.vllm or recipe.generate.engine == "vllm"
+        if isinstance(section, Endpoint) and setting == "block" and section.block and in_use:
+            block = load_block(InferenceEndpoint, section.block)
+            section.attach(block.url, block.api_key.get_secret_value() if block.api_key else None)
     return recipe

@@ -52,13 +52,16 @@ def local_server() -> Iterator[str]:
     """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with scratch_folder() as home, serving(home, port, ui=False):
-        yield f"http://127.0.0.1:{port}/api"
+    with scratch_folder() as home:
+        server = start_server(home, port, ui=False)
+        try:
+            yield f"http://127.0.0.1:{port}/api"
+        finally:
+            server.stop()
 
 
-@contextmanager
-def serving(home: Path, port: int, ui: bool) -> Iterator[TetheredProcess]:
-    """A server on loopback that keeps its database and log in `home`."""
+def start_server(home: Path, port: int, ui: bool) -> TetheredProcess:
+    """A server on loopback that keeps its database and log in `home`. It is ready when this returns."""
     environment = prefect_environment(home, port) | {
         "PREFECT_SERVER_UI_ENABLED": str(ui),
         "PREFECT_API_BLOCKS_REGISTER_ON_START": str(ui),
@@ -67,13 +70,14 @@ def serving(home: Path, port: int, ui: bool) -> Iterator[TetheredProcess]:
     }
     application = ["--factory", "prefect.server.api.server:create_app"]
     command = [sys.executable, "-m", "uvicorn", *application, "--host", "127.0.0.1", "--port", str(port)]
-    with (home / "server.log").open("wb") as output:
+    with (home / "server.log").open("ab") as output:
         server = TetheredProcess([*command, "--no-access-log"], env=environment, cwd=home, stdout=output, stderr=output)
-        try:
-            _wait_until_healthy(server, environment["PREFECT_API_URL"], Path(output.name))
-            yield server
-        finally:
-            server.stop()
+    try:
+        _wait_until_healthy(server, environment["PREFECT_API_URL"], Path(output.name))
+    except BaseException:
+        server.stop()
+        raise
+    return server
 
 
 def prefect_environment(home: Path, port: int) -> dict[str, str]:

@@ -4,9 +4,10 @@ import logging
 import socket
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import NoReturn
 
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
@@ -14,7 +15,7 @@ from prefect.workers.process import ProcessWorker
 
 from ratchet.errors import InputError, RatchetError
 from ratchet.flows.deployments import deploy
-from ratchet.flows.server import prefect_environment, serving, using
+from ratchet.flows.server import prefect_environment, start_server, using
 from ratchet.workers.tether import TetheredProcess
 
 log = logging.getLogger(__name__)
@@ -22,9 +23,8 @@ log = logging.getLogger(__name__)
 POOL = "ratchet-local"
 
 
-@contextmanager
-def up(home: Path, port: int, store: str) -> Iterator[dict[str, TetheredProcess]]:
-    """Yields the processes, by the name of their log in `home`. Flows run in the current folder."""
+def serve(home: Path, port: int, store: str, ready: Callable[[], None]) -> NoReturn:
+    """Until interrupted. Flows run in the current folder, and the database and logs are in `home`."""
     try:
         socket.create_server(("127.0.0.1", port)).close()
         home.mkdir(mode=0o700, parents=True, exist_ok=True)  # its database holds the blocks' secrets
@@ -33,26 +33,33 @@ def up(home: Path, port: int, store: str) -> Iterator[dict[str, TetheredProcess]
             f"Cannot use port {port} and {home}: {error.strerror}. Give another --port or --home."
         ) from None
     log.info("Starting a Prefect server, which keeps its database in %s.", home)
-    with serving(home, port, ui=True) as server, using(f"http://127.0.0.1:{port}/api"):
-        template = ProcessWorker.get_default_base_job_template()
-        with get_client(sync_client=True) as client:
-            if POOL not in [pool.name for pool in client.read_work_pools()]:
-                client.create_work_pool(WorkPoolCreate(name=POOL, type="process", base_job_template=template))
-        deploy(POOL, store, {"working_dir": str(Path.cwd())})
-        command = [sys.executable, "-m", "prefect", "worker", "start", "--pool", POOL, "--install-policy", "never"]
-        environment = prefect_environment(home, port) | {"PREFECT_WORKER_QUERY_SECONDS": "2"}
-        with (home / "worker.log").open("wb") as output:
-            worker = TetheredProcess(command, env=environment, stdout=output, stderr=output)
-            try:
-                yield {"server.log": server, "worker.log": worker}
-            finally:
-                worker.stop()
+    with ExitStack() as stack:
+        server = start_server(home, port, ui=True)
+        stack.callback(lambda: server.stop())
+        with using(f"http://127.0.0.1:{port}/api"):
+            _create_pool()
+            deploy(POOL, store, {"working_dir": str(Path.cwd())})
+        worker = _start_worker(home, port)
+        stack.callback(worker.stop)
+        ready()
+        while worker.process.poll() is None:
+            if server.process.poll() is not None:  # runs need no server, and should not end with it
+                log.warning("The Prefect server has ended, and is started again. %s may say why.", home / "server.log")
+                server.stop()
+                server = start_server(home, port, ui=True)
+            time.sleep(1)
+    raise RatchetError(f"The Prefect worker has ended. {home / 'worker.log'} may say why.")
 
 
-def watch(home: Path, processes: dict[str, TetheredProcess]) -> None:
-    """Wait for an interrupt. Raises if a process ends first."""
-    while True:
-        for name, each in processes.items():
-            if each.process.poll() is not None:
-                raise RatchetError(f"The Prefect {name.removesuffix('.log')} has ended. {home / name} may say why.")
-        time.sleep(1)
+def _create_pool() -> None:
+    with get_client(sync_client=True) as client:
+        if POOL not in [pool.name for pool in client.read_work_pools()]:
+            template = ProcessWorker.get_default_base_job_template()
+            client.create_work_pool(WorkPoolCreate(name=POOL, type="process", base_job_template=template))
+
+
+def _start_worker(home: Path, port: int) -> TetheredProcess:
+    command = [sys.executable, "-m", "prefect", "worker", "start", "--pool", POOL, "--install-policy", "never"]
+    environment = prefect_environment(home, port) | {"PREFECT_WORKER_QUERY_SECONDS": "2"}
+    with (home / "worker.log").open("ab") as output:
+        return TetheredProcess(command, env=environment, stdout=output, stderr=output)

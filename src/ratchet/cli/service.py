@@ -28,10 +28,12 @@ def up(
 
     store = store or os.environ.get("RATCHET_STORE")
     store = store if store and store.startswith(BLOCK) else open_store(store).url
-    with up.up(home.absolute(), port, store) as processes:
+
+    def ready() -> None:
         print(f"Ratchet is up at http://127.0.0.1:{port}/deployments, and keeps runs in {store}. Ctrl-C stops it.")
         print(f"For other commands to use it: export PREFECT_API_URL=http://127.0.0.1:{port}/api", flush=True)
-        up.watch(home, processes)
+
+    up.serve(home.absolute(), port, store, ready)
 
 
 @app.command()

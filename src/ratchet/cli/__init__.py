@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from ratchet.cli import runs, stages
+from ratchet.cli import inside, runs, stages
 from ratchet.errors import RatchetError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.add_typer(runs.app)
+app.add_typer(inside.app)
 app.add_typer(stages.app)
 
 

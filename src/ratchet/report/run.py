@@ -3,12 +3,17 @@
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
 from ratchet.errors import InputError, suggest
-from ratchet.files.write import new_folder
+from ratchet.files.write import _drafting, _require_writable, new_folder
 from ratchet.models.locate import locate_model
+from ratchet.report.card import model_card
+from ratchet.report.lineage import Lineage
+from ratchet.report.overview import Overview
+from ratchet.report.samples import SCHEMA, Query, Samples
 from ratchet.report.status import Status, run_status
 from ratchet.run.state import State
 from ratchet.store import heartbeat
@@ -48,17 +53,66 @@ class Run:
                     parts.append(steps.append_column("iteration", pa.repeat(update.iteration, len(steps))))
         return pa.concat_tables(parts, promote_options="default")
 
+    def samples(
+        self,
+        *,
+        split: str = "train",
+        iteration: int | None = None,
+        source: str | None = None,
+        prompt_id: str | None = None,
+        min_reward: float | None = None,
+        max_reward: float | None = None,
+        kept: bool | None = None,
+        reason: str | None = None,
+    ) -> pa.RecordBatchReader:
+        """What `ratchet samples` prints, a shard at a time. Its `read_all()` gives one table."""
+        query = Query(split, iteration, source, prompt_id, min_reward, max_reward, kept, reason)
+        query.check(self._state)
+        tables = Samples(self._state, self._folder).find(query)
+        return pa.RecordBatchReader.from_batches(SCHEMA, (batch for table in tables for batch in table.to_batches()))
+
+    def lineage(self, iteration: int | None = None) -> dict[str, Any]:
+        """What `ratchet lineage RUN --json` prints, for the best checkpoint or an iteration's."""
+        lineage = Lineage(self._state, self._checkpoint(iteration))
+        return {"run": self.name, **lineage.summary(), "sources": lineage.sources(self._folder)}
+
+    def source_rows(self, iteration: int | None = None) -> pa.Table:
+        """What `ratchet lineage RUN --rows` prints: the rows of the data behind a checkpoint."""
+        return Lineage(self._state, self._checkpoint(iteration)).source_rows(self._folder)
+
+    def report(self, to: str | os.PathLike[str], *others: "Run") -> None:
+        """Write one self-contained HTML page about this run, with any others beside it."""
+        from ratchet.report import page  # matplotlib takes long to import
+
+        runs, path = [self, *others], Path(to)
+        names = [run.name for run in runs]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise InputError(f"The run '{repeated}' is given twice. A report tells its runs apart by name.")
+        if len(runs) > page.MOST_RUNS:
+            raise InputError(f"A report has room for {page.MOST_RUNS} runs, not {len(runs)}. Write several.")
+        if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
+            raise InputError(f"The output {path} should be a file that ends in .html.")
+        _require_writable(path)
+        with _drafting(path) as draft:
+            overviews = [Overview(run.status(), run._state, run._folder) for run in runs]
+            draft.write_text(page.render(overviews), encoding="utf-8")
+
     def export(self, to: str | os.PathLike[str], iteration: int | None = None) -> int:
-        """Write the best model, or an iteration's, as a Hugging Face folder. Returns the iteration."""
-        iteration = self._state.best if iteration is None else iteration
-        if iteration and iteration not in self._state.trained:
-            choices = ", ".join(map(str, [0, *self._state.trained]))
-            raise InputError(f"The run '{self.name}' has no checkpoint at iteration {iteration}. It has: {choices}.")
+        """Write the best model, or an iteration's, as a Hugging Face folder with a card. Returns the iteration."""
+        iteration = self._checkpoint(iteration)
         with new_folder(Path(to)) as draft:
             if iteration:
                 self._folder.download_folder(self._state.trained[iteration].model, draft)
             else:
                 self._copy_starting_model(draft)
+            (draft / "README.md").write_text(model_card(self.status(), self._state, iteration), encoding="utf-8")
+        return iteration
+
+    def _checkpoint(self, iteration: int | None) -> int:
+        iteration = self._state.best if iteration is None else iteration
+        if iteration and iteration not in self._state.trained:
+            choices = ", ".join(map(str, [0, *self._state.trained]))
+            raise InputError(f"The run '{self.name}' has no checkpoint at iteration {iteration}. It has: {choices}.")
         return iteration
 
     def _read(self, file: File) -> pa.Table:

@@ -1,0 +1,116 @@
+"""Commands for looking inside a run."""
+
+import json
+import sys
+from collections.abc import Iterable
+from itertools import chain, islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ratchet.cli.options import AsJson, Store
+from ratchet.errors import InputError
+
+app = typer.Typer()
+
+RunName = Annotated[str, Argument(metavar="RUN", help="A run's name.")]
+A_SCREENFUL = 20
+_JSON_COLUMNS = ("messages", "row", "rewards", "reasoning")
+
+
+@app.command()
+def samples(
+    name: RunName,
+    split: Annotated[str, Option(metavar="NAME", help="train, eval or test answers, or the fixed examples.")] = "train",
+    iteration: Annotated[int | None, Option(metavar="N", help="Only this iteration's.")] = None,
+    source: Annotated[str | None, Option(metavar="NAME", help="Only this source's.")] = None,
+    prompt_id: Annotated[str | None, Option(metavar="ID", help="Only answers to this prompt, such as train:7.")] = None,
+    min_reward: Annotated[float | None, Option(metavar="R", help="Only those with at least this reward.")] = None,
+    max_reward: Annotated[float | None, Option(metavar="R", help="Only those with at most this reward.")] = None,
+    kept: Annotated[bool, Option("--kept", help="Only those kept for training.")] = False,
+    dropped: Annotated[bool, Option("--dropped", help="Only those dropped.")] = False,
+    reason: Annotated[str | None, Option(metavar="WHY", help="Only those dropped as cut_off, tied and so on.")] = None,
+    limit: Annotated[
+        int | None,
+        Option(metavar="N", min=0, help=f"At most this many; 0 is all. Default: {A_SCREENFUL}, or all JSON."),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON Lines.")] = False,
+    store: Store = None,
+) -> None:
+    """Show a run's answers, their rewards, and why each was kept or dropped."""
+    from ratchet.report.run import open_run
+    from ratchet.report.terminal import sample_lines
+
+    if kept and dropped:
+        raise InputError("No answer is both kept and dropped. Give one of --kept and --dropped, or neither for all.")
+    batches = open_run(name, store).samples(
+        split=split,
+        iteration=iteration,
+        source=source,
+        prompt_id=prompt_id,
+        min_reward=min_reward,
+        max_reward=max_reward,
+        kept=kept if kept or dropped else None,
+        reason=reason,
+    )
+    rows = chain.from_iterable(batch.to_pylist() for batch in batches)
+    limit = A_SCREENFUL if limit is None and not as_json else limit
+    shown = 0
+    for row in islice(rows, limit or None):
+        if as_json:
+            print(json.dumps(row | {column: _parsed(row[column]) for column in _JSON_COLUMNS}))
+        else:
+            print(*sample_lines(row), "", sep="\n")
+        shown += 1
+    sys.stdout.flush()  # now, while Typer is there to take a closed pipe quietly
+    if not shown:
+        print("No answer matches.", file=sys.stderr)
+    elif not as_json and next(rows, None):
+        print(f"These are the first {shown:,}. For all of them, add --limit 0.", file=sys.stderr)
+
+
+@app.command()
+def lineage(
+    name: RunName,
+    iteration: Annotated[int | None, Option(metavar="N", help="A checkpoint. Default: the best.")] = None,
+    rows: Annotated[bool, Option("--rows", help="List the source rows behind it, as JSON Lines.")] = False,
+    as_json: AsJson = False,
+    store: Store = None,
+) -> None:
+    """Trace a checkpoint back to the starting model and the source rows."""
+    from ratchet.report.run import open_run
+    from ratchet.report.terminal import lineage_lines
+
+    run = open_run(name, store)
+    if rows:
+        _print(json.dumps(row) for batch in run.source_rows(iteration).to_batches(4096) for row in batch.to_pylist())
+    else:
+        found = run.lineage(iteration)
+        _print([json.dumps(found, indent=2)] if as_json else lineage_lines(found))
+
+
+@app.command()
+def report(
+    names: Annotated[list[str], Argument(metavar="RUN...", help="A run's name, or several to compare.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE.html", help="The page to write.")],
+    store: Store = None,
+) -> None:
+    """Write one self-contained HTML page about a run, or several side by side."""
+    from ratchet.report.run import open_run
+    from ratchet.report.text import one_line
+
+    first, *others = (open_run(name, store) for name in names)
+    first.report(output, *others)
+    print(one_line(f"Wrote {output}"))
+
+
+def _parsed(text: str | None) -> object:
+    return text and json.loads(text, parse_constant=lambda _: None)  # a user's row may hold NaN, and JSON has none
+
+
+def _print(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(line)
+    sys.stdout.flush()

@@ -1,0 +1,67 @@
+"""The model card of an export."""
+
+import re
+from typing import Any
+
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from ratchet.report import origin, text, words
+from ratchet.report.lineage import Lineage
+from ratchet.report.status import Status
+from ratchet.run.state import State
+
+MOST_ROWS = 40
+
+
+class _Markdown(str):
+    """Text that is ready for the card. Every other value is escaped."""
+
+
+def model_card(status: Status, state: State, iteration: int) -> str:
+    """From the journal alone, so that an export needs no table."""
+    assert state.opened
+    environment = Environment(
+        loader=PackageLoader("ratchet.report"),
+        finalize=_escaped,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.globals |= {"words": words, "origin": origin}
+    environment.filters |= {"number": words.number, "counted": text.counted, "spans": text.spans, "fenced": _fenced}
+    recipe = origin.recipe_of(state)
+    results = [
+        (split, each, state.evaluated.get((split, each))) for split in ("eval", "test") for each in {0, iteration}
+    ]
+    return environment.get_template("card.md.jinja").render(
+        metadata=_metadata(recipe.model, iteration),
+        status=status,
+        state=state,
+        recipe=recipe,
+        iteration=iteration,
+        results=sorted((split, each, entry.evaluation) for split, each, entry in results if entry),
+        lineage=Lineage(state, iteration).summary(),
+        most_rows=MOST_ROWS,
+    )
+
+
+def _metadata(model: str, iteration: int) -> _Markdown:
+    """What the Hugging Face hub reads. It refuses a `base_model` that is not on it."""
+    fields: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["ratchet"]}
+    if iteration and origin.shareable(model) == model:
+        fields["base_model"] = model
+    return _Markdown(yaml.safe_dump(fields).rstrip())
+
+
+def _escaped(value: object) -> object:
+    if isinstance(value, _Markdown) or not isinstance(value, str):
+        return value
+    # An underscore within a word is no emphasis, and names are full of them.
+    return re.sub(r"[\\`*\[\]<>|~&$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", text.one_line(value))
+
+
+def _fenced(content: str, language: str = "text") -> _Markdown:
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", content))])
+    return _Markdown(f"{fence}{language}\n{text.visible(content).removesuffix(chr(10))}\n{fence}")

@@ -1,0 +1,148 @@
+"""The report's plots, as SVG images. Titles and legends are the page's, so no user's text is ever drawn here."""
+
+import base64
+import io
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from ratchet.report.overview import Overview
+
+COLOURS = ["#0b6bb5", "#d9730d", "#0a8f68", "#b8468e", "#6b4fbb", "#8a6d1d", "#35a8d6", "#444c56"]
+EARLY, REJECTED = "#b4bcc6", "#c62828"
+MOST_POINTS = 200
+
+Item = TypeVar("Item")
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "ratchet",
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#8b949e",
+    "axes.labelcolor": "#57606a",
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e6e9ed",
+    "xtick.color": "#57606a",
+    "ytick.color": "#57606a",
+}
+
+
+class Line(NamedTuple):
+    colour: str
+    x: Sequence[float]
+    y: Sequence[float]
+
+
+def thinned(items: Sequence[Item], most: int) -> list[Item]:
+    """Evenly spaced ones, the first and the last among them."""
+    if len(items) <= most:
+        return list(items)
+    return [items[round(index * (len(items) - 1) / (most - 1))] for index in range(most)]
+
+
+def reward(runs: Sequence[Overview], places: Sequence[Sequence[int]], x_label: str) -> str:
+    """Held-out reward with intervals and verdicts. `places` has each run's position on the x axis, by iteration."""
+    with _axes(x_label, width=11.2, height=3.1) as axes:
+        axes.set_ylabel("held-out reward")
+        # Side by side, so that runs with the same start or the same schedule do not hide each other's intervals.
+        nudge = max(each[-1] for each in places) * 0.004
+        for index, (run, colour, place) in enumerate(zip(runs, COLOURS, places, strict=False)):
+            _draw_checkpoints(axes, run, colour, [x + nudge * (index - (len(runs) - 1) / 2) for x in place])
+        return _image(axes)
+
+
+def lines(series: Sequence[Line], x_label: str, share: bool = False) -> str:
+    with _axes(x_label) as axes:
+        for colour, x, y in series:
+            parts = min(len(x), MOST_POINTS)
+            means = ([part.mean() for part in np.array_split(np.asarray(each), parts)] for each in (x, y))
+            axes.plot(*means, color=colour, linewidth=1.4, marker="o" if len(x) <= 24 else "", markersize=3)
+        if share:
+            axes.set_ylim(-0.03, 1.03)
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        elif min(min(line.y) for line in series) >= 0:  # from zero, or noise looks like a trend
+            axes.set_ylim(0, max(max(drawn.get_ydata()) for drawn in axes.lines) * 1.08 or 1)  # type: ignore[arg-type]
+        return _image(axes)
+
+
+def histogram(counts: Sequence[tuple[str, Counter[float]]], x_label: str, whole: bool = False) -> str:
+    """Shares of answers, with a bar of each colour in every bin. `whole` values are never split between bins."""
+    values = sorted({value for _, each in counts for value in each})
+    low, high = values[0], values[-1]
+    few = len(values) <= 6 and not whole
+    if few:
+        width = min(np.diff(values), default=1.0)
+        centres = np.array(values)
+        few = width >= (high - low) / 20
+    if not few:
+        width = np.ceil((high - low + 1) / 20) if whole else (high - low) / 20
+        edges = np.arange(low - 0.5, high + width, width) if whole else np.linspace(low, high, 21)
+        centres = edges[:-1] + width / 2
+    with _axes(x_label) as axes:
+        for index, (colour, each) in enumerate(counts):
+            heights: Any = [each[value] for value in values]
+            heights = np.array(heights) if few else np.histogram(values, edges, weights=heights)[0]
+            bar = width * (0.5 if few else 0.86) / len(counts)
+            axes.bar(centres + bar * (index - (len(counts) - 1) / 2), heights / each.total(), bar, color=colour)
+        if few:
+            axes.set_xticks(values, [f"{value:zg}" for value in values])
+            axes.set_xlim(low - width / 2, high + width / 2)
+        elif not whole:
+            axes.xaxis.set_major_locator(MaxNLocator(6))
+            axes.xaxis.set_major_formatter("{x:zg}")
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        return _image(axes)
+
+
+def _draw_checkpoints(axes: Axes, run: Overview, colour: str, place: Sequence[float]) -> None:
+    judged = [0, *(each["index"] for each in run.checkpoints)]
+    figures = {each: run.held_out(each) for each in sorted({*thinned(judged, 60), run.state.best})}
+    scored = {each: found for each, found in figures.items() if found and found["reward"] is not None}
+    kept = [each for each in scored if each not in run.state.rejected]
+    axes.plot([place[each] for each in kept], [scored[each]["reward"] for each in kept], color=colour, linewidth=1.6)
+    for each, found in scored.items():
+        if found["interval"]:
+            axes.vlines(place[each], *found["interval"], color=colour, alpha=0.35, linewidth=2.5)
+        verdict = run.state.evaluated["eval", each].verdict
+        mark: dict[str, Any] = {"marker": "o", "color": colour, "markersize": 6}
+        if each == run.state.best:
+            mark |= {"marker": "*", "markersize": 14}
+        elif verdict and not verdict.accepted:
+            mark |= {"marker": "X", "markerfacecolor": REJECTED, "markersize": 8}
+        elif not (verdict and verdict.best):
+            mark["markerfacecolor"] = "white"
+        axes.plot(place[each], found["reward"], **mark)
+    if 0 in scored:
+        axes.axhline(scored[0]["reward"], color=colour, alpha=0.5, linewidth=0.8, linestyle=(0, (4, 4)))
+
+
+@contextmanager
+def _axes(x_label: str, width: float = 3.6, height: float = 2.1) -> Iterator[Axes]:
+    """Without pyplot, which would look for a screen and keep the figure. Fixed margins line the plots up."""
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(width, height))
+        figure.subplots_adjust(0.62 / width, 0.46 / height, 1 - 0.16 / width, 1 - 0.08 / height)
+        axes = figure.add_subplot(xlabel=x_label)
+        axes.xaxis.set_major_locator(MaxNLocator(round(width * 1.4), integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        yield axes
+
+
+def _image(axes: Axes) -> str:
+    drawing = io.BytesIO()
+    assert isinstance(axes.figure, Figure)
+    axes.figure.savefig(drawing, format="svg", transparent=True, metadata={"Date": None, "Creator": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(drawing.getvalue()).decode()}"

@@ -1,0 +1,165 @@
+"""The usual ways in which a run goes wrong, looked for and told in plain words.
+
+Each threshold is far from what a healthy run shows, and a check with too little data says nothing.
+"""
+
+from collections.abc import Callable
+from statistics import fmean
+from typing import NamedTuple
+
+from ratchet.progress import tally
+from ratchet.report.fates import REASONS
+from ratchet.report.overview import Overview
+from ratchet.report.periods import mean
+from ratchet.report.text import counted
+
+LONGER_BY_FACTOR, LONGER_BY_TOKENS = 1.5, 10
+ENTROPY_LEFT, ENTROPY_FLOOR = 0.2, 0.1
+SOLVED = 0.9
+FEW_USEFUL = 0.15
+MANY_CUT_OFF = 0.5
+MANY_UNSCORED = 0.1
+REJECTED_IN_A_ROW = 3
+ENOUGH = 20
+"""Answers or groups."""
+
+
+class Check(NamedTuple):
+    subject: str
+    finding: str
+    warning: str | None = None
+    """A headline, if the finding is bad."""
+    advice: str = ""
+
+
+def check(run: Overview) -> list[Check]:
+    checks: list[Callable[[Overview], Check | None]] = [_length, _entropy, _useful, _cut_off, _unscored, _gate, _test]
+    return [found for each in checks if (found := each(run))]
+
+
+def _length(run: Overview) -> Check | None:
+    early, late, start, end = run.periods.early, run.periods.late, run.held_out(0), run.held_out(run.shown)
+    changes = []
+    if run.shown and start and end:
+        changes.append(("Held-out", start["length"], end["length"], start["reward"], end["reward"]))
+    if early and late and min(early.rewards.total(), late.rewards.total()) >= ENOUGH:
+        changes.append(("Sampled", mean(early.lengths), mean(late.lengths), mean(early.rewards), mean(late.rewards)))
+    for which, short, long, low, high in changes:
+        grew = long >= max(short * LONGER_BY_FACTOR, short + LONGER_BY_TOKENS)
+        if grew and None not in (low, high) and high > low:
+            finding = f"{which} answers grew from {short:,.0f} to {long:,.0f} tokens"
+            finding += f" while their reward rose from {low:.2f} to {high:.2f}."
+            within = next((each.correlation for each in (late, early) if each and each.correlation is not None), 0.0)
+            if within >= 0.2:
+                finding += f" Among answers to one prompt, the longer score higher (correlation {within:.2f})."
+            advice = (
+                "The reward may be paying for length and not for quality. Read the answers below: if the extra text "
+                "is padding, add a reward that charges for length, or lower generate.max_new_tokens."
+            )
+            return Check("Length", finding, "Answers grow longer as the reward rises", advice)
+    if not changes:
+        return None
+    which, short, long, *_ = changes[0]
+    return Check("Length", f"{which} answers went from {short:,.0f} to {long:,.0f} tokens.")
+
+
+def _entropy(run: Overview) -> Check | None:
+    values = run.curves["entropy"][0] if "entropy" in run.curves else []
+    if len(values) < 4:
+        return None
+    # A single step can be far off, so the end is at least two. The start is few, as a collapse can come at once.
+    first, last = fmean(values[: min(max(len(values) // 10, 1), 10)]), fmean(values[-max(len(values) // 10, 2) :])
+    finding = f"It went from {first:.2f} to {last:.2f} nats a token."
+    if last >= min(first * ENTROPY_LEFT, ENTROPY_FLOOR):
+        return Check("Entropy", finding)
+    if _solved(run):
+        return Check("Entropy", f"{finding} That is to be expected, as nearly every answer now gets the top reward.")
+    advice = (
+        "The model gives nearly the same answer every time, so sampling finds nothing better to learn from. Lower "
+        "train.learning_rate or train.epochs, or raise generate.temperature"
+    )
+    remedy = {"grpo": ", train.grpo.clip_high or train.grpo.entropy_weight.", "dpo": " or train.dpo.beta."}
+    return Check("Entropy", finding, "Entropy has collapsed", advice + remedy.get(run.recipe.train.loss, "."))
+
+
+def _useful(run: Overview) -> Check | None:
+    late = run.periods.late
+    if not late or late.groups < ENOUGH:
+        return None
+    finding = f"In {late.name}, {late.useful:,} of {late.groups:,} prompts gave something to train on."
+    if late.useful >= FEW_USEFUL * late.groups:
+        return Check("Useful groups", finding)
+    reason = late.dropped.most_common(1)[0][0]
+    finding += f" The commonest reason to drop an answer was {reason}: {REASONS.get(reason, 'see the recipe')}."
+    if reason in ("tied", "no_pair") and _solved(run):
+        advice = "The model has outgrown these prompts: nearly every answer is right. To go further, use harder ones."
+    elif reason in ("tied", "no_pair", "below_min_reward"):
+        advice = (
+            "Most sampling is wasted. Use prompts that the model gets right some of the time, or raise generate.n. "
+            "If no answer ever scores, check the reward against a few of them."
+        )
+    else:
+        advice = f"Most sampling is wasted. To see why: ratchet samples {run.name} --reason {reason}"
+    return Check("Useful groups", finding, "Few groups are useful", advice)
+
+
+def _cut_off(run: Overview) -> Check | None:
+    late = run.periods.late
+    if not late or late.lengths.total() < ENOUGH:
+        return None
+    share, limit = late.cut_off / late.lengths.total(), run.recipe.generate.max_new_tokens
+    finding = f"In {late.name}, {share:.0%} of answers hit the limit of {counted(limit, 'token')}."
+    if share <= MANY_CUT_OFF:
+        return Check("Cut-off answers", finding)
+    advice = "A rule scores these 0, right or not. Raise generate.max_new_tokens, or give a base model generate.stop."
+    return Check("Cut-off answers", finding, "Most answers are cut off", advice)
+
+
+def _unscored(run: Overview) -> Check | None:
+    late = run.periods.late
+    if not late or (seen := late.rewards.total() + late.unscored.total()) < ENOUGH:
+        return None
+    if not late.unscored:
+        return Check("Scoring", f"In {late.name}, every answer got a score.")
+    finding = f"In {late.name}, {late.unscored.total():,} of {seen:,} answers got no score ({tally(late.unscored)})."
+    if late.unscored.total() <= MANY_UNSCORED * seen:
+        return Check("Scoring", finding)
+    advice = f"They are never trained on, which may skew what is. See: ratchet samples {run.name} --reason unscored"
+    return Check("Scoring", finding, "Many answers are unscored", advice)
+
+
+def _gate(run: Overview) -> Check | None:
+    verdicts = [each["gate"] for each in run.checkpoints]
+    if not verdicts:
+        return None
+    rejected = sum(not each["accepted"] for each in verdicts)
+    finding = f"It rejected {rejected:,} of {counted(len(verdicts), 'checkpoint')}."
+    advice = "If they are worse, lower train.learning_rate. If they only tie, train more, or evaluate on more prompts."
+    if not run.state.best and (run.status["state"] != "running" or len(verdicts) >= REJECTED_IN_A_ROW):
+        finding = f"The gate judged {counted(len(verdicts), 'checkpoint')}, and an export gives the starting model."
+        return Check("Gate", finding, "No checkpoint beat the starting model", advice)
+    # Under `gate: improve` a run that has levelled off is rejected for ties, which is no fault.
+    worse = [each["interval"][1] < 0 or each["more_unscored"] for each in verdicts[-REJECTED_IN_A_ROW:]]
+    if sum(worse) == REJECTED_IN_A_ROW:
+        finding = f"The last {REJECTED_IN_A_ROW} checkpoints were all clearly worse than the best."
+        return Check("Gate", finding, "Training now makes the model worse", "Lower train.learning_rate, or stop here.")
+    return Check("Gate", finding)
+
+
+def _test(run: Overview) -> Check | None:
+    start, best = run.status["test"]["baseline"], run.status["test"]["best"]
+    if not (run.state.best and start and best) or None in (start["reward"], best["reward"]):
+        return None
+    finding = f"On prompts that the gate never saw, the reward went from {start['reward']:.3f} to {best['reward']:.3f}."
+    if best["reward"] >= start["reward"]:
+        return Check("Test", finding)
+    advice = "The best checkpoint may have won by chance, or by fitting the gate's prompts. Evaluate on more of them."
+    return Check("Test", finding, "The test data does not confirm the gain", advice)
+
+
+def _solved(run: Overview) -> bool:
+    late = run.periods.late
+    if not late or not late.rewards:
+        return False
+    top = max(late.rewards)
+    return top >= run.recipe.evaluate.pass_reward - late.step and late.rewards[top] >= SOLVED * late.rewards.total()

@@ -1,0 +1,90 @@
+"""What became of the answers that a run asked for, from its journal alone."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ratchet.run import plan
+from ratchet.run.shards import drops, rows
+from ratchet.run.state import State
+
+REASONS = {
+    "prompt_too_long": "the prompt left no room for an answer",
+    "prompt_unrenderable": "the chat template refused the prompt",
+    "unscored": "a reward gave no score",
+    "cut_off": "it hit the length limit",
+    "below_min_reward": "its reward was too low",
+    "duplicate": "the same text was already kept",
+    "not_top_k": "good enough, but another was kept",
+    "tied": "all answers to its prompt scored the same",
+    "no_pair": "its prompt gave no pair",
+    "not_paired": "other answers made the pair",
+    "too_old": "it waited too long in the buffer",
+    "rejected_weights": "the gate rejected the weights that sampled it",
+}
+
+
+class Fate(NamedTuple):
+    """Of a group that the selector kept."""
+
+    trained_in: int | None = None
+    dropped: str | None = None
+
+
+@dataclass
+class Tally:
+    """Every answer that was asked for is counted once."""
+
+    trained: int = 0
+    untrained: int = 0
+    """Kept, but in the buffer still, or in an iteration that has not trained."""
+    pending: int = 0
+    """Sampled, but not yet selected from."""
+    dropped: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def total(self) -> int:
+        return self.trained + self.untrained + self.pending + self.dropped.total()
+
+
+class Fates:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._buffered: dict[tuple[int, int], Fate] = {}
+        waiting = []
+        for iteration, batch in sorted(state.batches.items()):
+            for group in [*waiting, *plan.fresh_groups(state, iteration)]:
+                reason = "rejected_weights" if was_rejected(state, group.weights_from, iteration) else "too_old"
+                self._buffered[group.iteration, group.draw] = Fate(dropped=reason)
+            for group in (waiting := batch.waiting):
+                self._buffered[group.iteration, group.draw] = Fate()
+            for group in batch.groups:
+                self._buffered[group.iteration, group.draw] = self._served_in(iteration)
+
+    def of(self, iteration: int, draw: int) -> Fate:
+        return self._buffered.get((iteration, draw)) or self._served_in(iteration)
+
+    def tally(self) -> Tally:
+        tally = Tally()
+        for iteration in range(1, self._state.started + 1):
+            samples, examples = (self._state.shards(iteration, table) for table in ("samples", "examples"))
+            tally.dropped += drops([*samples, *examples])
+            tally.pending += rows(samples) - rows(examples) - drops(examples).total()
+            for shard in examples:
+                for draw, count in [(each.draw, each.rows) for each in shard.groups] or [(shard.start, shard.rows)]:
+                    fate = self.of(iteration, draw)
+                    if fate.dropped:
+                        tally.dropped[fate.dropped] += count
+                    elif fate.trained_in:
+                        tally.trained += count
+                    else:
+                        tally.untrained += count
+        return tally
+
+    def _served_in(self, iteration: int) -> Fate:
+        return Fate(iteration if iteration in self._state.updates and iteration not in self._state.skipped else None)
+
+
+def was_rejected(state: State, weights: int, before: int) -> bool:
+    """Whether the gate had turned an iteration's weights down by the time that the iteration `before` began."""
+    return weights in state.rejected and any(iteration in state.trained for iteration in range(weights, before))

@@ -1,0 +1,75 @@
+"""What a run was made from: its recipe, data and parent. For pages that will be shared, without local paths."""
+
+import json
+from pathlib import PurePosixPath
+from typing import Any
+
+import yaml
+
+from ratchet.recipe import Recipe
+from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Section, sections_in
+from ratchet.run.state import State
+
+USES = {"train": "Training prompts", "fixed": "Fixed examples", "eval": "Held-out, for the gate", "test": "Test"}
+_KEYS = {"data.sources": "train", "select.fixed": "fixed", "evaluate.sources": "eval", "evaluate.test": "test"}
+
+
+def recipe_of(state: State) -> Recipe:
+    assert state.opened
+    return Recipe.model_validate(state.opened.recipe)
+
+
+def branch(state: State) -> dict[str, Any] | None:
+    assert state.opened
+    parent: Any = state.opened.parent
+    return {"run": parent.run, "iteration": parent.iteration, "stage": parent.stage} if parent else None
+
+
+def sources(state: State) -> list[dict[str, Any]]:
+    assert state.opened
+    found = []
+    for key, use in _KEYS.items():
+        section, name = key.split(".")
+        for index, source in enumerate(state.opened.recipe[section].get(name, ())):
+            known = state.opened.fingerprints[f"{key}.{index}"]
+            found.append({"name": source["name"], "use": use, **known.model_dump()})
+    return found
+
+
+def shareable(location: str) -> str:
+    """A local file by its name alone. URLs and hub names mean the same to every reader."""
+    return PurePosixPath(location).name if location.startswith("/") else location
+
+
+def recipe_text(recipe: Recipe) -> str:
+    """The settings that shape results and are not the defaults, as a recipe."""
+    settings = {"model": shareable(recipe.model), "iterations": recipe.iterations} | _chosen(recipe)
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, width=100)
+
+
+def settings(recipe: Recipe) -> dict[str, str]:
+    """Every setting that shapes results, by its dotted key."""
+    found = {"iterations": str(recipe.iterations)}
+    for key, section, name, declared in recipe.walk():
+        value = getattr(section, name)
+        if HOW_TO_RUN not in declared.metadata and not sections_in(declared.annotation) and value is not None:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            found[key] = shareable(text) if LOCATION in declared.metadata else text
+    return found
+
+
+def _chosen(section: Section) -> dict[str, Any]:
+    """How to run is left out: it names hosts, and a server's arguments may hold a key."""
+    chosen: dict[str, Any] = {}
+    for name, declared in type(section).model_fields.items():
+        value = getattr(section, name)
+        if HOW_TO_RUN in declared.metadata or value == declared.default:
+            continue
+        if isinstance(value, Section):
+            if (inner := _chosen(value)) or declared.default is None:
+                chosen[name] = inner
+        elif isinstance(value, list):
+            chosen[name] = [_chosen(each) if isinstance(each, Section) else each for each in value]
+        else:
+            chosen[name] = shareable(value) if LOCATION in declared.metadata else value
+    return chosen

@@ -1,0 +1,98 @@
+"""The figures of one run that its report shows."""
+
+from array import array
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from ratchet import progress
+from ratchet.report.fates import Fates
+from ratchet.report.origin import recipe_of
+from ratchet.report.periods import read_periods
+from ratchet.report.samples import Samples
+from ratchet.report.status import Status
+from ratchet.run.shards import rows, total
+from ratchet.run.state import State
+from ratchet.store.entries import Shard, Table
+from ratchet.store.objects import Store
+from ratchet.store.tables import LAYOUTS, from_parquet
+
+_STAGES = ("blend", "generate", "score", "select", "train", "evaluate", "test")
+_SAMPLED: tuple[Table, ...] = ("samples", "eval_samples", "test_samples")
+
+
+@dataclass
+class Cost:
+    seconds: float = 0
+    tokens: int = 0
+    """Sampled, or in training those of prompts and answers."""
+
+
+class Overview:
+    def __init__(self, status: Status, state: State, folder: Store) -> None:
+        self.name: str = status["run"]
+        self.status = status
+        self.state = state
+        self.recipe = recipe_of(state)
+        self.samples = Samples(state, folder)
+        self.tally = Fates(state).tally()
+        self.sampled = [0]
+        """How many answers had been sampled by the end of each iteration."""
+        for iteration in status["iterations"]:
+            self.sampled.append(self.sampled[-1] + iteration["stages"]["generate"]["rows"])
+        with progress.track(f"reading {self.name}", self.sampled[-1]):
+            self.periods = read_periods(state, self.samples)
+        self.curves = self._read_curves(folder)
+        """For each recorded figure, its values and the steps that they are of, counted over the whole run."""
+        self.costs = self._costs()
+
+    @property
+    def best(self) -> Status | None:
+        return self.held_out(self.state.best)
+
+    @property
+    def checkpoints(self) -> list[Status]:
+        """The iterations that the gate has judged."""
+        return [each for each in self.status["iterations"] if each["gate"]]
+
+    @property
+    def shown(self) -> int:
+        """The checkpoint to compare with the starting model: the best, or if none beat it the last. Else 0."""
+        return self.state.best or (self.checkpoints[-1]["index"] if self.checkpoints else 0)
+
+    @property
+    def left_out(self) -> Counter[str]:
+        """By the trainer, which records counts and not rows."""
+        return sum((Counter(update.dropped) for update in self.state.updates.values()), Counter())
+
+    @property
+    def fixed(self) -> int:
+        return rows(self._shards("fixed"))
+
+    def held_out(self, iteration: int) -> Status | None:
+        return self.status["iterations"][iteration - 1]["eval"] if iteration else self.status["baseline"]
+
+    def _shards(self, table: Table) -> list[Shard]:
+        return [shard for each in range(self.state.started + 1) for shard in self.state.shards(each, table)]
+
+    def _read_curves(self, folder: Store) -> dict[str, tuple["array[float]", "array[float]"]]:
+        curves = defaultdict[str, tuple["array[float]", "array[float]"]](lambda: (array("d"), array("d")))
+        # A run that died in training has its steps in a snapshot, and they are the ones worth seeing.
+        unfinished = self.state.snapshots(self.state.started) if self.state.started not in self.state.updates else []
+        files = [each.steps_file for each in (*self.state.updates.values(), *unfinished[:1])]
+        steps = (row for file in files for row in from_parquet(folder.read_checked(file)).to_pylist())
+        for number, step in enumerate(steps, 1):
+            for name, value in step.items():
+                if value is not None:
+                    curves[name][0].append(value)
+                    curves[name][1].append(number)
+        return dict(curves)
+
+    def _costs(self) -> dict[str, Cost]:
+        costs = {stage: Cost() for stage in _STAGES}
+        for table, layout in LAYOUTS.items():
+            shards = self._shards(table)
+            costs[layout.stage].seconds += sum(shard.seconds for shard in shards)
+            costs[layout.stage].tokens += int(total(shards, "tokens")) if table in _SAMPLED else 0
+        costs["train"].seconds += sum(update.seconds for update in self.state.updates.values())
+        costs["train"].tokens = int(sum(self.curves["tokens"][0])) if "tokens" in self.curves else 0
+        return costs

@@ -1,0 +1,128 @@
+"""The HTML report: one file with no scripts, which loads nothing."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from ratchet.progress import tally
+from ratchet.report import changes, charts, origin, text, words
+from ratchet.report.checks import check
+from ratchet.report.fates import REASONS
+from ratchet.report.lineage import Lineage
+from ratchet.report.overview import Overview
+from ratchet.report.periods import Period
+from ratchet.report.status import Status
+
+MOST_RUNS = len(charts.COLOURS)
+
+_CURVES = {
+    "loss": "Only comparable between runs with the same loss.",
+    "entropy": "Of an answer's token, in nats. Near 0, all answers are alike.",
+    "grad_norm": "The gradient's norm, before clipping.",
+    "margin": "How far chosen answers lead rejected ones.",
+    "accuracy": "The share of pairs that the model orders rightly.",
+    "kl": "The divergence from the reference model.",
+    "clipped": "The share of tokens whose update was clipped.",
+    "sampler_gap": "Between the sampler's and the trainer's log-probs.",
+}
+
+
+class Chart(NamedTuple):
+    title: str
+    note: str
+    image: str
+
+
+def render(runs: Sequence[Overview]) -> str:
+    # An iteration is no common measure: one method takes 3 large ones, and another 200 small ones.
+    x_label = "iteration" if len(runs) == 1 else "answers sampled"
+    places = [range(len(run.sampled)) if len(runs) == 1 else run.sampled for run in runs]
+    evaluated = any(run.status["baseline"] for run in runs)
+    return _template().render(
+        runs=runs,
+        colours={run.name: colour for run, colour in zip(runs, charts.COLOURS, strict=False)},
+        early_colour=charts.EARLY,
+        checks={run.name: check(run) for run in runs},
+        comparable=len({_yardstick(run) for run in runs}) == 1,
+        differences=_differences(runs),
+        reward_chart=charts.reward(runs, places, x_label) if evaluated else None,
+        sampling_charts=list(_sampling_charts(runs, places, x_label)),
+        training_charts=list(_training_charts(runs)),
+        spreads={run.name: list(_spreads(run, colour)) for run, colour in zip(runs, charts.COLOURS, strict=False)},
+        comparisons=changes.compare(runs),
+        lineages={run.name: Lineage(run.state, run.state.best).summary() for run in runs},
+        reasons=REASONS,
+        version=version("ratchet-llm"),
+    )
+
+
+def _template() -> Any:
+    environment = Environment(
+        loader=PackageLoader("ratchet.report"),
+        autoescape=True,
+        finalize=lambda value: type(value)(text.visible(value)) if type(value) in (str, Markup) else value,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"words": words, "origin": origin, "tally": tally}
+    environment.filters |= {
+        "number": words.number,
+        "shortened": text.shortened,
+        "counted": text.counted,
+        "spans": text.spans,
+        "duration": text.duration,
+        "thinned": charts.thinned,
+    }
+    return environment.get_template("report.html.jinja")
+
+
+def _yardstick(run: Overview) -> str:
+    """What a held-out reward means: the prompts, and how they are scored."""
+    settings = origin.settings(run.recipe)
+    prefix = "evaluate.rewards." if run.recipe.evaluate.rewards else "score.rewards."
+    rewards = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
+    return json.dumps([changes.held_out_data(run), rewards])
+
+
+def _differences(runs: Sequence[Overview]) -> dict[str, list[str | None]]:
+    settings = [origin.settings(run.recipe) for run in runs]
+    keys = dict.fromkeys(key for each in settings for key in each)
+    table = {key: [each.get(key) for each in settings] for key in keys}
+    return {key: values for key, values in table.items() if len(set(values)) > 1}
+
+
+def _sampling_charts(runs: Sequence[Overview], places: Sequence[Sequence[int]], x_label: str) -> Iterator[Chart]:
+    def chart(title: str, note: str, figure: Callable[[Overview, Status], Any], share: bool = False) -> list[Chart]:
+        series = []
+        for run, colour, place in zip(runs, charts.COLOURS, places, strict=False):
+            points = [(place[each["index"]], figure(run, each)) for each in run.status["iterations"]]
+            if known := [point for point in points if point[1] is not None]:
+                series.append(charts.Line(colour, [x for x, _ in known], [y for _, y in known]))
+        return [Chart(title, note, charts.lines(series, x_label, share))] if series else []
+
+    yield from chart("Reward", "The mean, on training prompts.", lambda _, each: each["stages"]["score"]["reward"])
+    yield from chart("Length", "The mean, in tokens.", lambda _, each: each["stages"]["generate"]["length"])
+    note = "Prompts that gave something to train on."
+    yield from chart("Useful groups", note, lambda run, each: run.periods.useful.get(each["index"]), share=True)
+
+
+def _training_charts(runs: Sequence[Overview]) -> Iterator[Chart]:
+    for name, note in _CURVES.items():
+        curves = [(colour, run.curves.get(name)) for run, colour in zip(runs, charts.COLOURS, strict=False)]
+        series = [charts.Line(colour, curve[1], curve[0]) for colour, curve in curves if curve]
+        if any(any(line.y) for line in series) or (series and name == "loss"):
+            yield Chart(name, note, charts.lines(series, "optimizer step", share=name == "accuracy"))
+
+
+def _spreads(run: Overview, colour: str) -> Iterator[Chart]:
+    both: list[tuple[str, Period | None]] = [(charts.EARLY, run.periods.early), (colour, run.periods.late)]
+    if rewards := [(shade, period.rewards) for shade, period in both if period and period.rewards]:
+        yield Chart("Rewards", "The share of scored answers.", charts.histogram(rewards, "reward"))
+    if lengths := [(shade, period.lengths) for shade, period in both if period and period.lengths]:
+        note = f"The share of answers. They are cut off at {text.counted(run.recipe.generate.max_new_tokens, 'token')}."
+        yield Chart("Lengths", note, charts.histogram(lengths, "tokens", whole=True))

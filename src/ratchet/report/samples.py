@@ -1,0 +1,186 @@
+"""A run's answers, each with what became of it, one shard at a time."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ratchet.errors import InputError, suggest
+from ratchet.recipe import Recipe
+from ratchet.records import Row
+from ratchet.report.fates import REASONS, Fates
+from ratchet.run.state import State
+from ratchet.store.entries import File, Shard, Table
+from ratchet.store.objects import Store
+from ratchet.store.tables import LAYOUTS
+
+SPLITS: dict[str, tuple[Table, Table]] = {
+    "train": ("samples", "scores"),
+    "eval": ("eval_samples", "eval_scores"),
+    "test": ("test_samples", "test_scores"),
+    "fixed": ("fixed", "fixed"),
+}
+_BULKY = ("prompt_token_ids", "token_ids", "logprobs")
+_STORED = {name: kind for name, kind in LAYOUTS["scores"].columns.items() if name not in _BULKY}
+_ADDED = {
+    "outcome": pa.string(),
+    "reason": pa.string(),
+    "trained_in": pa.int32(),
+    "advantage": pa.float64(),
+    "beats": pa.list_(pa.int32()),
+    "beaten_by": pa.list_(pa.int32()),
+}
+SCHEMA = pa.schema(_STORED | _ADDED)
+
+
+def read_columns(folder: Store, file: File, columns: Collection[str]) -> pa.Table:
+    """Those of the columns that the file has. Decoding the others, token ids above all, would take most of the time."""
+    parquet = pq.ParquetFile(pa.BufferReader(folder.read_checked(file)))
+    return parquet.read([name for name in parquet.schema_arrow.names if name in columns], use_threads=False)
+
+
+@dataclass(frozen=True)
+class Query:
+    split: str = "train"
+    iteration: int | None = None
+    source: str | None = None
+    prompt_id: str | None = None
+    min_reward: float | None = None
+    max_reward: float | None = None
+    kept: bool | None = None
+    reason: str | None = None
+
+    def check(self, state: State) -> None:
+        """A filter that can match nothing is more likely a slip than a question."""
+        if self.split not in SPLITS:
+            raise InputError(f"There is no split '{self.split}'. {suggest(self.split, SPLITS)}")
+        assert state.opened
+        recipe = Recipe.model_validate(state.opened.recipe)
+        key, sources = {
+            "train": ("data.sources", recipe.data.sources),
+            "eval": ("evaluate.sources", recipe.evaluate.sources),
+            "test": ("evaluate.test", recipe.evaluate.test),
+            "fixed": ("select.fixed", recipe.select.fixed),
+        }[self.split]
+        if not sources:
+            raise InputError(f"The split '{self.split}' is empty: the recipe has no {key}. Choose another --split.")
+        if self.source not in (None, *(names := [source.name for source in sources])):
+            raise InputError(f"The split '{self.split}' has no source '{self.source}'. {suggest(self.source, names)}")
+        self._check_iteration(state)
+        low, high = self._rewards
+        if not low <= high:
+            raise InputError(f"No reward lies from {low:g} to {high:g}. Correct --min-reward or --max-reward.")
+        if self.reason is not None and self.reason not in REASONS:
+            raise InputError(f"No answer is dropped as '{self.reason}'. {suggest(self.reason, REASONS)}")
+        if self.kept and self.reason:
+            raise InputError("Only a dropped answer has a reason. Give --kept or --reason, not both.")
+        if self.kept is not None and self.split in ("eval", "test"):
+            raise InputError("Held-out answers are neither kept nor dropped. Filter them by reward instead.")
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        outcome = None if self.kept is None else "kept" if self.kept else "dropped"
+        equal = {"source": self.source, "prompt_id": self.prompt_id, "outcome": outcome, "reason": self.reason}
+        for column, value in equal.items():
+            if value is not None:
+                table = table.filter(pc.equal(table[column], value))
+        if (self.min_reward, self.max_reward) != (None, None):
+            low, high = self._rewards
+            table = table.filter(pc.and_(pc.greater_equal(table["reward"], low), pc.less_equal(table["reward"], high)))
+        return table
+
+    @property
+    def _rewards(self) -> tuple[float, float]:
+        low, high = self.min_reward, self.max_reward
+        return -math.inf if low is None else low, math.inf if high is None else high
+
+    def _check_iteration(self, state: State) -> None:
+        if self.iteration is None:
+            return
+        if self.split in ("eval", "test"):
+            known = [each for each in range(state.started + 1) if state.shards(each, SPLITS[self.split][0])]
+            if self.iteration not in known:
+                hint = f"These have: {', '.join(map(str, known))}" if known else "None has yet"
+                raise InputError(f"Iteration {self.iteration} has no '{self.split}' answers. {hint}.")
+        elif self.iteration == 0:
+            raise InputError("Iteration 0 only evaluates the starting model. Add --split eval to see its answers.")
+        elif not 0 < self.iteration <= state.started:
+            hint = f"Choose from 1 to {state.started}" if state.started else "It has not begun its first"
+            raise InputError(f"The run has no iteration {self.iteration}. {hint}.")
+
+
+class Samples:
+    def __init__(self, state: State, folder: Store) -> None:
+        self._state = state
+        self._folder = folder
+        self._fates = Fates(state)
+
+    def find(self, query: Query) -> Iterator[pa.Table]:
+        for iteration in range(self._state.started + 1) if query.iteration is None else [query.iteration]:
+            yield from map(query.apply, self.read(query.split, iteration))
+
+    def read(self, split: str, iteration: int, columns: Collection[str] = SCHEMA.names) -> Iterator[pa.Table]:
+        """A table for each shard, as far as it has got. An answer that was never sampled has a row with no response."""
+        schema = pa.schema(field for field in SCHEMA if field.name in {*columns, "draw", "k"})
+        sampled, scored = SPLITS[split]
+        scores = {shard.start: shard for shard in self._state.shards(iteration, scored)}
+        examples = {shard.start: shard for shard in self._state.shards(iteration, "examples")}
+        prompts = cache(partial(self._prompts, iteration, schema.names))
+        for shard in self._state.shards(iteration, sampled):
+            stored = read_columns(self._folder, scores.get(shard.start, shard).file, schema.names)
+            keys = list(zip(stored["draw"].to_pylist(), stored["k"].to_pylist(), strict=True))
+            selected = {"train": examples.get(shard.start), "fixed": shard}.get(split)
+            added = self._decisions(selected, keys, schema.names) if selected else {}
+            if split == "train" and not selected:
+                added = {"outcome": ["pending"] * len(keys)}
+            present = dict(zip(stored.column_names, stored.columns, strict=True)) | added
+            arrays = [present.get(field.name, pa.nulls(len(keys), field.type)) for field in schema]
+            table = pa.table(arrays, schema=schema)
+            if shard.dropped_file:
+                skipped = self._never_sampled(shard, prompts() if split == "train" else None)
+                table = pa.concat_tables([table, pa.Table.from_pylist(skipped, schema)])
+                table = table.sort_by([("draw", "ascending"), ("k", "ascending")])
+            yield table
+
+    def _decisions(self, shard: Shard, keys: list[tuple[int, int]], columns: list[str]) -> dict[str, list[Any]]:
+        dropped = {(row["draw"], row["k"]): row["reason"] for row in self._drops(shard)}
+        # Fixed examples never wait in the buffer, and their draws are numbered apart.
+        fates = {draw: self._fates.of(shard.iteration, -1 if shard.table == "fixed" else draw) for draw in shard.draws}
+        reasons = [dropped.get(key) or fates[key[0]].dropped for key in keys]
+        decisions: dict[str, list[Any]] = {
+            "outcome": ["dropped" if reason else "kept" for reason in reasons],
+            "reason": reasons,
+            "trained_in": [None if key in dropped else fates[key[0]].trained_in for key in keys],
+        }
+        if "advantage" not in columns:
+            return decisions
+        table = read_columns(self._folder, shard.file, ["draw", "k", "advantage", "beats"])
+        kept = {(row["draw"], row["k"]): row | {"beaten_by": []} for row in table.to_pylist()}
+        for (draw, k), row in kept.items():
+            for other in row["beats"]:
+                kept[draw, other]["beaten_by"].append(k)
+        for name in ("advantage", "beats", "beaten_by"):
+            decisions[name] = [kept[key][name] if key in kept else None for key in keys]
+        return decisions
+
+    def _never_sampled(self, shard: Shard, prompts: pa.Table | None) -> list[Row]:
+        """Held-out prompts are stored only with their answers, so of those only the id is known."""
+        drops, known = self._drops(shard), defaultdict[int, Row](dict)
+        if prompts:
+            wanted = pc.is_in(prompts["draw"], pa.array([row["draw"] for row in drops]))
+            known |= {row["draw"]: row for row in prompts.filter(wanted).to_pylist()}
+        common = {"iteration": shard.iteration, "outcome": "dropped"}
+        return [common | {"source": row["prompt_id"].rpartition(":")[0]} | known[row["draw"]] | row for row in drops]
+
+    def _prompts(self, iteration: int, columns: list[str]) -> pa.Table:
+        shards = self._state.shards(iteration, "prompts")
+        return pa.concat_tables(read_columns(self._folder, shard.file, columns) for shard in shards)
+
+    def _drops(self, shard: Shard) -> list[Row]:
+        columns = ["prompt_id", "draw", "k", "reason"]
+        return read_columns(self._folder, shard.dropped_file, columns).to_pylist() if shard.dropped_file else []

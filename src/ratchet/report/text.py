@@ -1,0 +1,42 @@
+"""Text from users and models made safe to show, and numbers made short to read."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+
+from ratchet.progress import printable
+
+# Marks that reorder the text around them, and separators that some viewers take for line ends.
+_UNSEEN = re.compile("[\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+
+
+def visible(text: str) -> str:
+    """With every control character but tabs and line ends spelt out."""
+    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], printable(text))
+
+
+def one_line(text: str) -> str:
+    return visible(text).replace("\n", r"\n").replace("\t", r"\t")
+
+
+def shortened(text: str, limit: int) -> str:
+    """Without its middle, if it is long: an answer's verdict is usually at its end."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}\n[… {len(text) - limit // 2 * 2:,} characters left out …]\n{text[-(limit // 2) :]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def spans(numbers: Sequence[int]) -> str:
+    """Sorted numbers in short: `1-3, 7`."""
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), key=lambda at: at[1] - at[0])]
+    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections.abc import Iterable
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
@@ -40,8 +39,8 @@ def samples(
     store: Store = None,
 ) -> None:
     """Show a run's answers, their rewards, and why each was kept or dropped."""
+    from ratchet.cli import show_inside
     from ratchet.report.run import open_run
-    from ratchet.report.terminal import sample_lines
 
     if kept and dropped:
         raise InputError("No answer is both kept and dropped. Give one of --kept and --dropped, or neither for all.")
@@ -62,7 +61,7 @@ def samples(
         if as_json:
             print(json.dumps(row | {column: _parsed(row[column]) for column in _JSON_COLUMNS}))
         else:
-            print(*sample_lines(row), "", sep="\n")
+            show_inside.sample(row)
         shown += 1
     sys.stdout.flush()  # now, while Typer is there to take a closed pipe quietly
     if not shown:
@@ -80,15 +79,18 @@ def lineage(
     store: Store = None,
 ) -> None:
     """Trace a checkpoint back to the starting model and the source rows."""
+    from ratchet.cli import show_inside
     from ratchet.report.run import open_run
-    from ratchet.report.terminal import lineage_lines
 
     run = open_run(name, store)
     if rows:
-        _print(json.dumps(row) for batch in run.source_rows(iteration).to_batches(4096) for row in batch.to_pylist())
+        for row in run.source_rows(iteration).to_pylist():
+            print(json.dumps(row))
+    elif as_json:
+        print(json.dumps(run.lineage(iteration), indent=2))
     else:
-        found = run.lineage(iteration)
-        _print([json.dumps(found, indent=2)] if as_json else lineage_lines(found))
+        show_inside.lineage(run.lineage(iteration))
+    sys.stdout.flush()
 
 
 @app.command()
@@ -108,9 +110,3 @@ def report(
 
 def _parsed(text: str | None) -> object:
     return text and json.loads(text, parse_constant=lambda _: None)  # a user's row may hold NaN, and JSON has none
-
-
-def _print(lines: Iterable[str]) -> None:
-    for line in lines:
-        print(line)
-    sys.stdout.flush()

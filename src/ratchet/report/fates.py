@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ratchet.run import plan
 from ratchet.run.shards import drops, rows
 from ratchet.run.state import State
+from ratchet.store.entries import Group, Shard
 
 REASONS = {
     "prompt_too_long": "the prompt left no room for an answer",
@@ -51,8 +52,9 @@ class Fates:
     def __init__(self, state: State) -> None:
         self._state = state
         self._buffered: dict[tuple[int, int], Fate] = {}
-        waiting = []
+        waiting: list[Group] = []
         for iteration, batch in sorted(state.batches.items()):
+            # The journal names the groups that were served or wait on. Any other has left the buffer.
             for group in [*waiting, *plan.fresh_groups(state, iteration)]:
                 reason = "rejected_weights" if was_rejected(state, group.weights_from, iteration) else "too_old"
                 self._buffered[group.iteration, group.draw] = Fate(dropped=reason)
@@ -61,8 +63,9 @@ class Fates:
             for group in batch.groups:
                 self._buffered[group.iteration, group.draw] = self._served_in(iteration)
 
-    def of(self, iteration: int, draw: int) -> Fate:
-        return self._buffered.get((iteration, draw)) or self._served_in(iteration)
+    def of(self, examples: Shard, draw: int) -> Fate:
+        buffered = self._buffered.get((examples.iteration, draw)) if examples.groups else None
+        return buffered or self._served_in(examples.iteration)
 
     def tally(self) -> Tally:
         tally = Tally()
@@ -72,7 +75,7 @@ class Fates:
             tally.pending += rows(samples) - rows(examples) - drops(examples).total()
             for shard in examples:
                 for draw, count in [(each.draw, each.rows) for each in shard.groups] or [(shard.start, shard.rows)]:
-                    fate = self.of(iteration, draw)
+                    fate = self.of(shard, draw)
                     if fate.dropped:
                         tally.dropped[fate.dropped] += count
                     elif fate.trained_in:

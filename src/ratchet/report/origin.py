@@ -59,7 +59,7 @@ def settings(recipe: Recipe) -> dict[str, str]:
 
 
 def _chosen(section: Section) -> dict[str, Any]:
-    """How to run is left out: it names hosts, and a server's arguments may hold a key."""
+    """How to run is left out: it names hosts and folders, and means nothing on another machine."""
     chosen: dict[str, Any] = {}
     for name, declared in type(section).model_fields.items():
         value = getattr(section, name)

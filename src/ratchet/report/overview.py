@@ -1,5 +1,6 @@
 """The figures of one run that its report shows."""
 
+import math
 from array import array
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -82,7 +83,7 @@ class Overview:
         steps = (row for file in files for row in from_parquet(folder.read_checked(file)).to_pylist())
         for number, step in enumerate(steps, 1):
             for name, value in step.items():
-                if value is not None:
+                if value is not None and math.isfinite(value):
                     curves[name][0].append(value)
                     curves[name][1].append(number)
         return dict(curves)

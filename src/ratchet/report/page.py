@@ -20,14 +20,14 @@ from ratchet.report.status import Status
 MOST_RUNS = len(charts.COLOURS)
 
 _CURVES = {
-    "loss": "Only comparable between runs with the same loss.",
-    "entropy": "Of an answer's token, in nats. Near 0, all answers are alike.",
-    "grad_norm": "The gradient's norm, before clipping.",
-    "margin": "How far chosen answers lead rejected ones.",
-    "accuracy": "The share of pairs that the model orders rightly.",
-    "kl": "The divergence from the reference model.",
-    "clipped": "The share of tokens whose update was clipped.",
-    "sampler_gap": "Between the sampler's and the trainer's log-probs.",
+    "loss": ("Loss", "On each step's own examples."),
+    "entropy": ("Entropy", "In nats a token. Near 0, answers are all alike."),
+    "grad_norm": ("Gradient norm", "Before clipping. Spikes are unstable steps."),
+    "margin": ("Margin", "How far chosen answers lead rejected ones."),
+    "accuracy": ("Pair accuracy", "The share of pairs that it orders rightly."),
+    "kl": ("KL divergence", "How far it has moved from the reference."),
+    "clipped": ("Clipped tokens", "The share whose update was limited."),
+    "sampler_gap": ("Sampler gap", "In log-probs. Stale answers widen it."),
 }
 
 
@@ -105,24 +105,29 @@ def _sampling_charts(runs: Sequence[Overview], places: Sequence[Sequence[int]], 
                 series.append(charts.Line(colour, [x for x, _ in known], [y for _, y in known]))
         return [Chart(title, note, charts.lines(series, x_label, share))] if series else []
 
-    yield from chart("Reward", "The mean, on training prompts.", lambda _, each: each["stages"]["score"]["reward"])
-    yield from chart("Length", "The mean, in tokens.", lambda _, each: each["stages"]["generate"]["length"])
+    yield from chart("Mean reward", "On the training prompts.", lambda _, each: each["stages"]["score"]["reward"])
+    yield from chart("Mean length", "In tokens.", lambda _, each: each["stages"]["generate"]["length"])
     note = "Prompts that gave something to train on."
     yield from chart("Useful groups", note, lambda run, each: run.periods.useful.get(each["index"]), share=True)
 
 
 def _training_charts(runs: Sequence[Overview]) -> Iterator[Chart]:
-    for name, note in _CURVES.items():
+    losses = {run.recipe.train.loss for run in runs}
+    for name, (title, note) in _CURVES.items():
+        if name == "loss" and len(losses) > 1:
+            note = "Not comparable between different losses."
+        elif name == "loss" and losses == {"grpo"}:
+            note = "Under GRPO it wanders about 0, and need not fall."
         curves = [(colour, run.curves.get(name)) for run, colour in zip(runs, charts.COLOURS, strict=False)]
         series = [charts.Line(colour, curve[1], curve[0]) for colour, curve in curves if curve]
         if any(any(line.y) for line in series) or (series and name == "loss"):
-            yield Chart(name, note, charts.lines(series, "optimizer step", share=name == "accuracy"))
+            yield Chart(title, note, charts.lines(series, "optimizer step", share=name == "accuracy"))
 
 
 def _spreads(run: Overview, colour: str) -> Iterator[Chart]:
     both: list[tuple[str, Period | None]] = [(charts.EARLY, run.periods.early), (colour, run.periods.late)]
     if rewards := [(shade, period.rewards) for shade, period in both if period and period.rewards]:
-        yield Chart("Rewards", "The share of scored answers.", charts.histogram(rewards, "reward"))
+        yield Chart("Answers by reward", "Of those that were scored.", charts.histogram(rewards, "reward"))
     if lengths := [(shade, period.lengths) for shade, period in both if period and period.lengths]:
-        note = f"The share of answers. They are cut off at {text.counted(run.recipe.generate.max_new_tokens, 'token')}."
-        yield Chart("Lengths", note, charts.histogram(lengths, "tokens", whole=True))
+        note = f"The limit is {text.counted(run.recipe.generate.max_new_tokens, 'token')}."
+        yield Chart("Answers by length", note, charts.histogram(lengths, "tokens", whole=True))

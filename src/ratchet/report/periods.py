@@ -1,4 +1,4 @@
-"""How a run's sampled answers looked early and late, gathered in one pass and in memory that does not grow with them."""
+"""How a run's sampled answers looked early and late, gathered in one pass and without holding them."""
 
 import math
 from collections import Counter

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ratchet.errors import InputError, suggest
-from ratchet.recipe import Recipe
 from ratchet.records import Row
 from ratchet.report.fates import REASONS, Fates
+from ratchet.report.origin import recipe_of
 from ratchet.run.state import State
 from ratchet.store.entries import File, Shard, Table
 from ratchet.store.objects import Store
@@ -60,8 +60,7 @@ class Query:
         """A filter that can match nothing is more likely a slip than a question."""
         if self.split not in SPLITS:
             raise InputError(f"There is no split '{self.split}'. {suggest(self.split, SPLITS)}")
-        assert state.opened
-        recipe = Recipe.model_validate(state.opened.recipe)
+        recipe = recipe_of(state)
         key, sources = {
             "train": ("data.sources", recipe.data.sources),
             "eval": ("evaluate.sources", recipe.evaluate.sources),
@@ -76,8 +75,8 @@ class Query:
         low, high = self._rewards
         if not low <= high:
             raise InputError(f"No reward lies from {low:g} to {high:g}. Correct --min-reward or --max-reward.")
-        if self.reason is not None and self.reason not in REASONS:
-            raise InputError(f"No answer is dropped as '{self.reason}'. {suggest(self.reason, REASONS)}")
+        if self.reason is not None and self.reason not in (reasons := [*(REASONS | Fates(state).tally().dropped)]):
+            raise InputError(f"No answer is dropped as '{self.reason}'. {suggest(self.reason, reasons)}")
         if self.kept and self.reason:
             raise InputError("Only a dropped answer has a reason. Give --kept or --reason, not both.")
         if self.kept is not None and self.split in ("eval", "test"):
@@ -149,8 +148,7 @@ class Samples:
 
     def _decisions(self, shard: Shard, keys: list[tuple[int, int]], columns: list[str]) -> dict[str, list[Any]]:
         dropped = {(row["draw"], row["k"]): row["reason"] for row in self._drops(shard)}
-        # Fixed examples never wait in the buffer, and their draws are numbered apart.
-        fates = {draw: self._fates.of(shard.iteration, -1 if shard.table == "fixed" else draw) for draw in shard.draws}
+        fates = {draw: self._fates.of(shard, draw) for draw in shard.draws}
         reasons = [dropped.get(key) or fates[key[0]].dropped for key in keys]
         decisions: dict[str, list[Any]] = {
             "outcome": ["dropped" if reason else "kept" for reason in reasons],

@@ -1,0 +1,85 @@
+"""Samples and lineage on standard output, for people to read."""
+
+import json
+from typing import Any
+
+from ratchet.cli.show import _table
+from ratchet.records import Row
+from ratchet.report.fates import REASONS
+from ratchet.report.text import counted, one_line, spans, visible
+
+
+def sample(row: Row) -> None:
+    """Every line of a text is indented, so that no answer can pass for another's heading."""
+    print(one_line(f"iteration {row['iteration']}, draw {row['draw']}, k {row['k']}  ({row['prompt_id']})"))
+    texts = {"prompt": row["prompt"], "response": row["response"], "expected": row["answer"]}
+    texts |= {"score": _score(row), "outcome": _outcome(row)}
+    votes = [f"{name}: {vote}" for name, each in json.loads(row["reasoning"] or "{}").items() for vote in each]
+    texts["judge"] = "\n".join(votes) or None
+    for label, content in texts.items():
+        for index, line in enumerate(visible(content).split("\n") if content is not None else ()):
+            print(f"  {'' if index else label:8} | {line}")
+    print()
+
+
+def lineage(found: dict[str, Any]) -> None:
+    if found["iteration"]:
+        print(f"Run {found['run']}: the checkpoint of iteration {found['iteration']}, with weights {found['weights']}")
+    else:
+        print(f"Run {found['run']}: the starting model, with no training behind it.")
+    if parent := found["parent"]:
+        print(one_line(f"The run branched from {parent['run']} at {parent['iteration']}:{parent['stage']}."))
+    if found["training"]:
+        headers = ["iteration", "trained from", "steps", "examples", "sampled in", "by weights of", "checkpoint"]
+        _table(headers, [_training(step) for step in found["training"]])
+    print(
+        one_line(f"Iteration 0 is the starting model: {found['model']['location']} ({found['model']['digest'][:12]})")
+    )
+    for source in found["sources"] if found["training"] else ():
+        name = f"{'Fixed source' if source['use'] == 'fixed' else 'Source'} {source['name']}"
+        used = f"{source['rows_used']:,} of {counted(source['rows'], 'row')} gave examples"
+        print(one_line(f"{name}: {used}. From {source['location']} ({source['digest'][:12]})"))
+
+
+def _training(step: dict[str, Any]) -> list[str]:
+    notes = ["inherited"] * step["inherited"] + ["only as a sampler"] * (not step["direct"])
+    return [
+        str(step["iteration"]) + (f" ({', '.join(notes)})" if notes else ""),
+        str(step["trained_from"]),
+        f"{step['steps']:,}",
+        f"{step['examples']:,}" + (f" and {step['fixed']:,} fixed" if step["fixed"] else ""),
+        spans(step["sampled_in"]) or "-",
+        spans(step["sampled_by"]) or "-",
+        (step["weights"] or "-")[:12],
+    ]
+
+
+def _score(row: Row) -> str | None:
+    parts = []
+    if row["reward"] is not None:
+        each = json.loads(row["rewards"])
+        shares = ", ".join(f"{name} {value:z.4g}" for name, value in each.items())
+        parts.append(f"reward {row['reward']:z.4g}" + (f" ({shares})" if len(each) > 1 else ""))
+    elif row["unscored"]:
+        parts.append(f"unscored ({row['unscored']})")
+    if row["final_answer"]:
+        parts.append(f"final answer {row['final_answer']}")
+    if row["num_tokens"]:
+        parts.append(counted(row["num_tokens"], "token") + (", cut off" if row["finish_reason"] == "length" else ""))
+    return ", ".join(parts) or None
+
+
+def _outcome(row: Row) -> str | None:
+    if row["outcome"] == "dropped":
+        return f"dropped as {row['reason']}" + (f": {REASONS[row['reason']]}" if row["reason"] in REASONS else "")
+    if row["outcome"] != "kept":
+        return row["outcome"] and "not yet selected from"
+    parts = ["kept"]
+    if row["advantage"] is not None and row["weights_from"] is not None:
+        parts.append(f"advantage {row['advantage']:+z.3f}")
+    for column, role in {"beats": "chosen over", "beaten_by": "rejected for"}.items():
+        if row[column]:
+            parts.append(f"{role} k {spans(sorted(row[column]))}")
+    return ", ".join(
+        [*parts, f"trained on in iteration {row['trained_in']}" if row["trained_in"] else "not trained on"]
+    )

@@ -1,0 +1,134 @@
+"""Runs written straight into a store: the real selectors, figures and gate, but made-up answers and no model."""
+
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+from ratchet.evaluate.figures import evaluate
+from ratchet.records import Outcome
+from ratchet.run import gate
+from ratchet.run.shards import Piece, commit_each
+from ratchet.run.state import State
+from ratchet.select.stage import select
+from ratchet.store.entries import Closed, Evaluated, Fingerprint, Opened, Skipped, Trained, Writer
+from ratchet.store.journal import Journal
+from ratchet.store.objects import LocalStore
+from ratchet.store.tables import to_parquet
+from tests.support.data import draw, sample, settings
+
+PROMPTS, HELD_OUT = 24, 8
+
+
+class _HastyStore(LocalStore):
+    """Waiting for the disk would be most of these tests' time."""
+
+    def _write(self, key, content, exclusive):
+        path = Path(self.locate(key))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+
+
+def improving(iteration, number, k):
+    """One more of every four answers is right after each iteration."""
+    return {"reward": float(k < iteration)}
+
+
+def passing(iteration, number):
+    return {"reward": float(number < 2 + 2 * iteration)}
+
+
+def store_run(
+    name="demo",
+    overrides=(),
+    sampled=improving,
+    held_out=passing,
+    tested=None,
+    entropy=(1.0, 0.6, 0.3),
+    source="sums",
+    prompt="Pick",
+    ending=("complete", None),
+    store="runs",
+):
+    """An iteration for each `entropy`. The functions give an answer's fields, with `tokens` for its length."""
+    sources = [{"path": "/home/me/sums.jsonl", "name": source}]
+    recipe = settings(
+        *overrides,
+        model="org/base",
+        iterations=3,
+        data={"sources": sources, "prompts_per_iteration": PROMPTS},
+        score={"rewards": [{"kind": "math"}]},
+        select={"method": "groups"},
+        train={"loss": "grpo"},
+        evaluate={"sources": sources, "test": sources if tested else []},
+    )
+    journal = Journal(_HastyStore(str(Path(store, name).absolute())))
+    driver = SimpleNamespace(folder=journal.folder, recipe=recipe, commit=lambda entry: journal.append(entry, "writer"))
+    data = Fingerprint(location=sources[0]["path"], digest=f"{sum(map(ord, source)):064x}", rows=100)
+    known = dict.fromkeys(["data.sources.0", "evaluate.sources.0", "evaluate.test.0"], data)
+    known["model"] = Fingerprint(location=recipe.model, digest="c0ffee" * 6)
+    writer = Writer(id="writer", host="elsewhere", pid=1)
+    driver.commit(Opened(version="0.1.0", writer=writer, recipe=recipe.model_dump(mode="json"), fingerprints=known))
+
+    def shard(iteration, table, outcome, inputs, size=PROMPTS):
+        commit_each(driver, iteration, table, [Piece(range(size), outcome, inputs)])
+        return len(journal.entries)
+
+    def answer(iteration, number, k, row, fields):
+        made = {"iteration": iteration, "k": k, "source": source, "prompt_id": f"{source}:{row}", "weights_from": 0}
+        made |= {"prompt": f"{prompt} {row}", "response": f"Answer {iteration}.{number}.{k}", "answer": "2"}
+        return sample(number=number, token_ids=[1] * fields.pop("tokens", 20), **made | fields)
+
+    def score(iteration, prefix, answers, inputs, size):
+        bare = [replace(each, reward=None, unscored=None) for each in answers]
+        made = shard(iteration, f"{prefix}samples", Outcome(bare), inputs, size)
+        return shard(iteration, f"{prefix}scores", Outcome(answers), [made], size)
+
+    def state():
+        return State().apply(journal.entries)
+
+    def weights(iteration):
+        return state().updates[iteration].number if iteration else 1
+
+    def measure(iteration, split, make):
+        def answers(of):
+            return [answer(of, number, 0, number, make(of, number)) for number in range(HELD_OUT)]
+
+        inputs = [score(iteration, f"{split}_", answers(iteration), [weights(iteration)], HELD_OUT)]
+        figures, best = evaluate(answers(iteration), recipe.evaluate), state().best
+        judged = split == "eval" and iteration
+        verdict = gate.judge(answers(iteration), answers(best), best, recipe.evaluate) if judged else None
+        driver.commit(Evaluated(iteration=iteration, split=split, evaluation=figures, verdict=verdict, inputs=inputs))
+
+    if held_out:
+        measure(0, "eval", held_out)
+    for index, nats in enumerate(entropy, 1):
+        base = weights(state().head)
+        prompts = shard(index, "prompts", Outcome([draw(number=n, iteration=index) for n in range(PROMPTS)]), [])
+        first = (index - 1) * PROMPTS
+        answers = [answer(index, n, k, first + n, sampled(index, n, k)) for n in range(PROMPTS) for k in range(4)]
+        scores = score(index, "", answers, [base, prompts], PROMPTS)
+        if nats is None:  # the run stopped here
+            break
+        examples = shard(index, "examples", kept := select(answers, recipe.select), [scores])
+        if not kept.kept:
+            driver.commit(Skipped(iteration=index, reason="No answer was kept.", inputs=[examples]))
+            continue
+        steps = [{"loss": 0.1, "entropy": nats, "tokens": 500}] * 2
+        trained = Trained(
+            iteration=index,
+            inputs=[base, examples],
+            seconds=30,
+            steps=2 + getattr(journal.entries[base - 1], "steps", 0),
+            steps_file=journal.folder.write(f"steps-{index}.parquet", to_parquet(steps)),
+            weights=str(index) * 64,
+            model=[journal.folder.write(f"model-{index}/config.json", b"{}")],
+            resume_state=[],
+            probe=[],
+        )
+        driver.commit(trained)
+        measure(index, "eval", held_out)
+    for iteration in {0, state().best} if tested else ():
+        measure(iteration, "test", tested)
+    if ending:
+        driver.commit(Closed(state=ending[0], message=ending[1]))
+    return journal

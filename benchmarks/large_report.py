@@ -3,7 +3,7 @@
     python benchmarks/large_report.py STORE [SAMPLES ...]
 
 Writes a made-up GRPO run of each size into STORE, unless it is there: by default 100,000 and 1,000,000 samples, which
-take 0.8 GB. Then it runs each command in a process of its own, and prints a row of a table. It fails if a report
+take 0.4 GB. Then it runs each command in a process of its own, and prints a row of a table. It fails if a report
 reaches 5 MB. The made-up model pads its answers and loses its entropy, so the reports also show two warnings.
 """
 

@@ -26,6 +26,10 @@ HEALTHY = {
     "short answers double": sampled(lambda iteration, *_: {"tokens": 2 * iteration}),
     "length grows and reward does not": sampled(lambda i, _, k: {"tokens": 20 * i, "reward": float(k < 2)}),
     "the start was mostly cut off": sampled(lambda i, *_: {"finish_reason": "length" if i == 1 else "stop"}),
+    "cut-off answers are wanted": {
+        "overrides": ["select.keep_cut_off=true"],
+        **sampled(lambda *_: {"finish_reason": "length"}),
+    },
     "entropy ends once the task is solved": {
         "overrides": ["select.method=best_of_n", "train.loss=sft"],
         "entropy": (1, 0.1, 0.01),
@@ -46,9 +50,9 @@ FAILING = {
         "held_out": lambda iteration, number: passing(iteration, number) | {"tokens": 20 + 20 * iteration}
     },
     "Entropy has collapsed. It went from 1.00 to 0.03": {"entropy": (1, 0.2, 0.03)},
-    "4 of 48 prompts gave something": {
+    "In iteration 3, 2 of 24 prompts gave something": {
         **sampled(lambda _, number, k: {"reward": float(number < 2 and k < 2)}),
-        "entropy": (1,) * 5,
+        "entropy": (1, 1, 1, None),
     },
     "has outgrown these prompts": sampled(lambda iteration, *_: {"reward": 1.0} if iteration == 3 else {}),
     "75% of answers hit the limit": sampled(lambda _, __, k: {"finish_reason": "length"} if k else {}),

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from ratchet.report import charts
+from ratchet.store.entries import Snapshot
+from ratchet.store.tables import to_parquet
 from tests.report.stored import improving, store_run
 
 MARKUP = '<script>alert(1)</script><img src="//host/x"> $\\x$ {{ 7 * 7 }} \x1b[31m\u202e'
@@ -65,7 +67,7 @@ def test_runs_in_any_state_stand_side_by_side(cli):
     text = Page("all.html").text
     for words in (
         "train.learning_rate 0.5 1e-05 1e-05 1e-05",
-        "These rewards are not comparable",
+        "differ between (good, stuck, empty) and (other-data).",
         "other-data is still running",
         "Not yet selected from 96 50%",
         "stuck: The run stalled",
@@ -77,6 +79,23 @@ def test_runs_in_any_state_stand_side_by_side(cli):
 
     cli("report", "empty", "-o", "empty.html")
     assert "Nothing has been evaluated yet" in Page("empty.html").text
+
+
+def test_sources_unscored_checkpoints_and_the_steps_before_a_crash_are_shown(cli):
+    def held_out(iteration, number):
+        scored = {"reward": 1.0} if iteration and number % 2 else {"unscored": "crash"}
+        return scored | {"source": "odd" if number % 2 else "even"}
+
+    overrides = ["evaluate.pass_at=[1]", "evaluate.n=2", "evaluate.majority=true"]
+    journal = store_run(overrides=overrides, held_out=held_out, entropy=(1, None), ending=None)
+    steps = journal.folder.write("steps.parquet", to_parquet([{"loss": float("inf"), "tokens": 7}]))
+    journal.append(Snapshot(iteration=2, steps=3, steps_file=steps, resume_state=[]), "writer")
+    cli("report", "demo", "-o", "demo.html")
+    text = Page("demo.html").text
+    for words in ("pass@1 Majority", "odd start - (4 unscored)", "best 1.000", "train 1,007", "No held-out prompt has"):
+        assert words in text
+    cli("export", "demo", "--to", "out")
+    assert "| Held-out: odd | This | 4 | 1.000 |" in Path("out/README.md").read_text()
 
 
 def test_a_plot_does_not_grow_with_its_data():

@@ -70,7 +70,7 @@ def test_an_online_run_accounts_for_every_answer_and_its_lineage_leaves_out_what
 
     assert_lineage_is(run, 6, given, [6, 5])
     run.report("demo.html")
-    assert "The gate undid the training of iteration 1-6." in Path("demo.html").read_text()
+    assert "The gate undid the training of iterations 1-6." in Path("demo.html").read_text()
 
 
 def test_pairs_fixed_examples_and_restarts_are_traced(cli, recipe, given):

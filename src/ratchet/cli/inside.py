@@ -67,7 +67,7 @@ def samples(
     if not shown:
         print("No answer matches.", file=sys.stderr)
     elif not as_json and next(rows, None):
-        print(f"These are the first {shown:,}. For all of them, add --limit 0.", file=sys.stderr)
+        print("More answers match. For all of them, add --limit 0.", file=sys.stderr)
 
 
 @app.command()

@@ -73,11 +73,13 @@ def lines(series: Sequence[Line], x_label: str, share: bool = False) -> str:
             axes.set_ylim(-0.03, 1.03)
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         elif min(min(line.y) for line in series) >= 0:  # from zero, or noise looks like a trend
-            axes.set_ylim(0, max(max(drawn.get_ydata()) for drawn in axes.lines) * 1.08 or 1)  # type: ignore[arg-type]
+            axes.set_ylim(0, axes.dataLim.ymax * 1.08 or 1)
         return _image(axes)
 
 
-def histogram(counts: Sequence[tuple[str, Counter[float]]], x_label: str, whole: bool = False) -> str:
+def histogram(
+    counts: Sequence[tuple[str, Counter[float]]], x_label: str, whole: bool = False, narrow: bool = False
+) -> str:
     """Shares of answers, with a bar of each colour in every bin. `whole` values are never split between bins."""
     values = sorted({value for _, each in counts for value in each})
     low, high = values[0], values[-1]
@@ -90,7 +92,7 @@ def histogram(counts: Sequence[tuple[str, Counter[float]]], x_label: str, whole:
         width = np.ceil((high - low + 1) / 20) if whole else (high - low) / 20
         edges = np.arange(low - 0.5, high + width, width) if whole else np.linspace(low, high, 21)
         centres = edges[:-1] + width / 2
-    with _axes(x_label) as axes:
+    with _axes(x_label, width=2.7 if narrow else 3.6) as axes:
         for index, (colour, each) in enumerate(counts):
             heights: Any = [each[value] for value in values]
             heights = np.array(heights) if few else np.histogram(values, edges, weights=heights)[0]
@@ -137,7 +139,7 @@ def _axes(x_label: str, width: float = 3.6, height: float = 2.1) -> Iterator[Axe
         axes = figure.add_subplot(xlabel=x_label)
         axes.xaxis.set_major_locator(MaxNLocator(round(width * 1.4), integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(round(height * 2.5), steps=[1, 2, 5, 10]))
         yield axes
 
 

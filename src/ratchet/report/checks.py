@@ -90,7 +90,7 @@ def _useful(run: Overview) -> Check | None:
     if late.useful >= FEW_USEFUL * late.groups:
         return Check("Useful groups", finding)
     reason = late.dropped.most_common(1)[0][0]
-    finding += f" The commonest reason to drop an answer was {reason}: {REASONS.get(reason, 'see the recipe')}."
+    finding += f" The commonest reason to drop an answer: {REASONS.get(reason, reason)}."
     if reason in ("tied", "no_pair") and _solved(run):
         advice = "The model has outgrown these prompts: nearly every answer is right. To go further, use harder ones."
     elif reason in ("tied", "no_pair", "below_min_reward"):
@@ -109,7 +109,7 @@ def _cut_off(run: Overview) -> Check | None:
         return None
     share, limit = late.cut_off / late.lengths.total(), run.recipe.generate.max_new_tokens
     finding = f"In {late.name}, {share:.0%} of answers hit the limit of {counted(limit, 'token')}."
-    if share <= MANY_CUT_OFF:
+    if share <= MANY_CUT_OFF or run.recipe.select.keep_cut_off:
         return Check("Cut-off answers", finding)
     advice = "A rule scores these 0, right or not. Raise generate.max_new_tokens, or give a base model generate.stop."
     return Check("Cut-off answers", finding, "Most answers are cut off", advice)

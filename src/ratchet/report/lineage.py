@@ -87,11 +87,14 @@ class Lineage:
                     key = "fixed" if shard.table == "fixed" else "train", row["source"], row["prompt_id"]
                     examples[key] += 1
                     trained_in[key] |= iterations
-        rows = [
-            (*key, examples[key], sorted(trained_in[key]), not self._direct.isdisjoint(trained_in[key]))
-            for key in sorted(examples, key=lambda key: (key[0] == "fixed", key[1], len(key[2]), key[2]))
+        keys = sorted(examples, key=lambda key: (key[0] == "fixed", key[1], len(key[2]), key[2]))  # as in the files
+        columns = [
+            *([key[part] for key in keys] for part in range(3)),
+            [examples[key] for key in keys],
+            [sorted(trained_in[key]) for key in keys],
+            [not self._direct.isdisjoint(trained_in[key]) for key in keys],
         ]
-        return pa.Table.from_pylist([dict(zip(_SOURCE_ROWS.names, row, strict=True)) for row in rows], _SOURCE_ROWS)
+        return pa.table(columns, schema=_SOURCE_ROWS)
 
     def _training(self, update: Update) -> dict[str, Any]:
         uses, base = self._uses[update.iteration], self._weights(update)

@@ -1,6 +1,6 @@
 """The HTML report: one file with no scripts, which loads nothing."""
 
-import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -47,12 +47,15 @@ def render(runs: Sequence[Overview]) -> str:
         colours={run.name: colour for run, colour in zip(runs, charts.COLOURS, strict=False)},
         early_colour=charts.EARLY,
         checks={run.name: check(run) for run in runs},
-        comparable=len({_yardstick(run) for run in runs}) == 1,
+        comparable=_comparable(runs),
         differences=_differences(runs),
         reward_chart=charts.reward(runs, places, x_label) if evaluated else None,
         sampling_charts=list(_sampling_charts(runs, places, x_label)),
         training_charts=list(_training_charts(runs)),
-        spreads={run.name: list(_spreads(run, colour)) for run, colour in zip(runs, charts.COLOURS, strict=False)},
+        spreads={
+            run.name: list(_spreads(run, colour, narrow=len(runs) > 1))
+            for run, colour in zip(runs, charts.COLOURS, strict=False)
+        },
         comparisons=changes.compare(runs),
         lineages={run.name: Lineage(run.state, run.state.best).summary() for run in runs},
         reasons=REASONS,
@@ -74,19 +77,22 @@ def _template() -> Any:
         "number": words.number,
         "shortened": text.shortened,
         "counted": text.counted,
-        "spans": text.spans,
+        "iterations": text.iterations,
         "duration": text.duration,
         "thinned": charts.thinned,
     }
     return environment.get_template("report.html.jinja")
 
 
-def _yardstick(run: Overview) -> str:
-    """What a held-out reward means: the prompts, and how they are scored."""
-    settings = origin.settings(run.recipe)
-    prefix = "evaluate.rewards." if run.recipe.evaluate.rewards else "score.rewards."
-    rewards = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
-    return json.dumps([changes.held_out_data(run), rewards])
+def _comparable(runs: Sequence[Overview]) -> list[list[str]]:
+    """The runs' names, in groups whose held-out rewards mean the same: equal prompts, scored alike."""
+    groups = defaultdict(list)
+    for run in runs:
+        prefix = "evaluate.rewards." if run.recipe.evaluate.rewards else "score.rewards."
+        settings = origin.settings(run.recipe).items()
+        rewards = tuple((key.removeprefix(prefix), value) for key, value in settings if key.startswith(prefix))
+        groups[changes.held_out_data(run), rewards].append(run.name)
+    return list(groups.values())
 
 
 def _differences(runs: Sequence[Overview]) -> dict[str, list[str | None]]:
@@ -124,10 +130,12 @@ def _training_charts(runs: Sequence[Overview]) -> Iterator[Chart]:
             yield Chart(title, note, charts.lines(series, "optimizer step", share=name == "accuracy"))
 
 
-def _spreads(run: Overview, colour: str) -> Iterator[Chart]:
+def _spreads(run: Overview, colour: str, narrow: bool) -> Iterator[Chart]:
     both: list[tuple[str, Period | None]] = [(charts.EARLY, run.periods.early), (colour, run.periods.late)]
     if rewards := [(shade, period.rewards) for shade, period in both if period and period.rewards]:
-        yield Chart("Answers by reward", "Of those that were scored.", charts.histogram(rewards, "reward"))
+        yield Chart(
+            "Answers by reward", "Of those that were scored.", charts.histogram(rewards, "reward", narrow=narrow)
+        )
     if lengths := [(shade, period.lengths) for shade, period in both if period and period.lengths]:
         note = f"The limit is {text.counted(run.recipe.generate.max_new_tokens, 'token')}."
-        yield Chart("Answers by length", note, charts.histogram(lengths, "tokens", whole=True))
+        yield Chart("Answers by length", note, charts.histogram(lengths, "tokens", whole=True, narrow=narrow))

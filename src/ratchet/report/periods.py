@@ -11,6 +11,7 @@ from ratchet import progress
 from ratchet.report.samples import Samples
 from ratchet.run.shards import rows, total
 from ratchet.run.state import State
+from ratchet.store.entries import Table
 
 _COLUMNS = ["reward", "num_tokens", "finish_reason", "unscored", "outcome", "reason"]
 _FROM_THE_BUFFER = ("too_old", "rejected_weights")
@@ -74,7 +75,8 @@ class Periods:
 
 
 def read_periods(state: State, samples: Samples) -> Periods:
-    sizes = {each: size for each in range(1, state.started + 1) if (size := state.covered(each, "samples"))}
+    # An iteration that is still sampling has no rewards, and must not stand for the end of the run.
+    sizes = _prompts(state, "examples") or _prompts(state, "samples")
     wanted = max(sum(sizes.values()) / 10, min(_ENOUGH_PROMPTS, sum(sizes.values()) / 3))
     last = _until(list(sizes)[:0:-1] or list(sizes), sizes, wanted)[::-1]
     first = _until([each for each in sizes if each < last[0]], sizes, wanted) if last else []
@@ -96,6 +98,10 @@ def read_periods(state: State, samples: Samples) -> Periods:
 
 def mean(counts: Counter[float]) -> float | None:
     return sum(value * count for value, count in counts.items()) / counts.total() if counts else None
+
+
+def _prompts(state: State, table: Table) -> dict[int, int]:
+    return {each: size for each in range(1, state.started + 1) if (size := state.covered(each, table))}
 
 
 def _until(iterations: list[int], sizes: dict[int, int], wanted: float) -> list[int]:

@@ -69,7 +69,7 @@ class Query:
         }[self.split]
         if not sources:
             raise InputError(f"The split '{self.split}' is empty: the recipe has no {key}. Choose another --split.")
-        if self.source not in (None, *(names := [source.name for source in sources])):
+        if self.source is not None and self.source not in (names := [source.name for source in sources]):
             raise InputError(f"The split '{self.split}' has no source '{self.source}'. {suggest(self.source, names)}")
         self._check_iteration(state)
         low, high = self._rewards

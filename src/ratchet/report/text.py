@@ -1,7 +1,7 @@
 """Text from users and models made safe to show, and numbers made short to read."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import groupby
 
 from ratchet.progress import printable
@@ -34,6 +34,10 @@ def spans(numbers: Sequence[int]) -> str:
     """Sorted numbers in short: `1-3, 7`."""
     runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), key=lambda at: at[1] - at[0])]
     return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+
+
+def iterations(numbers: Collection[int]) -> str:
+    return f"iteration{'' if len(numbers) == 1 else 's'} {spans(sorted(numbers))}"
 
 
 def duration(seconds: float) -> str:

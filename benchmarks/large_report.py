@@ -110,7 +110,7 @@ def write_run(store, name, samples):
         inputs = [weights]
         for start in range(0, PROMPTS, SHARD // N):
             inputs += shards(["samples", "scores", "examples"], index, start, N, [weights])[0]
-        entropy = chance.uniform(0.8, 1.2, count) * 0.02 ** (index / iterations)
+        entropy = chance.uniform(0.8, 1.2, count) * 0.005 ** (index / iterations)
         steps = [{"loss": chance.normal(), "entropy": each, "tokens": 64 * BATCH} for each in entropy]
         file = journal.folder.write(f"steps/{index}.parquet", to_parquet(steps))
         update = {"iteration": index, "inputs": inputs, "steps": index * count, "steps_file": file, "loss": 0}

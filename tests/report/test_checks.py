@@ -22,7 +22,8 @@ def sampled(fields):
 
 HEALTHY = {
     "entropy falls to a third": {"tested": passing},
-    "entropy was always low": {"entropy": (0.08, 0.06, 0.04)},
+    "entropy was always low": {"entropy": (0.03, 0.02, 0.01)},
+    "entropy is low, and answers still differ": {"entropy": (0.7, 0.2, 0.09)},
     "short answers double": sampled(lambda iteration, *_: {"tokens": 2 * iteration}),
     "length grows and reward does not": sampled(lambda i, _, k: {"tokens": 20 * i, "reward": float(k < 2)}),
     "the start was mostly cut off": sampled(lambda i, *_: {"finish_reason": "length" if i == 1 else "stop"}),
@@ -49,7 +50,11 @@ FAILING = {
     "Held-out answers grew from 20 to 80 tokens": {
         "held_out": lambda iteration, number: passing(iteration, number) | {"tokens": 20 + 20 * iteration}
     },
-    "Entropy has collapsed. It went from 1.00 to 0.03": {"entropy": (1, 0.2, 0.03)},
+    "Entropy has collapsed. It went from 1.00 to 0.01": {"entropy": (1, 0.2, 0.01)},
+    "For 100% of the latest prompts, all answers were the same": {
+        "entropy": (0.7, 0.2, 0.09),
+        **sampled(lambda *_: {"response": "The same"}),
+    },
     "In iteration 3, 2 of 24 prompts gave something": {
         **sampled(lambda _, number, k: {"reward": float(number < 2 and k < 2)}),
         "entropy": (1, 1, 1, None),

@@ -4,13 +4,18 @@ from pathlib import Path
 import pytest
 
 from ratchet import RatchetError, open_run
+from ratchet.report.fates import Fates
+from ratchet.run.state import State
+from ratchet.store.entries import Batched, Group
 from tests.report.stored import PROMPTS, store_run
 
 
 def mixed(iteration, number, k):
     if number == 0:
         return {"unscored": "crash: \x1b[2Jboom"}
-    return {"reward": 1.0 if number == 1 else k / 4, "source": "other" if number == 2 else "sums"}
+    if number == 1:
+        return {"reward": 1.0, "rewards": {"math": 1.0, "judge": 0.0}, "reasoning": {"judge": ["<b>Fine\x07"]}}
+    return {"reward": k / 4, "source": "other" if number == 2 else "sums"}
 
 
 @pytest.fixture(scope="module")
@@ -55,10 +60,20 @@ def test_held_out_answers_are_shown_by_checkpoint(found):
     assert [(row["response"], row["outcome"]) for row in rows] == [("Answer 0.0.0", None), ("Answer 0.1.0", None)]
 
 
+def test_groups_that_a_cut_off_iteration_gave_up_are_not_taken_for_old_ones():
+    journal = store_run(overrides=["select.refill={groups: 4}"], entropy=(1,))
+    state = State().apply(journal.entries)
+    [shard] = state.shards(1, "examples")
+    shard.groups = [Group(iteration=1, draw=number, rows=4, weights_from=0) for number in shard.draws]
+    state.apply([Batched(iteration=1, groups=[], waiting=[], dropped={"mostly_cut_off": shard.rows})])
+    assert Fates(state).tally().dropped == {"mostly_cut_off": shard.rows}
+
+
 def test_the_terminal_gets_a_screenful_with_control_characters_spelt_out(cli, store):
     shown = cli("samples", "demo", "--store", store)
     assert sum(line.startswith("iteration") for line in shown.out.splitlines()) == 20 and "--limit 0" in shown.err
     assert r"[red]\x1b]0;x\x07\u202e" in shown.out and r"unscored (crash: \x1b[2Jboom)" in shown.out
+    assert "reward 1 (math 1, judge 0)" in shown.out and r"judge: <b>Fine\x07" in shown.out
     assert "kept, advantage -1.162, trained on in iteration 1" in shown.out
     for out in (shown.out, cli("samples", "demo", "--store", store, "--json").out):
         assert out.replace("\n", "").isprintable()

@@ -7,6 +7,7 @@ from ratchet.cli.show import _table
 from ratchet.records import Row
 from ratchet.report.fates import REASONS
 from ratchet.report.text import counted, one_line, spans, visible
+from ratchet.report.words import number
 
 
 def sample(row: Row) -> None:
@@ -58,7 +59,7 @@ def _score(row: Row) -> str | None:
     parts = []
     if row["reward"] is not None:
         each = json.loads(row["rewards"])
-        shares = ", ".join(f"{name} {value:z.4g}" for name, value in each.items())
+        shares = ", ".join(f"{name} {number(value, 'z.4g')}" for name, value in each.items())
         parts.append(f"reward {row['reward']:z.4g}" + (f" ({shares})" if len(each) > 1 else ""))
     elif row["unscored"]:
         parts.append(f"unscored ({row['unscored']})")

@@ -14,7 +14,8 @@ from ratchet.report.periods import mean
 from ratchet.report.text import counted
 
 LONGER_BY_FACTOR, LONGER_BY_TOKENS = 1.5, 10
-ENTROPY_LEFT, ENTROPY_FLOOR = 0.2, 0.1
+ENTROPY_LEFT, ENTROPY_LOW, ENTROPY_GONE = 0.2, 0.1, 0.02
+MANY_UNIFORM = 0.75
 SOLVED = 0.9
 FEW_USEFUL = 0.15
 MANY_CUT_OFF = 0.5
@@ -54,7 +55,7 @@ def _length(run: Overview) -> Check | None:
                 finding += f" Among answers to one prompt, the longer score higher (correlation {within:.2f})."
             advice = (
                 "The reward may be paying for length and not for quality. Read the answers below: if the extra text "
-                "is padding, add a reward that charges for length, or lower generate.max_new_tokens."
+                "is padding, add a reward of the kind length, or lower generate.max_new_tokens."
             )
             return Check("Length", finding, "Answers grow longer as the reward rises", advice)
     if not changes:
@@ -70,7 +71,12 @@ def _entropy(run: Overview) -> Check | None:
     # A single step can be far off, so the end is at least two. The start is few, as a collapse can come at once.
     first, last = fmean(values[: min(max(len(values) // 10, 1), 10)]), fmean(values[-max(len(values) // 10, 2) :])
     finding = f"It went from {first:.2f} to {last:.2f} nats a token."
-    if last >= min(first * ENTROPY_LEFT, ENTROPY_FLOOR):
+    late = run.periods.late
+    uniform = late.uniform / late.groups if late and late.groups >= ENOUGH else 0
+    if uniform:
+        finding += f" For {uniform:.0%} of the latest prompts, all answers were the same text."
+    # Healthy runs on short, formulaic answers also end near ENTROPY_LOW, but their samples still differ.
+    if last >= min(first * ENTROPY_LEFT, ENTROPY_LOW if uniform >= MANY_UNIFORM else ENTROPY_GONE):
         return Check("Entropy", finding)
     if _solved(run):
         return Check("Entropy", f"{finding} That is to be expected, as nearly every answer now gets the top reward.")

@@ -22,7 +22,9 @@ REASONS = {
     "not_paired": "other answers made the pair",
     "too_old": "it waited too long in the buffer",
     "rejected_weights": "the gate rejected the weights that sampled it",
+    "mostly_cut_off": "too many of its iteration's answers were cut off",
 }
+AFTER_SELECTION = ("too_old", "rejected_weights", "mostly_cut_off")
 
 
 class Fate(NamedTuple):
@@ -57,6 +59,8 @@ class Fates:
             # The journal names the groups that were served or wait on. Any other has left the buffer.
             for group in [*waiting, *plan.fresh_groups(state, iteration)]:
                 reason = "rejected_weights" if was_rejected(state, group.weights_from, iteration) else "too_old"
+                if group.iteration == iteration and "mostly_cut_off" in batch.dropped:
+                    reason = "mostly_cut_off"
                 self._buffered[group.iteration, group.draw] = Fate(dropped=reason)
             for group in (waiting := batch.waiting):
                 self._buffered[group.iteration, group.draw] = Fate()

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from ratchet import progress
+from ratchet.report.fates import AFTER_SELECTION
 from ratchet.report.samples import Samples
 from ratchet.run.shards import rows, total
 from ratchet.run.state import State
 from ratchet.store.entries import Table
 
 _COLUMNS = ["reward", "num_tokens", "finish_reason", "unscored", "outcome", "reason"]
-_FROM_THE_BUFFER = ("too_old", "rejected_weights")
 # A period is a tenth of the run, but no fewer prompts than this, unless that is over a third of it.
 _ENOUGH_PROMPTS = 32
 
@@ -35,6 +35,8 @@ class Period:
     """Those that the selector has seen."""
     useful: int = 0
     """Those of which it kept something."""
+    uniform: int = 0
+    """Those of several answers that all have one text."""
     _products: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])
 
     @property
@@ -52,7 +54,9 @@ class Period:
         groups, useful = _groups(table)
         self.groups += groups
         self.useful += useful
-        self.dropped.update(each for each in table["reason"].drop_null().to_pylist() if each not in _FROM_THE_BUFFER)
+        texts = table.group_by("draw").aggregate([("response", "count"), ("response", "count_distinct")]).to_pylist()
+        self.uniform += sum(each["response_count"] > each["response_count_distinct"] == 1 for each in texts if groups)
+        self.dropped.update(each for each in table["reason"].drop_null().to_pylist() if each not in AFTER_SELECTION)
         self.unscored.update(each.partition(": ")[0] for each in table["unscored"].drop_null().to_pylist())
         self.cut_off += table["finish_reason"].to_pylist().count("length")
         self.lengths.update(table["num_tokens"].drop_null().to_pylist())
@@ -85,10 +89,11 @@ def read_periods(state: State, samples: Samples) -> Periods:
     period_of = dict.fromkeys(first, found.early) | dict.fromkeys(last, found.late)
     for iteration in sizes:
         groups = useful = 0
-        for table in samples.read("train", iteration, _COLUMNS):
+        period = period_of.get(iteration)
+        for table in samples.read("train", iteration, [*_COLUMNS, "response"] if period else _COLUMNS):
             seen, kept = _groups(table)
             groups, useful = groups + seen, useful + kept
-            if period := period_of.get(iteration):
+            if period:
                 period.add(table)
             progress.advance(len(table) - table["num_tokens"].null_count)
         if groups:
@@ -116,7 +121,7 @@ def _groups(table: pa.Table) -> tuple[int, int]:
     draws, outcomes, reasons = (table[name].to_pylist() for name in ("draw", "outcome", "reason"))
     if "pending" in outcomes:
         return 0, 0
-    kept = {draw for draw, reason in zip(draws, reasons, strict=True) if reason in (None, *_FROM_THE_BUFFER)}
+    kept = {draw for draw, reason in zip(draws, reasons, strict=True) if reason in (None, *AFTER_SELECTION)}
     return len(set(draws)), len(kept)
 
 

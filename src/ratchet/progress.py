@@ -86,5 +86,6 @@ def show_log() -> None:
 
 
 def printable(text: str) -> str:
-    """Text from a file or a model, with the control characters that a terminal would obey spelt out."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    """Text from a file or a model, with control characters and marks that reorder text spelt out."""
+    controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]"
+    return re.sub(controls, lambda match: ascii(match[0])[1:-1], text)

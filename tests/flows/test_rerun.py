@@ -50,6 +50,11 @@ def test_a_rerun_refers_to_all_before_its_stage_and_leaves_its_parent_alone(cli,
     grandchild = rerun("train", "3", name="third", overrides=["iterations=3"])
     assert (grandchild.export("out"), weights(grandchild)[:2]) == (1, weights(open_run("train")))
     assert Path("out/model.safetensors").read_bytes() in before.values()
+    shown = cli("lineage", "third", "--iteration", 3).out
+    assert shown.count("inherited") == 2 and "from train at 3:blend" in shown
+    assert len(grandchild.source_rows(3)) == len(set(grandchild.table("examples")["prompt_id"].to_pylist()))
+    grandchild.report("both.html", parent)
+    assert "3:blend" in Path("both.html").read_text()
 
 
 def test_from_the_first_iteration_a_rerun_is_the_run_that_its_recipe_would_give(recipe, store_url, monkeypatch):

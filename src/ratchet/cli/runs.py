@@ -71,7 +71,8 @@ def status(
 ) -> None:
     """List the store's runs, or show one run's iterations and stages."""
     from ratchet.cli import show
-    from ratchet.report.run import open_run, run_names
+    from ratchet.report.run import open_run
+    from ratchet.store.journal import run_names
     from ratchet.store.objects import open_store
 
     root = open_store(store)

@@ -47,7 +47,7 @@ def runs(statuses: Sequence[Status], store: str) -> None:
         for status in statuses
     ]
     if rows:
-        _table(["run", "state", "iterations", "best", "reward at start", "best reward"], rows)
+        print_table(["run", "state", "iterations", "best", "reward at start", "best reward"], rows)
     else:
         line(f"There are no runs in {store}.")
 
@@ -61,7 +61,7 @@ def run(status: Status, stages: bool = False) -> None:
     for each in status["iterations"]:
         kept = f"{each['stages']['select']['rows']:,}/{each['stages']['generate']['rows']:,}"
         rows.append([str(each["index"]), *_cells(each["eval"], extras), kept, words.verdict(each)])
-    _table(["iteration", *_FIGURES, *extras, "kept", "gate"], rows)
+    print_table(["iteration", *_FIGURES, *extras, "kept", "gate"], rows)
     best = _best(status)
     if best and len(best["sources"]) > 1:
         _by_source(best, "best by source")
@@ -72,7 +72,7 @@ def run(status: Status, stages: bool = False) -> None:
             for name, stage in each["stages"].items()
             if stage["state"] != "pending"
         ]
-        _table(["iteration", "stage", "state", "seconds", "result"], rows)
+        print_table(["iteration", "stage", "state", "seconds", "result"], rows)
     line(f"Best: iteration {status['best']}." if status["best"] else "Best: the starting model.")
     for label, figures in {"starting": status["test"]["baseline"], "best": status["test"]["best"]}.items():
         if figures:
@@ -98,7 +98,7 @@ def findings(recipe: "Recipe", inputs: "Inputs", found: "Findings") -> None:
         )
         counts = len(pool.prompts), pool.answered, round(found.previews[key].mean_tokens)
         rows.append([pool.source.name, use, *(f"{count:,}" for count in counts)])
-    _table(["source", "use", "prompts", "with an answer", "mean tokens"], rows)
+    print_table(["source", "use", "prompts", "with an answer", "mean tokens"], rows)
     line(_size(recipe, sum(len(pool.prompts) for pool in inputs.held_out["eval"])))
     for warning in found.warnings:
         line(f"Warning: {warning}")
@@ -148,10 +148,10 @@ def _by_source(figures: Status, title: str) -> None:
     extras = list(_extras(figures))
     named = [*figures["sources"].items(), *([("all", figures)] if len(figures["sources"]) > 1 else [])]
     rows = [[name, f"{each['prompts']:,}", *_cells(each, extras)] for name, each in named]
-    _table([title, "prompts", *_FIGURES, *extras], rows)
+    print_table([title, "prompts", *_FIGURES, *extras], rows)
 
 
-def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for header in headers:
         table.add_column(header, overflow="fold")

@@ -3,10 +3,11 @@
 import json
 from typing import Any
 
-from ratchet.cli.show import _table
+from ratchet.cli.show import print_table
+from ratchet.progress import printable
 from ratchet.records import Row
 from ratchet.report.fates import REASONS
-from ratchet.report.text import counted, one_line, spans, visible
+from ratchet.report.text import counted, one_line, spans
 from ratchet.report.words import number
 
 
@@ -18,7 +19,7 @@ def sample(row: Row) -> None:
     votes = [f"{name}: {vote}" for name, each in json.loads(row["reasoning"] or "{}").items() for vote in each]
     texts["judge"] = "\n".join(votes) or None
     for label, content in texts.items():
-        for index, line in enumerate(visible(content).split("\n") if content is not None else ()):
+        for index, line in enumerate(printable(content).split("\n") if content is not None else ()):
             print(f"  {'' if index else label:8} | {line}")
     print()
 
@@ -32,7 +33,7 @@ def lineage(found: dict[str, Any]) -> None:
         print(one_line(f"The run branched from {parent['run']} at {parent['iteration']}:{parent['stage']}."))
     if found["training"]:
         headers = ["iteration", "trained from", "steps", "examples", "sampled in", "by weights of", "checkpoint"]
-        _table(headers, [_training(step) for step in found["training"]])
+        print_table(headers, [_training(step) for step in found["training"]])
     print(
         one_line(f"Iteration 0 is the starting model: {found['model']['location']} ({found['model']['digest'][:12]})")
     )

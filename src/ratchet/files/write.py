@@ -39,7 +39,7 @@ class Output:
             raise InputError(f"The output {path} should be a file that ends in .jsonl or .parquet.")
         if any(path.resolve() == Path(source.path).resolve() for source in sources):
             raise InputError(f"The output {path} is also an input, which would be lost. Choose another name.")
-        _require_writable(path)
+        require_writable(path)
         self._replaced: set[str] = set()
 
     def merge(self, row: Row, written: Row) -> Row:
@@ -51,26 +51,26 @@ class Output:
         return row | written
 
     def write(self, rows: Iterable[Row]) -> int:
-        with _drafting(self.path) as draft:
+        with drafting(self.path) as draft:
             return (_write_parquet if self.is_parquet else _write_json_lines)(rows, draft)
 
 
 def require_free_folder(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is already there, and is not an empty folder. Remove it, or choose another place.")
-    _require_writable(folder)
+    require_writable(folder)
 
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
     """A draft to fill, which becomes `folder` if the block ends well."""
     require_free_folder(folder)
-    with _drafting(folder) as draft:
+    with drafting(folder) as draft:
         draft.mkdir()
         yield draft
 
 
-def _require_writable(path: Path) -> None:
+def require_writable(path: Path) -> None:
     if path.parts and path.parts[0].endswith(":"):
         raise InputError(f"The output should be a local path, not a {path.parts[0]}// URL.")
     parent = next(parent for parent in path.absolute().parents if parent.exists())
@@ -79,7 +79,7 @@ def _require_writable(path: Path) -> None:
 
 
 @contextmanager
-def _drafting(path: Path) -> Iterator[Path]:
+def drafting(path: Path) -> Iterator[Path]:
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")

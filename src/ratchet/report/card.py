@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ratchet.progress import printable
 from ratchet.report import origin, text, words
 from ratchet.report.lineage import Lineage
 from ratchet.report.status import Status
@@ -64,4 +65,4 @@ def _escaped(value: object) -> object:
 
 def _fenced(content: str, language: str = "text") -> _Markdown:
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", content))])
-    return _Markdown(f"{fence}{language}\n{text.visible(content).removesuffix(chr(10))}\n{fence}")
+    return _Markdown(f"{fence}{language}\n{printable(content).removesuffix(chr(10))}\n{fence}")

@@ -21,8 +21,7 @@ def recipe_of(state: State) -> Recipe:
 
 def branch(state: State) -> dict[str, Any] | None:
     assert state.opened
-    parent: Any = state.opened.parent
-    return {"run": parent.run, "iteration": parent.iteration, "stage": parent.stage} if parent else None
+    return state.opened.parent.model_dump() if state.opened.parent else None
 
 
 def sources(state: State) -> list[dict[str, Any]]:

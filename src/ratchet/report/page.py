@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from ratchet.progress import tally
+from ratchet.progress import printable, tally
 from ratchet.report import changes, charts, origin, text, words
 from ratchet.report.checks import check
 from ratchet.report.fates import REASONS
@@ -67,7 +67,7 @@ def _template() -> Any:
     environment = Environment(
         loader=PackageLoader("ratchet.report"),
         autoescape=True,
-        finalize=lambda value: type(value)(text.visible(value)) if type(value) in (str, Markup) else value,
+        finalize=lambda value: type(value)(printable(value)) if type(value) in (str, Markup) else value,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from ratchet.errors import InputError, suggest
-from ratchet.files.write import _drafting, _require_writable, new_folder
+from ratchet.files.write import drafting, new_folder, require_writable
 from ratchet.models.locate import locate_model
 from ratchet.report.card import model_card
 from ratchet.report.lineage import Lineage
@@ -18,8 +18,8 @@ from ratchet.report.status import Status, run_status
 from ratchet.run.state import State
 from ratchet.store import heartbeat
 from ratchet.store.entries import File
-from ratchet.store.journal import Journal, run_folder
-from ratchet.store.objects import Store, open_store
+from ratchet.store.journal import Journal, existing_journal
+from ratchet.store.objects import open_store
 from ratchet.store.tables import LAYOUTS, from_parquet
 
 
@@ -92,8 +92,8 @@ class Run:
             raise InputError(f"A report has room for {page.MOST_RUNS} runs, not {len(runs)}. Write several.")
         if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"The output {path} should be a file that ends in .html.")
-        _require_writable(path)
-        with _drafting(path) as draft:
+        require_writable(path)
+        with drafting(path) as draft:
             overviews = [Overview(run.status(), run._state, run._folder) for run in runs]
             draft.write_text(page.render(overviews), encoding="utf-8")
 
@@ -129,16 +129,4 @@ class Run:
 
 def open_run(name: str, store: str | os.PathLike[str] | None = None) -> Run:
     """Open a run in a store: the one given, else RATCHET_STORE, else ./runs."""
-    root = open_store(store)
-    journal = Journal(run_folder(root, name))
-    if not journal.entries:
-        names = run_names(root)
-        hint = suggest(name, names) if names else "It holds no runs; is --store right?"
-        raise InputError(f"There is no run '{name}' in {root.url}. {hint}")
-    return Run(name, journal)
-
-
-def run_names(store: Store) -> list[str]:
-    names = store.names()
-    firsts = store.read([f"{name}/journal/000001.json" for name in names])
-    return [name for name, first in zip(names, firsts, strict=True) if first]
+    return Run(name, existing_journal(open_store(store), name))

@@ -1,22 +1,13 @@
 """Text from users and models made safe to show, and numbers made short to read."""
 
-import re
 from collections.abc import Collection, Sequence
 from itertools import groupby
 
 from ratchet.progress import printable
 
-# Marks that reorder the text around them, and separators that some viewers take for line ends.
-_UNSEEN = re.compile("[\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
-
-
-def visible(text: str) -> str:
-    """With every control character but tabs and line ends spelt out."""
-    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], printable(text))
-
 
 def one_line(text: str) -> str:
-    return visible(text).replace("\n", r"\n").replace("\t", r"\t")
+    return printable(text).replace("\n", r"\n").replace("\t", r"\t")
 
 
 def shortened(text: str, limit: int) -> str:

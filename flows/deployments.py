@@ -5,13 +5,12 @@ import re
 from datetime import timedelta
 from typing import Any
 
-from prefect.automations import Automation
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.objects import StateType
 from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
 from prefect.events.actions import ChangeFlowRunState
-from prefect.events.schemas.automations import EventTrigger, Posture
+from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 from prefect.exceptions import ObjectNotFound
 from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
@@ -107,7 +106,7 @@ def _mark_silent_runs_crashed() -> None:
         within=SILENCE_UNTIL_CRASHED,
     )
     action = ChangeFlowRunState(state=StateType.CRASHED, message="Its heartbeat has stopped. The run can be resumed.")
-    automation = Automation(name="Ratchet: mark silent runs as crashed", trigger=trigger, actions=[action])
+    automation = AutomationCore(name="Ratchet: mark silent runs as crashed", trigger=trigger, actions=[action])
     with get_client(sync_client=True) as client:
         if not client.read_automations_by_name(automation.name):
             client.create_automation(automation)

@@ -16,6 +16,7 @@ from prefect.events import emit_event
 from ratchet import progress
 from ratchet.errors import first_line
 from ratchet.report import words
+from ratchet.report.overview import Results
 from ratchet.report.status import Status, run_status
 from ratchet.run.driver import Driver
 from ratchet.run.shards import read
@@ -37,6 +38,11 @@ def publish(driver: Driver, iteration: int, stage: str) -> None:
         if stage == "evaluate":
             about = f"Answers to the first held-out prompts after iteration {iteration}"
             artifacts.create_table_artifact(_answers(driver, iteration), _key(status, "answers"), about)
+        if stage == "evaluate" and iteration:
+            from ratchet.report import charts  # matplotlib takes long to import
+
+            curve = charts.reward([Results(status, driver.state)], [range(driver.state.started + 1)], "iteration")
+            artifacts.create_image_artifact(curve, _key(status, "reward"), "Held-out reward; the star is the best")
         artifacts.create_table_artifact(_results(status), _key(status, "results"), "Held-out results by checkpoint")
 
 

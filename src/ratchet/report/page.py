@@ -1,0 +1,141 @@
+"""The HTML report: one file with no scripts, which loads nothing."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from ratchet.progress import printable, tally
+from ratchet.report import changes, charts, origin, text, words
+from ratchet.report.checks import check
+from ratchet.report.fates import REASONS
+from ratchet.report.lineage import Lineage
+from ratchet.report.overview import Overview
+from ratchet.report.periods import Period
+from ratchet.report.status import Status
+
+MOST_RUNS = len(charts.COLOURS)
+
+_CURVES = {
+    "loss": ("Loss", "On each step's own examples."),
+    "entropy": ("Entropy", "In nats a token. Near 0, answers are all alike."),
+    "grad_norm": ("Gradient norm", "Before clipping. Spikes are unstable steps."),
+    "margin": ("Margin", "How far chosen answers lead rejected ones."),
+    "accuracy": ("Pair accuracy", "The share of pairs that it orders rightly."),
+    "kl": ("KL divergence", "How far it has moved from the reference."),
+    "clipped": ("Clipped tokens", "The share whose update was limited."),
+    "sampler_gap": ("Sampler gap", "In log-probs. Stale answers widen it."),
+}
+
+
+class Chart(NamedTuple):
+    title: str
+    note: str
+    image: str
+
+
+def render(runs: Sequence[Overview]) -> str:
+    # An iteration is no common measure: one method takes 3 large ones, and another 200 small ones.
+    x_label = "iteration" if len(runs) == 1 else "answers sampled"
+    places = [range(len(run.sampled)) if len(runs) == 1 else run.sampled for run in runs]
+    evaluated = any(run.status["baseline"] for run in runs)
+    return _template().render(
+        runs=runs,
+        colours={run.name: colour for run, colour in zip(runs, charts.COLOURS, strict=False)},
+        early_colour=charts.EARLY,
+        checks={run.name: check(run) for run in runs},
+        comparable=_comparable(runs),
+        differences=_differences(runs),
+        reward_chart=charts.reward(runs, places, x_label) if evaluated else None,
+        sampling_charts=list(_sampling_charts(runs, places, x_label)),
+        training_charts=list(_training_charts(runs)),
+        spreads={
+            run.name: list(_spreads(run, colour, narrow=len(runs) > 1))
+            for run, colour in zip(runs, charts.COLOURS, strict=False)
+        },
+        comparisons=changes.compare(runs),
+        lineages={run.name: Lineage(run.state, run.state.best).summary() for run in runs},
+        reasons=REASONS,
+        version=version("ratchet-llm"),
+    )
+
+
+def _template() -> Any:
+    environment = Environment(
+        loader=PackageLoader("ratchet.report"),
+        autoescape=True,
+        finalize=lambda value: type(value)(printable(value)) if type(value) in (str, Markup) else value,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"words": words, "origin": origin, "tally": tally}
+    environment.filters |= {
+        "number": words.number,
+        "shortened": text.shortened,
+        "counted": text.counted,
+        "iterations": text.iterations,
+        "duration": text.duration,
+        "thinned": charts.thinned,
+    }
+    return environment.get_template("report.html.jinja")
+
+
+def _comparable(runs: Sequence[Overview]) -> list[list[str]]:
+    """The runs' names, in groups whose held-out rewards mean the same: equal prompts, scored alike."""
+    groups = defaultdict(list)
+    for run in runs:
+        prefix = "evaluate.rewards." if run.recipe.evaluate.rewards else "score.rewards."
+        settings = origin.settings(run.recipe).items()
+        rewards = tuple((key.removeprefix(prefix), value) for key, value in settings if key.startswith(prefix))
+        groups[changes.held_out_data(run), rewards].append(run.name)
+    return list(groups.values())
+
+
+def _differences(runs: Sequence[Overview]) -> dict[str, list[str | None]]:
+    settings = [origin.settings(run.recipe) for run in runs]
+    keys = dict.fromkeys(key for each in settings for key in each)
+    table = {key: [each.get(key) for each in settings] for key in keys}
+    return {key: values for key, values in table.items() if len(set(values)) > 1}
+
+
+def _sampling_charts(runs: Sequence[Overview], places: Sequence[Sequence[int]], x_label: str) -> Iterator[Chart]:
+    def chart(title: str, note: str, figure: Callable[[Overview, Status], Any], share: bool = False) -> list[Chart]:
+        series = []
+        for run, colour, place in zip(runs, charts.COLOURS, places, strict=False):
+            points = [(place[each["index"]], figure(run, each)) for each in run.status["iterations"]]
+            if known := [point for point in points if point[1] is not None]:
+                series.append(charts.Line(colour, [x for x, _ in known], [y for _, y in known]))
+        return [Chart(title, note, charts.lines(series, x_label, share))] if series else []
+
+    yield from chart("Mean reward", "On the training prompts.", lambda _, each: each["stages"]["score"]["reward"])
+    yield from chart("Mean length", "In tokens.", lambda _, each: each["stages"]["generate"]["length"])
+    note = "Prompts that gave something to train on."
+    yield from chart("Useful groups", note, lambda run, each: run.periods.useful.get(each["index"]), share=True)
+
+
+def _training_charts(runs: Sequence[Overview]) -> Iterator[Chart]:
+    losses = {run.recipe.train.loss for run in runs}
+    for name, (title, note) in _CURVES.items():
+        if name == "loss" and len(losses) > 1:
+            note = "Not comparable between different losses."
+        elif name == "loss" and losses == {"grpo"}:
+            note = "Under GRPO it wanders about 0, and need not fall."
+        curves = [(colour, run.curves.get(name)) for run, colour in zip(runs, charts.COLOURS, strict=False)]
+        series = [charts.Line(colour, curve[1], curve[0]) for colour, curve in curves if curve]
+        if any(any(line.y) for line in series) or (series and name == "loss"):
+            yield Chart(title, note, charts.lines(series, "optimizer step", share=name == "accuracy"))
+
+
+def _spreads(run: Overview, colour: str, narrow: bool) -> Iterator[Chart]:
+    both: list[tuple[str, Period | None]] = [(charts.EARLY, run.periods.early), (colour, run.periods.late)]
+    if rewards := [(shade, period.rewards) for shade, period in both if period and period.rewards]:
+        yield Chart(
+            "Answers by reward", "Of those that were scored.", charts.histogram(rewards, "reward", narrow=narrow)
+        )
+    if lengths := [(shade, period.lengths) for shade, period in both if period and period.lengths]:
+        note = f"The limit is {text.counted(run.recipe.generate.max_new_tokens, 'token')}."
+        yield Chart("Answers by length", note, charts.histogram(lengths, "tokens", whole=True, narrow=narrow))

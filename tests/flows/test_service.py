@@ -1,0 +1,127 @@
+"""Deployments on a real server, with a process worker, a store on S3 and a browser."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from playwright.sync_api import expect, sync_playwright
+from prefect.settings import PREFECT_API_URL, temporary_settings
+
+from ratchet import open_run
+from ratchet.blocks.recipe import StoredRecipe
+from ratchet.blocks.store import ArtifactStore, resolve_store
+from ratchet.store.journal import Journal
+from ratchet.store.objects import open_store
+from tests.support import s3
+from tests.support.data import write_recipe, write_rows
+from tests.support.processes import running, unavailable
+from tests.support.service import FINAL, service
+
+pytestmark = pytest.mark.slow
+
+MARKUP = "<b id=x>[a](b)</b>"
+
+# It waits while a file `hold` exists, and fails while `down` does. Only training prompts are affected.
+REWARD = """
+import pathlib, time
+HERE = pathlib.Path(__file__).parent
+
+def reward(prompt, response, answer):
+    while prompt.startswith("Pick 1") and (HERE / "hold").exists():
+        (HERE / "held").touch()
+        time.sleep(0.1)
+    return None if prompt.startswith("Pick 1") and (HERE / "down").exists() else response == answer
+"""
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory, tiny_model, s3_server):
+    folder = tmp_path_factory.mktemp("service")
+    recipe = yaml.safe_load(write_recipe(folder, tiny_model).read_text())
+    write_rows(folder / "valid.jsonl", [{"prompt": text, "answer": "2"} for text in (MARKUP, "Pick 200", "Pick 201")])
+    (folder / "reward.py").write_text(REWARD)
+    recipe["score"] = {"rewards": [{"kind": "python", "function": f"{folder}/reward.py:reward", "timeout": 600}]}
+    recipe["data"]["sources"], recipe["evaluate"]["sources"] = [f"{folder}/train.jsonl"], [f"{folder}/valid.jsonl"]
+    with service(folder, "block:team") as up, temporary_settings({PREFECT_API_URL: up.api}):
+        keys = {"access_key_id": s3.KEY, "secret_access_key": s3.SECRET}
+        ArtifactStore(url=f"s3://{s3.BUCKET}/{folder.name}", endpoint_url=s3_server, **keys).save("team")
+        StoredRecipe(text=yaml.safe_dump(recipe)).save("demo")
+        up.store = resolve_store("block:team")
+        yield up
+
+
+@pytest.fixture
+def up(shared, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", shared.api)
+    for name in ("hold", "held", "down"):
+        (shared.folder / name).unlink(missing_ok=True)
+    return shared
+
+
+def entries(up, name, kind):
+    return [entry for entry in Journal(open_store(up.store) / name).entries if entry.kind == kind]
+
+
+def sampled(up, name):
+    return [(shard.iteration, shard.start) for shard in entries(up, name, "shard") if shard.table == "samples"]
+
+
+def held(up, deployment, **parameters):
+    (up.folder / "held").unlink(missing_ok=True)
+    (up.folder / "hold").touch()
+    flow_run = up.start(deployment, **parameters)
+    up.until(lambda: (up.folder / "held").exists() or up.state(flow_run)["type"] in FINAL)
+    assert up.state(flow_run)["type"] == "RUNNING", up.logs()
+    return flow_run
+
+
+def test_a_run_outlives_cancel_a_kill_an_overlapping_tick_and_a_server_restart(up, cli):
+    cancelled = held(up, "run", recipe="block:demo", name="tough", overrides=["iterations=1"])
+    workers = up.named("ratchet.workers.child")
+    up.post(f"flow_runs/{cancelled}/set_state", state={"type": "CANCELLING"})
+    assert up.end_of(cancelled)["type"] == "CANCELLED"
+    up.until(lambda: not running(workers))
+    assert len(workers) == 2 and open_run("tough", up.store).status()["state"] == "interrupted"
+
+    killed = held(up, "advance", run="tough")
+    os.kill(entries(up, "tough", "opened")[-1].writer.pid, 9)
+    assert up.end_of(killed)["type"] == "CRASHED"
+
+    last = held(up, "advance", run="tough")
+    overlapping = up.end_of(up.start("advance", run="tough"))
+    assert overlapping["name"] == "NothingToDo" and "being written" in overlapping["message"]
+    [server] = up.named("uvicorn")
+    server.kill()
+    (up.folder / "hold").unlink()
+    assert up.end_of(last)["name"] == "Completed" and "started again" in up.logs()
+    assert "Run tough: complete" in cli("status", "tough", "--store", "block:team").out
+    assert sampled(up, "tough") == [(1, 0), (1, 4), (1, 8)]
+
+
+def test_each_tick_of_a_schedule_adds_an_iteration(up, cli):
+    cli("schedule", "nightly", "--cron", "0 2 * * *", "--timezone", "Europe/Oslo")
+    cli("schedule", "nightly", "--every", "30s", "--recipe", "block:demo")
+    # Deploying again keeps the schedule, and flows now run in a temporary folder, as on a team's worker.
+    assert "ratchet-advance/advance" in cli("deploy", "--pool", "ratchet-local", "--store", "block:team").out
+    up.until(lambda: len(entries(up, "nightly", "closed")) == 2)
+    cli("schedule", "nightly", "--remove")
+    assert "has no schedule" in cli("schedule", "nightly", "--remove", code=2).err
+    assert [each.state for each in entries(up, "nightly", "closed")] == ["interrupted", "complete"]
+    assert len({each.writer_id for each in entries(up, "nightly", "trained")}) == 2
+    assert "Did you mean 'ratchet-local'" in cli("deploy", "--pool", "ratchet-locl", code=2).err
+
+
+@pytest.fixture
+def page(up):
+    browser_path = shutil.which("chromium") or unavailable("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=browser_path)
+        page = browser.new_page(base_url=up.ui, viewport={"width": 1400, "height": 1000})
+        page.route(lambda url: not url.startswith(up.ui), lambda route: route.abort())
+        page.set_default_timeout(60_000)
+        yield page
+        browser.close()

@@ -1,10 +1,10 @@
-"""The loop, and the flows that run it."""
+"""The loop, and the flows that run it. Their parameters have plain types, which make a plain form in the UI."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from prefect import flow
 from prefect.client.schemas.objects import State
-from prefect.runtime import flow_run
 from pydantic import Field
 
 from ratchet.blocks.endpoint import attach_endpoint
@@ -14,7 +14,7 @@ from ratchet.run.driver import Busy, Driver, drive
 from ratchet.run.reruns import plan_rerun
 from ratchet.run.ticks import NothingToDo, recipe_to_advance
 from ratchet.store.journal import TakenOver
-from ratchet.tasks.reporting import logs_to_prefect, nothing_to_do, time_due
+from ratchet.tasks.reporting import logs_to_prefect, nothing_to_do, run_title, time_due
 from ratchet.tasks.stages import blend, evaluate, generate, score, select, test, train
 
 
@@ -35,26 +35,24 @@ def loop(driver: Driver) -> None:
         test(driver, iteration)
 
 
-@flow(name="ratchet", flow_run_name=lambda: flow_run.parameters["name"] or flow_run.name or "", persist_result=False)
-def post_train(
-    recipe: str, name: str | None = None, store: str | None = None, overrides: list[str] | None = None
-) -> None:
+@flow(name="ratchet", flow_run_name=run_title, persist_result=False)
+def post_train(recipe: str, name: str = "", store: str = "", overrides: Sequence[str] = ()) -> None:
     """Start a run, or resume it.
 
     Args:
         recipe: A recipe's URL or path on the worker, a shipped recipe's name, block:NAME, or a recipe's YAML text.
         name: The run's name. Defaults to the recipe's.
         store: An s3:// URL, a folder or block:NAME. Defaults to RATCHET_STORE.
-        overrides: Changes to the recipe, each as key=value.
+        overrides: Changes to the recipe, each as key=value, such as train.learning_rate=1e-6.
     """
-    loaded = attach_endpoint(resolve_recipe(recipe, overrides or ()))
+    loaded = attach_endpoint(resolve_recipe(recipe, overrides))
     with logs_to_prefect(), drive(loaded, name, resolve_store(store)) as driver:
         loop(driver)
 
 
 @flow(name="ratchet-advance", flow_run_name="{run} +{iterations}", persist_result=False)
 def advance(
-    run: str, iterations: Annotated[int, Field(ge=1)] = 1, recipe: str | None = None, store: str | None = None
+    run: str, iterations: Annotated[int, Field(ge=1)] = 1, recipe: str = "", store: str = ""
 ) -> State[None] | None:
     """Take a run some iterations further. If it is finished, or being written, this ends at once and says so.
 
@@ -64,11 +62,11 @@ def advance(
         recipe: A recipe to start the run from if there is none yet, or with more iterations. Defaults to the run's own.
         store: An s3:// URL, a folder or block:NAME. Defaults to RATCHET_STORE.
     """
-    store = resolve_store(store)
+    url = resolve_store(store)
     with logs_to_prefect():
         try:
-            loaded = recipe_to_advance(run, store, resolve_recipe(recipe) if recipe else None, time_due())
-            with drive(attach_endpoint(loaded), run, store) as driver:
+            loaded = recipe_to_advance(run, url, resolve_recipe(recipe) if recipe else None, time_due())
+            with drive(attach_endpoint(loaded), run, url) as driver:
                 driver.stop_after(iterations)
                 loop(driver)
         except (NothingToDo, Busy, TakenOver) as reason:
@@ -77,7 +75,7 @@ def advance(
 
 
 @flow(name="ratchet-rerun", flow_run_name="{name}", persist_result=False)
-def rerun(run: str, start: str, name: str, store: str | None = None, overrides: list[str] | None = None) -> None:
+def rerun(run: str, start: str, name: str, store: str = "", overrides: Sequence[str] = ()) -> None:
     """Branch a new run from a stage of another, or resume that branch. Nothing before the stage is copied or redone.
 
     Args:
@@ -86,9 +84,9 @@ def rerun(run: str, start: str, name: str, store: str | None = None, overrides: 
             train and evaluate.
         name: The new run's name.
         store: An s3:// URL, a folder or block:NAME. Defaults to RATCHET_STORE.
-        overrides: Changes to the recipe, each as key=value.
+        overrides: Changes to the recipe, each as key=value, such as train.learning_rate=1e-6.
     """
-    store = resolve_store(store)
-    recipe, branch = plan_rerun(run, start, name, store, overrides or ())
-    with logs_to_prefect(), drive(attach_endpoint(recipe), name, store, branch) as driver:
+    url = resolve_store(store)
+    recipe, branch = plan_rerun(run, start, name, url, overrides)
+    with logs_to_prefect(), drive(attach_endpoint(recipe), name, url, branch) as driver:
         loop(driver)

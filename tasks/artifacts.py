@@ -34,15 +34,15 @@ def publish(driver: Driver, iteration: int, stage: str) -> None:
     entry = driver.state.evaluated["eval", iteration]
     with _optional():
         if stage == "evaluate" and entry.verdict and not entry.again:
-            _announce(status, status["iterations"][iteration - 1], driver.folder.url.rpartition("/")[0])
+            judged = status["iterations"][iteration - 1]
+            _emit(status, judged, store=driver.folder.url.rpartition("/")[0])
+            about = f"The gate's verdict on iteration {iteration}, and the reward curve"
+            artifacts.create_markdown_artifact(
+                _verdict(Results(status, driver.state), judged), _key(status, "verdict"), about
+            )
         if stage == "evaluate":
             about = f"Answers to the first held-out prompts after iteration {iteration}"
             artifacts.create_table_artifact(_answers(driver, iteration), _key(status, "answers"), about)
-        if stage == "evaluate" and iteration:
-            from ratchet.report import charts  # matplotlib takes long to import
-
-            curve = charts.reward([Results(status, driver.state)], [range(driver.state.started + 1)], "iteration")
-            artifacts.create_image_artifact(curve, _key(status, "reward"), "Held-out reward; the star is the best")
         artifacts.create_table_artifact(_results(status), _key(status, "results"), "Held-out results by checkpoint")
 
 
@@ -69,7 +69,7 @@ def progress_shown() -> Iterator[None]:
         progress.watchers.remove(show)
 
 
-def _announce(status: Status, iteration: Status, store: str) -> None:
+def _emit(status: Status, iteration: Status, store: str) -> None:
     gate, index = iteration["gate"], iteration["index"]
     outcome = "promoted" if gate["best"] else "accepted" if gate["accepted"] else "rejected"
     resource = {"prefect.resource.id": f"ratchet.run.{status['run']}", "prefect.resource.name": status["run"]}
@@ -77,14 +77,20 @@ def _announce(status: Status, iteration: Status, store: str) -> None:
     emit_event(
         f"ratchet.checkpoint.{outcome}", resource, payload=about | gate | {"reward": iteration["eval"]["reward"]}
     )
+
+
+def _verdict(run: Results, iteration: Status) -> str:
+    from ratchet.report import charts  # matplotlib takes long to import
+
+    gate, curve = iteration["gate"], charts.reward([run], [range(run.state.started + 1)], "iteration")
     low, high = gate["interval"]
-    text = (
-        f"## Iteration {index}: {words.verdict(iteration)}\n\nHeld-out {words.figures_line(iteration['eval'])}.\n\n"
-        f"Against iteration {gate['against']}, the best before it, the gain is {gate['gain']:+.3f} "
-        f"(95% interval {low:+.3f} to {high:+.3f}). Best is now iteration {status['best']}, and training goes on from "
-        f"iteration {status['head']}."
+    return (
+        f"## Iteration {iteration['index']}: {words.verdict(iteration)}\n\n"
+        f"Held-out {words.figures_line(iteration['eval'])}. Against iteration {gate['against']}, the best before it, "
+        f"the gain is {gate['gain']:+.3f} (95% interval {low:+.3f} to {high:+.3f}).\n\n"
+        f"Best is now iteration {run.state.best}, and training goes on from iteration {run.state.head}.\n\n"
+        f"![Held-out reward by checkpoint]({curve})\n\nThe star is the best checkpoint, and a cross a rejected one."
     )
-    artifacts.create_markdown_artifact(text, _key(status, "verdict"), f"The gate's verdict on iteration {index}")
 
 
 def _results(status: Status) -> list[dict[str, str]]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import datetime
+from pathlib import PurePosixPath
 
 from prefect.client.schemas.objects import State as PrefectState
 from prefect.logging.handlers import APILogHandler
@@ -18,6 +19,7 @@ from ratchet.report.status import iteration_status
 from ratchet.run.driver import Driver
 from ratchet.run.state import State
 from ratchet.tasks import artifacts
+from ratchet.urls import BLOCK
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,12 @@ def logs_to_prefect() -> Iterator[None]:
         yield
     finally:
         root.removeHandler(handler)
+
+
+def run_title() -> str:
+    """The name that the UI shows for a flow run: the run's, as far as its parameters tell."""
+    recipe = flow_run.parameters["recipe"].removeprefix(BLOCK)
+    return flow_run.parameters.get("name") or ("run" if "\n" in recipe else PurePosixPath(recipe).stem)
 
 
 def time_due() -> datetime | None:

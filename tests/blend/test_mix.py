@@ -1,8 +1,11 @@
 from collections import Counter
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ratchet import InputError
 from ratchet.blend.mix import Mix, draw
@@ -70,3 +73,18 @@ def test_the_system_message_goes_to_prompts_without_their_own():
     plain, kept = pool("a", ["Q", own], system="Be brief").prompts
     assert plain.prompt == [{"role": "system", "content": "Be brief"}, own[1]]
     assert kept.prompt == own
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 4)), min_size=1, max_size=4))
+def test_a_growing_source_gives_no_row_twice_in_a_pass_and_the_same_order_when_resumed(stretches):
+    pool = SimpleNamespace(source=SimpleNamespace(name="s", weight=None), prompts=range(99))
+    growth, size, given_so_far, left = [], 0, 0, set()
+    for taken, added in stretches:
+        growth.append((given_so_far, added))
+        left |= set(range(size, size := size + added))
+        whole = list(islice(Mix([pool], 0, {"s": given_so_far}, {"s": growth}), taken))
+        for row in whole:
+            assert [row] == list(islice(Mix([pool], 0, {"s": given_so_far}, {"s": growth}), 1))
+            left = left or set(range(size))
+            left.remove(row)
+            given_so_far += 1

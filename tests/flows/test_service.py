@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
@@ -125,3 +124,63 @@ def page(up):
         page.set_default_timeout(60_000)
         yield page
         browser.close()
+
+
+def test_in_the_browser_retry_and_the_rerun_form_complete_without_sampling_again(up, page):
+    (up.folder / "down").touch()
+    parameters = ["-p", "recipe=block:demo", "-p", 'overrides=["iterations=1"]']
+    subprocess.run([sys.executable, "-m", "prefect", "deployment", "run", "ratchet/run", *parameters], check=True)
+    [flow_run] = up.until(lambda: [each["id"] for each in up.flow_runs("demo")])
+    assert "48 of 48 answers are unscored" in up.end_of(flow_run)["message"]
+    (up.folder / "down").unlink()
+
+    page.goto(f"/v2/runs/flow-run/{flow_run}")
+    page.get_by_role("button", name="Open menu").first.click()
+    page.get_by_role("menuitem", name="Retry").click()
+    page.get_by_role("alertdialog").or_(page.get_by_role("dialog")).get_by_role("button", name="Retry").click()
+    up.until(lambda: up.state(flow_run)["type"] == "COMPLETED")
+    assert sampled(up, "demo") == [(1, 0), (1, 4), (1, 8)]
+
+    [rerun] = up.post("deployments/filter", deployments={"name": {"any_": ["rerun"]}})
+    page.goto(f"/v2/deployments/deployment/{rerun['id']}/run")
+    for name, value in {"run": "demo", "start": "1:train", "name": "still"}.items():
+        page.get_by_role("textbox", name=name, exact=True).fill(value)
+    page.get_by_role("button", name="Add item").click()
+    page.get_by_role("tabpanel", name="Form").get_by_role("textbox").last.fill("train.learning_rate=0")
+    page.get_by_role("button", name="Submit").click()
+    [branched] = up.until(lambda: up.flow_runs("still"))
+    assert up.end_of(branched["id"])["type"] == "COMPLETED"
+    assert (sampled(up, "still"), open_run("still", up.store).status()["best"]) == ([], 0)
+
+    def show(key):
+        artifact = up.post("artifacts/filter", artifacts={"key": {"any_": [key]}}, sort="CREATED_DESC")[0]
+        page.goto(f"/v2/artifacts/artifact/{artifact['id']}")
+
+    show("demo-answers")
+    expect(page.get_by_role("cell", name=MARKUP, exact=True)).to_be_visible(timeout=60_000)
+    show("demo-verdict")
+    expect(page.get_by_role("img", name="Held-out reward by checkpoint")).to_be_visible(timeout=60_000)
+    events = up.post("events/filter", filter={"event": {"prefix": ["ratchet."]}})["events"]
+    assert {("demo", "ratchet.checkpoint.promoted"), ("still", "ratchet.checkpoint.accepted")} <= {
+        (event["payload"]["run"], event["event"]) for event in events
+    }
+
+
+def test_no_key_is_in_the_store_the_logs_or_anything_that_prefect_shows(up):
+    if not up.post("flow_runs/filter"):
+        up.end_of(up.start("run", recipe="block:demo"))
+    shown = [up.logs()]
+    for kind in ("flow_runs", "deployments", "artifacts", "logs"):
+        offset = 0
+        while found := up.post(f"{kind}/filter", offset=offset):
+            shown.append(str(found))
+            offset += len(found)
+        assert offset
+    store = open_store(up.store)._fs
+    stored = store.cat(store.find(up.store))
+    assert len(stored) > 20 and not any(s3.SECRET.encode() in content for content in stored.values())
+    assert not any(secret in text for secret in (s3.SECRET, s3.KEY) for text in shown)
+    listening = {
+        each.laddr.ip for member in up.family() for each in member.net_connections() if each.status == "LISTEN"
+    }
+    assert listening == {"127.0.0.1"}

@@ -38,6 +38,9 @@ class Service:
         [found] = self.post("deployments/filter", deployments={"name": {"any_": [deployment]}})
         return self.post(f"deployments/{found['id']}/create_flow_run", parameters=parameters)["id"]
 
+    def flow_runs(self, name):
+        return self.post("flow_runs/filter", flow_runs={"name": {"any_": [name]}})
+
     def state(self, flow_run):
         return httpx.get(f"{self.api}/flow_runs/{flow_run}", timeout=60).json()["state"]
 

@@ -30,7 +30,7 @@ def up(
     store = store if store and store.startswith(BLOCK) else open_store(store).url
 
     def ready() -> None:
-        print(f"Ratchet is up at http://127.0.0.1:{port}/deployments, and keeps runs in {store}. Ctrl-C stops it.")
+        print(f"Ratchet is up at http://127.0.0.1:{port} and keeps runs in {store}. Ctrl-C stops it.")
         print(f"For other commands to use it: export PREFECT_API_URL=http://127.0.0.1:{port}/api", flush=True)
 
     up.serve(home.absolute(), port, store, ready)

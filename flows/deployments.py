@@ -82,7 +82,7 @@ def parse_when(cron: str | None, every: str | None, timezone: str) -> CronSchedu
             return IntervalSchedule(interval=timedelta(seconds=seconds), timezone=timezone)
         return CronSchedule(cron=cron or "", timezone=timezone)
     except ValidationError as error:
-        if "timezone" in error.errors()[0]["loc"]:
+        if interval or "timezone" in error.errors()[0]["loc"]:
             raise InputError(f"'{timezone}' is not a time zone. Name one such as Europe/Oslo or UTC.") from None
         raise InputError(f"'{cron}' is not a cron schedule. Give five fields, such as '0 2 * * *'.") from None
 

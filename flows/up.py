@@ -1,14 +1,17 @@
 """A Prefect server, its UI, a worker and the deployments, all on this machine."""
 
 import logging
+import os
+import signal
 import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.workers.process import ProcessWorker
@@ -16,7 +19,7 @@ from prefect.workers.process import ProcessWorker
 from ratchet.errors import InputError, RatchetError
 from ratchet.flows.deployments import deploy
 from ratchet.flows.server import prefect_environment, start_server, using
-from ratchet.workers.tether import TetheredProcess
+from ratchet.workers.tether import TetheredProcess, is_running
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +36,7 @@ def serve(home: Path, port: int, store: str, ready: Callable[[], None]) -> NoRet
             f"Cannot use port {port} and {home}: {error.strerror}. Give another --port or --home."
         ) from None
     log.info("Starting a Prefect server, which keeps its database in %s.", home)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
         server = start_server(home, port, ui=True)
         stack.callback(lambda: server.stop())
@@ -40,7 +44,7 @@ def serve(home: Path, port: int, store: str, ready: Callable[[], None]) -> NoRet
             _create_pool()
             deploy(POOL, store, {"working_dir": str(Path.cwd())})
         worker = _start_worker(home, port)
-        stack.callback(worker.stop)
+        stack.callback(_stop_with_its_flows, worker)
         ready()
         while worker.process.poll() is None:
             if server.process.poll() is not None:  # runs need no server, and should not end with it
@@ -63,3 +67,18 @@ def _start_worker(home: Path, port: int) -> TetheredProcess:
     environment = prefect_environment(home, port) | {"PREFECT_WORKER_QUERY_SECONDS": "2"}
     with (home / "worker.log").open("ab") as output:
         return TetheredProcess(command, env=environment, stdout=output, stderr=output)
+
+
+def _stop_with_its_flows(worker: TetheredProcess) -> None:
+    """Each flow has a process group of its own. It is asked first, so that it closes its run and tells the server."""
+    flows = []
+    with suppress(psutil.Error):
+        flows = psutil.Process(worker.process.pid).children()
+    for sent, seconds in [(signal.SIGTERM, 20), (signal.SIGKILL, 5)]:
+        for each in filter(is_running, flows):
+            with suppress(ProcessLookupError):
+                os.killpg(each.pid, sent)
+        deadline = time.monotonic() + seconds
+        while any(map(is_running, flows)) and time.monotonic() < deadline:
+            time.sleep(0.1)
+    worker.stop()

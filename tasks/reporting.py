@@ -13,6 +13,7 @@ from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run, task_run
 from prefect.states import Completed
 
+from ratchet.errors import RatchetError
 from ratchet.progress import show_log
 from ratchet.report import words
 from ratchet.report.status import iteration_status
@@ -22,6 +23,17 @@ from ratchet.tasks import artifacts
 from ratchet.urls import BLOCK
 
 log = logging.getLogger(__name__)
+
+
+def _without_needless_traceback(record: logging.LogRecord) -> bool:
+    """Our own errors say all that a user needs."""
+    if record.exc_info and isinstance(record.exc_info[1], RatchetError):
+        record.exc_info = None
+    return True
+
+
+for _name in ("prefect.flow_runs", "prefect.task_runs"):
+    logging.getLogger(_name).addFilter(_without_needless_traceback)
 
 
 @contextmanager

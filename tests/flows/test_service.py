@@ -22,6 +22,7 @@ from tests.support.service import FINAL, service
 
 pytestmark = pytest.mark.slow
 
+LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 MARKUP = "<b id=x>[a](b)</b>"
 
 # It waits while a file `hold` exists, and fails while `down` does. Only training prompts are affected.
@@ -118,9 +119,8 @@ def test_each_tick_of_a_schedule_adds_an_iteration(up, cli):
 def page(up):
     browser_path = shutil.which("chromium") or unavailable("chromium is not on PATH")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=browser_path)
+        browser = playwright.chromium.launch(executable_path=browser_path, args=[LOOPBACK_ONLY])
         page = browser.new_page(base_url=up.ui, viewport={"width": 1400, "height": 1000})
-        page.route(lambda url: not url.startswith(up.ui), lambda route: route.abort())
         page.set_default_timeout(60_000)
         yield page
         browser.close()
@@ -132,6 +132,7 @@ def test_in_the_browser_retry_and_the_rerun_form_complete_without_sampling_again
     subprocess.run([sys.executable, "-m", "prefect", "deployment", "run", "ratchet/run", *parameters], check=True)
     [flow_run] = up.until(lambda: [each["id"] for each in up.flow_runs("demo")])
     assert "48 of 48 answers are unscored" in up.end_of(flow_run)["message"]
+    assert "Traceback" not in str(up.post("logs/filter", logs={"flow_run_id": {"any_": [flow_run]}}))
     (up.folder / "down").unlink()
 
     page.goto(f"/v2/runs/flow-run/{flow_run}")
@@ -184,3 +185,9 @@ def test_no_key_is_in_the_store_the_logs_or_anything_that_prefect_shows(up):
         each.laddr.ip for member in up.family() for each in member.net_connections() if each.status == "LISTEN"
     }
     assert listening == {"127.0.0.1"}
+
+
+def test_stopping_the_service_leaves_its_run_resumable_and_nothing_running(up):
+    held(up, "run", recipe="block:demo", name="last")
+    up.stop()
+    assert [each.state for each in entries(up, "last", "closed")] == ["interrupted"]

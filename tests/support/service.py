@@ -32,7 +32,7 @@ class Service:
             with suppress(httpx.TransportError):
                 return condition()
 
-        return wait_for(ask, seconds=240)
+        return wait_for(ask, seconds=150)
 
     def start(self, deployment, **parameters):
         [found] = self.post("deployments/filter", deployments={"name": {"any_": [deployment]}})
@@ -57,6 +57,12 @@ class Service:
                 found += [each] if word in each.cmdline() else []
         return found
 
+    def stop(self):
+        family = self.family()
+        self.process.send_signal(signal.SIGTERM)
+        assert self.process.wait(60) == 130
+        wait_for(lambda: not running(family), seconds=10)
+
     def logs(self):
         return "\n".join(path.read_text() for path in sorted(self.folder.rglob("*.log")))
 
@@ -73,9 +79,6 @@ def service(folder, store):
     try:
         up.until(lambda: f"is up at {up.ui}" in up.logs())
         yield up
-        family = up.family()
-        process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 130
-        wait_for(lambda: not running(family), seconds=10)
     finally:
-        process.kill()
+        process.terminate()
+        process.wait(60)

@@ -1,0 +1,1 @@
+"""Copies a run's metrics from its journal to experiment trackers."""

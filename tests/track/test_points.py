@@ -1,0 +1,50 @@
+import pytest
+
+from ratchet.errors import DamagedError
+from ratchet.store.objects import open_store
+from ratchet.track.points import History
+from tests.support.trackers import Entries
+
+
+@pytest.fixture
+def entries():
+    return Entries(open_store("runs") / "demo")
+
+
+def curve(entries, name):
+    history = History(entries.folder)
+    history.catch_up(entries)
+    return [(point.x, point.values[name]) for point in history.points if name in point.values]
+
+
+def test_steps_count_on_through_snapshots_and_rejections(entries):
+    entries.train(1, steps=1, snapshot=True)
+    assert curve(entries, "steps/loss") == [(1, 11)]
+    entries.train(1, steps=3)
+    entries.evaluate(1, accepted=False)
+    entries.iterate(2)
+    assert curve(entries, "steps/loss") == [(1, 11), (2, 12), (3, 13), (4, 21), (5, 22)]
+    assert curve(entries, "gate/accepted") == [(1, 0), (2, 1)]
+    assert curve(entries, "gate/head") == [(1, 0), (2, 2)]
+
+
+def test_no_curve_goes_backwards_when_best_is_tested_before_the_starting_model(entries):
+    entries.iterate(1)
+    entries.evaluate(1, "test")
+    entries.evaluate(0, "test")
+    assert (curve(entries, "test/best/reward"), curve(entries, "test/baseline/reward")) == ([(1, 0.25)], [(0, 0)])
+
+
+def test_following_a_journal_gives_the_points_of_reading_it_whole_even_if_the_store_fails(entries):
+    entries.iterate(1)
+    entries.iterate(2)
+    followed, whole = History(entries.folder), History(entries.folder)
+    whole.catch_up(entries)
+    file = entries[-2].steps_file
+    content = entries.folder.read_checked(file)
+    entries.folder.remove([file.key])
+    with pytest.raises(DamagedError):
+        followed.catch_up(entries)
+    entries.folder.write(file.key, content)
+    followed.catch_up(entries)
+    assert followed.points == whole.points and len(whole.points) == 9

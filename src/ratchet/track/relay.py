@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import copy_context
 from typing import Any
 
 from tenacity import RetryCallState, Retrying, wait_exponential
@@ -84,6 +85,7 @@ class _Relay(threading.Thread):
         self.ending = threading.Event()
         self.is_done = False
         self._run = TrackedRun(first.writer.id, first.recipe["name"], first.recipe, folder)
+        self._context = copy_context()  # by which a log line finds its flow run
         self._entries = entries
         self._history = History(folder)
         self._worker: Worker | None = None
@@ -98,7 +100,7 @@ class _Relay(threading.Thread):
             after=self._warn,
             retry_error_callback=lambda _: None,
         )
-        retrying(self._follow)
+        self._context.run(retrying, self._follow)
 
     def abandon(self) -> None:
         with self._worker_lock:

@@ -38,6 +38,6 @@ RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS:+
 RUN useradd --create-home --uid 10001 ratchet && install --directory --owner ratchet /home/ratchet/.cache
 USER 10001
 WORKDIR /home/ratchet
-# Prefect's Kubernetes worker passes a whole command line as the arguments.
+# NVIDIA's prints a banner before every command.
 ENTRYPOINT []
 CMD ["ratchet", "--help"]

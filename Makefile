@@ -4,10 +4,10 @@ PIP := PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --constraint constraints
 # The editable install links files one by one, so it is renewed whenever the list of files changes.
 LINKED := .venv/linked-$(firstword $(shell find src/ratchet flows tasks blocks recipes -type f -not -name '*.pyc' | sort | cksum))
 
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 CPU_VLLM := $(CURDIR)/.venv-vllm/bin/vllm
 
-.PHONY: quickstart test test-slow test-gpu lint docs install cpu-vllm
+.PHONY: quickstart test test-slow test-gpu lint docs install cpu-vllm services
 
 quickstart: install
 	$(BIN)/ratchet run quickstart
@@ -15,7 +15,7 @@ quickstart: install
 test: install
 	$(PYTEST) -m "not slow and not gpu"
 
-test-slow: install .venv/deepspeed .tools/bin/weed cpu-vllm
+test-slow: install .venv/deepspeed .venv/trackers services
 	RATCHET_VLLM="$(CPU_VLLM)" PATH="$(CURDIR)/.tools/bin:$$PATH" $(PYTEST) -m "slow and not gpu"
 
 test-gpu: install .venv/deepspeed
@@ -42,11 +42,18 @@ install: $(LINKED)
 	$(PIP) deepspeed
 	@touch $@
 
+# Flask is for MLflow's server. Compiling all their modules would take longer than the tests that use a few.
+.venv/trackers: .venv/installed
+	$(PIP) --no-compile mlflow-skinny tensorboard wandb flask flask-cors
+	@touch $@
+
 # Strict mode is the one that mypy and import-linter can follow into flows/ and tasks/.
 $(LINKED): .venv/installed
 	@$(PIP) --no-deps --editable . --config-settings editable_mode=strict
 	@rm -f .venv/linked-*
 	@touch $@
+
+services: cpu-vllm .tools/bin/weed .tools/bin/shellcheck
 
 cpu-vllm: .venv-vllm/installed
 	@echo "RATCHET_VLLM=$(CPU_VLLM)"
@@ -62,3 +69,6 @@ cpu-vllm: .venv-vllm/installed
 
 .tools/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge seaweedfs=4.18
+
+.tools/bin/shellcheck: | .tools/bin/weed
+	micromamba install --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge docker-compose shellcheck

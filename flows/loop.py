@@ -16,6 +16,7 @@ from ratchet.run.ticks import NothingToDo, recipe_to_advance
 from ratchet.store.journal import TakenOver
 from ratchet.tasks.reporting import logs_to_prefect, nothing_to_do, run_title, time_due
 from ratchet.tasks.stages import blend, evaluate, generate, score, select, test, train
+from ratchet.track.relay import tracked
 
 
 def loop(driver: Driver) -> None:
@@ -46,7 +47,7 @@ def post_train(recipe: str, name: str = "", store: str = "", overrides: Sequence
         overrides: Changes to the recipe, each as key=value, such as train.learning_rate=1e-6.
     """
     loaded = attach_endpoint(resolve_recipe(recipe, overrides))
-    with logs_to_prefect(), drive(loaded, name, resolve_store(store)) as driver:
+    with logs_to_prefect(), tracked(drive(loaded, name, resolve_store(store))) as driver:
         loop(driver)
 
 
@@ -66,7 +67,7 @@ def advance(
     with logs_to_prefect():
         try:
             loaded = recipe_to_advance(run, url, resolve_recipe(recipe) if recipe else None, time_due())
-            with drive(attach_endpoint(loaded), run, url) as driver:
+            with tracked(drive(attach_endpoint(loaded), run, url)) as driver:
                 driver.stop_after(iterations)
                 loop(driver)
         except (NothingToDo, Busy, TakenOver) as reason:
@@ -88,5 +89,5 @@ def rerun(run: str, start: str, name: str, store: str = "", overrides: Sequence[
     """
     url = resolve_store(store)
     recipe, branch = plan_rerun(run, start, name, url, overrides)
-    with logs_to_prefect(), drive(attach_endpoint(recipe), name, url, branch) as driver:
+    with logs_to_prefect(), tracked(drive(attach_endpoint(recipe), name, url, branch)) as driver:
         loop(driver)

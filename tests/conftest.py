@@ -3,6 +3,7 @@ import os
 import sys
 import tempfile
 import uuid
+from contextlib import nullcontext
 from pathlib import Path
 from pkgutil import resolve_name
 from types import SimpleNamespace
@@ -28,6 +29,23 @@ os.environ |= {
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+LONGEST_FIRST = [
+    "test_production",
+    "test_service",
+    "test_processes",
+    "test_vllm_attached",
+    "test_ranks",
+    "test_on_vllm",
+    "test_loop",
+]
+
+
+def pytest_collection_modifyitems(items):
+    """Files are handed to two processes in this order, so that neither is left with a long one at the end."""
+    places = {name: place for place, name in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 @pytest.fixture(autouse=True)
@@ -105,7 +123,7 @@ def store_url(request, tmp_path):
 
 
 @pytest.fixture
-def inline(monkeypatch):
+def inline(monkeypatch, request):
     """Builds workers in this process, which saves importing torch for each and lets a test inject faults."""
 
     class InlineWorker:
@@ -116,8 +134,26 @@ def inline(monkeypatch):
         def stop(self):
             self.alive = False
 
+    if {"prefect", "bare"} & set(request.fixturenames):
+        monkeypatch.setattr("ratchet.tasks.artifacts.publish", lambda *_: None)  # a second of plotting for each run
     monkeypatch.setattr("ratchet.run.crew.Worker", InlineWorker)
     monkeypatch.setattr("ratchet.score.stage.Worker", InlineWorker)
+
+
+@pytest.fixture
+def bare(inline, monkeypatch):
+    """The same flows and tasks as plain functions, for tests of the loop's logic. It halves the time of a tiny run."""
+    from prefect import Flow, Task
+
+    from ratchet.flows import loop
+
+    for name, value in vars(loop).items():
+        if isinstance(value, Flow | Task):
+            monkeypatch.setattr(loop, name, value.fn)
+    monkeypatch.setattr("ratchet.flows.server.prefect_api", nullcontext)
+    monkeypatch.setattr("ratchet.tasks.reporting.APILogHandler", logging.NullHandler)
+    monkeypatch.setattr("ratchet.tasks.artifacts.progress_shown", nullcontext)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 @pytest.fixture

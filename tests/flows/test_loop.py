@@ -20,7 +20,7 @@ from ratchet.run.trainer import SamplingTrainer
 from ratchet.store.journal import Journal, TakenOver
 from ratchet.store.objects import LocalStore, open_store
 from tests.support import models
-from tests.support.data import read_rows, snapshot, write_rows
+from tests.support.data import ONLINE, read_rows, snapshot, write_rows
 from tests.support.processes import wait_for
 
 pytestmark = pytest.mark.usefixtures("prefect", "inline")
@@ -94,6 +94,7 @@ def test_the_journal_names_every_file_and_only_heads_resume_state_stays(recipe):
     assert {str(path.relative_to("runs/demo")) for path in snapshot("runs/demo/iterations")} == named
 
 
+@pytest.mark.usefixtures("bare")
 def test_a_ruinous_candidate_is_rejected_and_export_gives_the_starting_model(cli, recipe, tiny_model):
     write_rows("valid.jsonl", ALREADY_RIGHT)
     assert "rejected" in cli("run", recipe, "--set", "train.learning_rate=1").out
@@ -125,6 +126,7 @@ def test_a_reward_that_goes_down_does_not_cost_a_good_candidate(recipe):
     assert run_recipe(recipe, overrides=overrides).status()["best"] == 1
 
 
+@pytest.mark.usefixtures("bare")
 def test_patience_stops_a_run_and_more_of_it_goes_on(recipe):
     for patience, iterations in [(1, 2), (2, 3)]:
         status = run_recipe(recipe, overrides=["iterations=9", f"evaluate.patience={patience}"]).status()
@@ -138,6 +140,7 @@ def test_patience_stops_a_run_and_more_of_it_goes_on(recipe):
         ("select.min_reward=2", "Lower select.min_reward"),
     ],
 )
+@pytest.mark.usefixtures("bare")
 def test_with_nothing_to_train_on_a_run_stalls_and_names_the_setting(cli, recipe, change, advice):
     assert advice in cli("run", recipe, "--set", change, "--set", "iterations=50", code=1).err.splitlines()[-1]
     status = open_run("demo").status()
@@ -148,6 +151,7 @@ def test_with_nothing_to_train_on_a_run_stalls_and_names_the_setting(cli, recipe
 
 @pytest.mark.slow
 @pytest.mark.parametrize("gate", ["not_worse", "improve"])
+@pytest.mark.usefixtures("bare")
 def test_stopped_after_any_commit_a_run_ends_as_an_unbroken_one_and_redoes_nothing(recipe, monkeypatch, gate):
     options = {"overrides": ["iterations=3", f"evaluate.gate={gate}", "generate.shard_size=32", "train.warmup_steps=4"]}
     unbroken = run_recipe(recipe, name="unbroken", **options)
@@ -175,6 +179,7 @@ def test_stopped_after_any_commit_a_run_ends_as_an_unbroken_one_and_redoes_nothi
     assert len(list(Path("runs/demo").rglob("part-*.safetensors"))) == 1
 
 
+@pytest.mark.usefixtures("bare")
 def test_a_finished_run_is_left_alone_and_more_iterations_continue_it(recipe):
     run_recipe(recipe, overrides=["iterations=1"])
     before = snapshot("runs")
@@ -186,6 +191,7 @@ def test_a_finished_run_is_left_alone_and_more_iterations_continue_it(recipe):
     assert weights(continued) == weights(run_recipe(recipe, name="unbroken"))
 
 
+@pytest.mark.usefixtures("bare")
 def test_a_change_that_shapes_results_is_refused_and_nothing_is_overwritten(recipe, tiny_model):
     shutil.copytree(tiny_model, "model")
     base = ["iterations=1", "model=./model", python_reward("return response == answer")]
@@ -227,6 +233,7 @@ def test_rows_that_failed_while_a_reward_was_down_are_scored_on_resuming(recipe,
 
 
 @pytest.mark.parametrize("damaged", [0, 1, 2])
+@pytest.mark.usefixtures("bare")
 def test_training_resumes_from_the_newest_snapshot_that_is_whole(cli, recipe, monkeypatch, damaged):
     options = ["--set=iterations=1", "--set=train.batch_size=1", "--set=train.snapshot_minutes=0"]
     cli("run", recipe, *options[:2], "--name=unbroken")
@@ -252,6 +259,7 @@ def test_training_resumes_from_the_newest_snapshot_that_is_whole(cli, recipe, mo
     assert len(list(Path("runs/demo").rglob("part-*"))) == 1
 
 
+@pytest.mark.usefixtures("bare")
 def test_lora_exports_a_merged_model_with_its_adapter_and_resumes_exactly(recipe, tiny_model):
     overrides = ["train.lora.rank=4", "train.learning_rate=0.01"]
     run_recipe(recipe, overrides=[*overrides, "iterations=1"])
@@ -284,6 +292,22 @@ def test_a_transient_fault_is_retried_without_a_duplicate_or_another_result(reci
     monkeypatch.setattr(LocalStore, method, fail_once_after_writing)
     run = run_recipe(recipe)
     assert faults and weights(run) == weights(expected) and run.table("samples") == expected.table("samples")
+
+
+def test_lost_updates_are_made_again_for_a_retried_stage_and_for_a_separate_sampler(recipe, monkeypatch):
+    overrides = [*ONLINE, "train.lora=true", "train.learning_rate=3e-3", "iterations=3", "select.refill=null"]
+    unbroken, append = run_recipe(recipe, name="unbroken", overrides=overrides), Journal.append
+    faults = {(2, "updated"): TransientError("The trainer was killed."), (3, "shard"): RatchetError("Stopped.")}
+
+    def fail_before_committing(journal, entry, writer):
+        if fault := faults.pop((getattr(entry, "iteration", 0), entry.kind), None):
+            raise fault
+        append(journal, entry, writer)
+
+    monkeypatch.setattr(Journal, "append", fail_before_committing)
+    with pytest.raises(RatchetError, match="Stopped"):
+        run_recipe(recipe, overrides=overrides)
+    assert weights(run_recipe(recipe, overrides=overrides)) == weights(unbroken) and not faults
 
 
 def test_a_live_writer_is_respected_and_one_that_seems_dead_is_fenced_off(recipe, monkeypatch):

@@ -13,7 +13,7 @@ from tests.support import models
 from tests.support.data import write_rows
 from tests.support.endpoint import endpoint
 
-pytestmark = pytest.mark.usefixtures("prefect", "inline")
+pytestmark = pytest.mark.usefixtures("bare")
 
 DPO = ["select={method: pairs, pairing: all}", "train.loss=dpo", "train.batch_size=8"]
 GRPO = ["select={method: groups}", "train.loss=grpo", "train.batch_size=16"]

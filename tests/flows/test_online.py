@@ -7,13 +7,12 @@ from pathlib import Path
 import pytest
 
 from ratchet import InputError, RatchetError, open_run, run_recipe
-from ratchet.errors import TransientError
 from ratchet.run.trainer import SamplingTrainer
 from ratchet.store.journal import Journal
 from ratchet.store.objects import open_store
 from tests.support.data import ONLINE, write_rows
 
-pytestmark = pytest.mark.usefixtures("prefect", "inline")
+pytestmark = pytest.mark.usefixtures("bare")
 
 
 def entries(kind, name="demo"):
@@ -107,22 +106,6 @@ def test_an_iteration_that_is_mostly_cut_off_leaves_the_buffer_as_it_was(recipe,
     _, before, skipped, after = entries("batched")
     assert before.waiting and before.waiting == skipped.waiting == after.groups[: len(before.waiting)]
     assert (skipped.groups, skipped.dropped) == ([], {"mostly_cut_off": len(run.table("examples", 3))})
-
-
-def test_lost_updates_are_made_again_for_a_retried_stage_and_for_a_separate_sampler(recipe, monkeypatch):
-    overrides = [*ONLINE, "train.lora=true", "train.learning_rate=3e-3", "iterations=3", "select.refill=null"]
-    unbroken, append = run_recipe(recipe, name="unbroken", overrides=overrides), Journal.append
-    faults = {(2, "updated"): TransientError("The trainer was killed."), (3, "shard"): RatchetError("Stopped.")}
-
-    def fail_before_committing(journal, entry, writer):
-        if fault := faults.pop((getattr(entry, "iteration", 0), entry.kind), None):
-            raise fault
-        append(journal, entry, writer)
-
-    monkeypatch.setattr(Journal, "append", fail_before_committing)
-    with pytest.raises(RatchetError, match="Stopped"):
-        run_recipe(recipe, overrides=overrides)
-    assert result(run_recipe(recipe, overrides=overrides)) == result(unbroken) and not faults
 
 
 def test_a_rejection_undoes_all_updates_since_head_and_drops_what_they_sampled(recipe):

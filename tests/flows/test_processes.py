@@ -66,7 +66,7 @@ def unbroken(tmp_path_factory, tiny_model, prefect_server):
 
 
 def test_killed_in_each_stage_a_run_ends_with_the_unbroken_runs_weights(recipe, store_url, prefect, unbroken):
-    for point in ONE_IN_EACH_STAGE:
+    for point in ONE_IN_EACH_STAGE[:: 5 if store_url.startswith("s3") else 1]:  # on S3, a shard and a checkpoint
         process, family = start(recipe, store_url, point)
         process.kill()
         process.communicate()

@@ -11,7 +11,7 @@ from ratchet.store.journal import Journal
 from ratchet.store.objects import open_store
 from tests.support.data import ONLINE, read_rows, snapshot, write_rows
 
-pytestmark = pytest.mark.usefixtures("prefect", "inline")
+pytestmark = pytest.mark.usefixtures("bare")
 
 OWN_TABLES = {
     "blend": {"prompts", "samples", "scores", "examples", "eval_samples", "eval_scores"},

@@ -9,6 +9,7 @@ from ratchet.recipe.hardware import Gpus, Vllm
 from ratchet.recipe.rewards import AnyReward, check_cascades
 from ratchet.recipe.select import Select
 from ratchet.recipe.sources import Source, give_names
+from ratchet.recipe.trackers import TrackerName
 from ratchet.recipe.train import Train
 
 
@@ -157,6 +158,8 @@ class Recipe(Section):
     devices that have it, else float32."""
     trust_remote_code: Annotated[bool, HOW_TO_RUN] = False
     """Let models run the Python code that they ship."""
+    trackers: Annotated[list[TrackerName], HOW_TO_RUN] = []
+    """Also send the metrics to these. Their addresses and keys come from their usual environment variables."""
     gpus: Gpus = Gpus()
     data: Data = Data()
     generate: Generate = Generate()

@@ -12,6 +12,7 @@ from ratchet.recipe import Recipe
 from ratchet.recipe.fit import ignored_settings
 from ratchet.recipe.rewards import AnyReward
 from ratchet.recipe.sections import Sampling
+from ratchet.recipe.trackers import require_trackers
 from ratchet.records import Preview
 from ratchet.run.crew import Crew
 from ratchet.run.inputs import Inputs
@@ -28,6 +29,7 @@ class Findings:
 
 def check(recipe: Recipe, inputs: Inputs, crew: Crew, weights: bool) -> Findings:
     """Raises `InputError` for what cannot work, and warns of what may be a mistake."""
+    require_trackers(recipe.trackers)
     findings = Findings()
     names = sorted({pool.source.name for _, pool in inputs.pools()})
     rewards = [*recipe.score.rewards, *recipe.evaluation_rewards]

@@ -1,7 +1,7 @@
 """The one object that writes a run's journal and decides which weights are loaded."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -39,6 +39,8 @@ class Driver:
         self.crew = crew
         self.folder = journal.folder
         self.writer = writer
+        self.entries: Sequence[Entry] = journal.entries
+        """Grows with each commit. Unlike `state`, it may be read from another thread."""
         self._journal = journal
         self._state = State()
         self.goal = recipe

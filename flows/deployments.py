@@ -97,15 +97,17 @@ _WORKER_SETTINGS = {
 def _mark_silent_runs_crashed() -> None:
     """A worker reports a flow that dies. If its machine goes too, nothing else would."""
     trigger = EventTrigger(
-        match={"prefect.resource.id": "prefect.flow-run.*"},  # type: ignore[arg-type]
-        match_related={"prefect.resource.id": "prefect.tag.ratchet"},  # type: ignore[arg-type]
+        match={"prefect.resource.id": "prefect.flow-run.*"},
+        match_related={"prefect.resource.id": "prefect.tag.ratchet"},
         after={"prefect.flow-run.heartbeat"},
         expect={"prefect.flow-run.*"},
         for_each={"prefect.resource.id"},
         posture=Posture.Proactive,
         within=SILENCE_UNTIL_CRASHED,
     )
-    action = ChangeFlowRunState(state=StateType.CRASHED, message="Its heartbeat has stopped. The run can be resumed.")
+    action = ChangeFlowRunState(
+        name=None, force=False, state=StateType.CRASHED, message="Its heartbeat has stopped. The run can be resumed."
+    )
     automation = AutomationCore(name="Ratchet: mark silent runs as crashed", trigger=trigger, actions=[action])
     with get_client(sync_client=True) as client:
         if not client.read_automations_by_name(automation.name):

@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from uuid import UUID
+from typing import Any
 
 from prefect import artifacts
 from prefect.events import emit_event
@@ -49,7 +49,7 @@ def publish(driver: Driver, iteration: int, stage: str) -> None:
 @contextmanager
 def progress_shown() -> Iterator[None]:
     """A progress artifact for each part of a task that lasts a while."""
-    shown: dict[str, UUID] = {}
+    shown: dict[str, Any] = {}
     last = time.monotonic()
 
     def show(label: str, share: float) -> None:

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import TypeGuard, get_args
 
 from pydantic import BaseModel
 
@@ -58,7 +58,7 @@ def parse_branch(run: str, start: str) -> Parent:
     stage = (match[2] or "blend").lower()
     if stage not in STAGES:
         raise InputError(f"'{match[2]}' is not a stage. {suggest(stage, STAGES)}")
-    return Parent(run=run, iteration=int(match[1]), stage=stage)  # type: ignore[arg-type]
+    return Parent(run=run, iteration=int(match[1]), stage=stage)
 
 
 def advice(state: State, keys: Iterable[str]) -> str | None:
@@ -128,7 +128,7 @@ class Branch:
             log.info("The rerun goes on from a checkpoint of '%s', with a fresh optimizer.", self.parent.run)
         return kept, remeasure
 
-    def _is_before(self, entry: object) -> bool:
+    def _is_before(self, entry: object) -> TypeGuard[Work]:
         match entry:
             case Shard() if not entry.table.startswith("test_"):
                 stage = LAYOUTS[entry.table].stage

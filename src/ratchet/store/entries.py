@@ -23,7 +23,7 @@ class File(BaseModel):
     """Relative to the run's folder."""
     size: int
     sha256: str
-    run: str | None = Field(None, pattern=f"^{RUN_NAME}$", exclude_if=lambda run: run is None)
+    run: str | None = Field(default=None, pattern=f"^{RUN_NAME}$", exclude_if=lambda run: run is None)
     """The run of the same store in whose folder it is, if it was inherited."""
 
     @field_validator("key")

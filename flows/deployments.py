@@ -64,12 +64,17 @@ def schedule(run: str, when: CronSchedule | IntervalSchedule | None, parameters:
         old = [each for each in deployment.schedules if each.slug == slug]
         if not (when or old):
             raise InputError(f"The run '{run}' has no schedule.")
-        for each in old:
-            client.delete_deployment_schedule(deployment.id, each.id)
-        if when:
-            new = DeploymentScheduleCreate(schedule=when, slug=slug, parameters={"run": run, **parameters})
-            body = [new.model_dump(mode="json", exclude_unset=True)]
-            client.request("POST", "/deployments/{id}/schedules", path_params={"id": deployment.id}, json=body)
+        route = f"/deployments/{deployment.id}/schedules"
+        if when is None:
+            client.delete_deployment_schedule(deployment.id, old[0].id)
+            return
+        new = DeploymentScheduleCreate(schedule=when, active=True, slug=slug, parameters={"run": run, **parameters})
+        body = new.model_dump(mode="json", exclude_unset=True)
+        request: Any = client.request
+        if old:
+            request("PATCH", f"{route}/{old[0].id}", json=body)
+        else:
+            request("POST", route, json=[body])
 
 
 def parse_when(cron: str | None, every: str | None, timezone: str) -> CronSchedule | IntervalSchedule:

@@ -76,6 +76,8 @@ def test_new_files_join_at_the_next_iteration_and_the_journal_says_which(recipe)
         ("schedule demo --every soon", "such as 6h"),
         ("schedule demo --every 1d --timezone Oslo", "not a time zone"),
         ("schedule demo --every 1d", "no Ratchet deployments"),
+        ("schedule a/b --every 1d", "cannot name a run"),
+        ("schedule demo --every 1d --recipe typo.yaml", "no recipe file 'typo.yaml'"),
         ("deploy --pool gpu", "prefect work-pool create gpu"),
         ("deploy --pool gpu --store runs", "A worker would not find 'runs'"),
         ("deploy --pool gpu --store s3://me:hunter2@runs", "holds credentials"),

@@ -88,6 +88,24 @@ def test_other_sources_are_read_from_their_start_and_other_held_out_prompts_are_
     assert [len(run.table("eval_scores", iteration)) for iteration in range(4)] == [6, 6, 12, 6]
 
 
+def test_a_growing_source_can_move_or_be_replaced_and_the_card_names_the_earlier_data(recipe):
+    for name, first in {"old": 400, "new": 500}.items():
+        Path(name).mkdir()
+        write_rows(f"{name}/{name}.jsonl", [{"prompt": f"Pick {first + n}", "answer": "2"} for n in range(first // 50)])
+    run_recipe(recipe, overrides=["data.sources=[{path: old, growing: true}]", "iterations=1"])
+    for name, changes, lowest, distinct in [
+        ("moved", ["path=new"], 500, 10),
+        ("fixed", ["path=train.jsonl", "growing=false"], 100, 12),
+    ]:
+        overrides = [*(f"data.sources.0.{each}" for each in changes), "iterations=2"]
+        run = rerun("demo", "2", name=name, overrides=overrides)
+        drawn = set(run.table("prompts", 2)["prompt"].to_pylist())
+        assert len(drawn) == distinct and {prompt[5] for prompt in drawn} == {str(lowest)[0]}
+        assert run.lineage(2)["training"][0]["steps"] == len(run.table("steps", 2)) > 0
+    run.export("out")
+    assert "| Training, before the branch | " in Path("out/README.md").read_text()
+
+
 def test_a_lora_run_goes_on_from_its_adapter(recipe):
     parent = run_recipe(recipe, overrides=["train.lora=true", "train.learning_rate=0.01", "iterations=1"])
     still = rerun("demo", "2", name="still", overrides=["train.learning_rate=0", "iterations=2"])
@@ -101,6 +119,7 @@ def test_an_online_run_branches_only_where_it_has_a_checkpoint_and_keeps_its_buf
     for name, change, kept in [("rate", "train.learning_rate=1e-5", 3), ("plain", "select.scale_advantages=false", 0)]:
         stage = rerun("demo", "4", name=name, overrides=[change, "iterations=4"]).status()["iterations"][3]["stages"]
         assert stage["train"]["buffer"]["from_buffer"] == kept
+    assert open_run("plain").samples(reason="recipe_changed").read_all()
     assert weights(rerun("demo", "3:evaluate", name="gate", overrides=["iterations=3"])) == weights(parent)[:3]
 
 
@@ -114,6 +133,7 @@ def test_mistakes_are_refused_with_the_stage_to_start_from_and_nothing_is_writte
     before = snapshot("runs")
     shutil.copytree(tiny_model, "other")
     Path("other/vocab.txt").touch()
+    write_rows("seen.jsonl", read_rows("train.jsonl")[:3])
     for arguments, message in {
         "demo --from 2:train --set generate.n=8 --set select.top_k=2": "generate.n: was 4, is now 8",
         "demo --from 2:train --set select.top_k=2": "start from 2:select.",
@@ -121,6 +141,7 @@ def test_mistakes_are_refused_with_the_stage_to_start_from_and_nothing_is_writte
         "demo --from 2:train --set train.lora=true": "start from 1:train.",
         "demo --from 1:blend --set model=./other": "keeps its parent's starting model",
         "demo --from 2:train --set train.loss=dpo": "dpo needs the method pairs",
+        "demo --from 2:evaluate --set evaluate.test=[seen.jsonl]": "or start from 1:blend",
         "demo --from 3:blend": "--set iterations=3",
         "demo --from 4:blend": "Start from 3 or before",
         "demo --from 2:scoring": "Did you mean 'score'",

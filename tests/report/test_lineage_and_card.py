@@ -1,6 +1,5 @@
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import yaml
 from markdown_it import MarkdownIt
@@ -13,6 +12,7 @@ from ratchet.report.lineage import Lineage
 from ratchet.report.overview import Overview
 from ratchet.report.status import run_status
 from ratchet.run.state import State
+from ratchet.store.entries import Parent
 from tests.report.stored import PROMPTS, passing, store_run
 
 
@@ -46,7 +46,7 @@ def test_inherited_entries_are_followed_and_the_branch_is_named(capsys):
         if hasattr(entry, "inputs"):
             entry.inputs = [-number if number in inherited else number for number in entry.inputs]
     state = State().apply(journal.entries)
-    state.opened.parent = SimpleNamespace(run="trunk", iteration=2, stage="blend")
+    state.opened.parent = Parent(run="trunk", iteration=2, stage="blend")
 
     lineage = Lineage(state, 2)
     assert [step["inherited"] for step in lineage.summary()["training"]] == [False, True]

@@ -70,13 +70,18 @@ def schedule(
     if [bool(cron), bool(every), remove].count(True) != 1:
         raise InputError("Give one of --cron, --every and --remove.")
     from ratchet.flows import deployments, server
+    from ratchet.flows.launch import recipe_from
+    from ratchet.store.journal import require_run_name
     from ratchet.urls import refuse_credentials
 
+    require_run_name(run)
     _require_fit_for_a_parameter(store)
     refuse_credentials(recipe or "")
     recipe = str(Path(recipe).absolute()) if recipe and Path(recipe).is_file() else recipe
     when = None if remove else deployments.parse_when(cron, every, timezone)
     server.require_configured()
+    if recipe and (not recipe.startswith("/") or Path(recipe).exists()):  # else it may be the worker's
+        recipe_from(recipe, ())
     given = {"iterations": iterations, "recipe": recipe, "store": store}
     deployments.schedule(run, when, {name: value for name, value in given.items() if value})
     print(f"'{run}' has no schedule now." if remove else f"'{run}' will advance by {iterations} at each tick.")

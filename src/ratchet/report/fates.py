@@ -20,11 +20,12 @@ REASONS = {
     "tied": "all answers to its prompt scored the same",
     "no_pair": "its prompt gave no pair",
     "not_paired": "other answers made the pair",
+    "recipe_changed": "it was in the buffer when a rerun changed the recipe",
     "too_old": "it waited too long in the buffer",
     "rejected_weights": "the gate rejected the weights that sampled it",
     "mostly_cut_off": "too many of its iteration's answers were cut off",
 }
-AFTER_SELECTION = ("too_old", "rejected_weights", "mostly_cut_off")
+AFTER_SELECTION = ("too_old", "rejected_weights", "mostly_cut_off", "recipe_changed")
 
 
 class Fate(NamedTuple):
@@ -61,6 +62,8 @@ class Fates:
                 reason = "rejected_weights" if was_rejected(state, group.weights_from, iteration) else "too_old"
                 if group.iteration == iteration and "mostly_cut_off" in batch.dropped:
                     reason = "mostly_cut_off"
+                elif "recipe_changed" in batch.dropped and reason == "too_old":
+                    reason = "recipe_changed"
                 self._buffered[group.iteration, group.draw] = Fate(dropped=reason)
             for group in (waiting := batch.waiting):
                 self._buffered[group.iteration, group.draw] = Fate()

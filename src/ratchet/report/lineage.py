@@ -106,7 +106,7 @@ class Lineage:
             "weights": update.weights if isinstance(update, Trained) else None,
             "direct": update.iteration in self._direct,
             "trained_from": base,
-            "steps": update.steps - (self._state.updates[base].steps if base else 0),
+            "steps": update.own_steps or update.steps - (self._state.updates[base].steps if base else 0),
             "examples": sum(use.rows for use in sampled),
             "fixed": sum(use.rows for use in uses if use.sampled_by is None),
             "sampled_in": sorted({use.shard.iteration for use in sampled}),
@@ -126,7 +126,7 @@ class Lineage:
                 uses.append(_Use(shard, shard.rows))
             elif not was_rejected(self._state, sampler := self._sampler(shard), update.iteration):
                 sizes = {each.draw: each.rows for each in shard.groups if (each.iteration, each.draw) in served}
-                rows, draws = (sum(sizes.values()), set(sizes)) if batches else (shard.rows, None)
+                rows, draws = (sum(sizes.values()), set(sizes)) if shard.groups else (shard.rows, None)
                 uses.append(_Use(shard, rows, draws, sampler))
         return uses
 

@@ -1,5 +1,6 @@
 """What a run was made from: its recipe, data and parent. For pages that will be shared, without local paths."""
 
+import hashlib
 import json
 from pathlib import PurePosixPath
 from typing import Any
@@ -10,7 +11,13 @@ from ratchet.recipe import Recipe
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Section, sections_in
 from ratchet.run.state import State
 
-USES = {"train": "Training prompts", "fixed": "Fixed examples", "eval": "Held-out, for the gate", "test": "Test"}
+USES = {
+    "train": "Training prompts",
+    "fixed": "Fixed examples",
+    "eval": "Held-out, for the gate",
+    "test": "Test",
+    "earlier": "Training, before the branch",
+}
 _KEYS = {"data.sources": "train", "select.fixed": "fixed", "evaluate.sources": "eval", "evaluate.test": "test"}
 
 
@@ -31,8 +38,11 @@ def sources(state: State) -> list[dict[str, Any]]:
         section, name = key.split(".")
         for index, source in enumerate(state.opened.recipe[section].get(name, ())):
             known = state.opened.fingerprints[f"{key}.{index}"]
+            if parts := source.get("growing") and state.parts(source["name"]):
+                digest = hashlib.sha256("".join(part.digest for part in parts).encode()).hexdigest()
+                known = known.model_copy(update={"digest": digest, "rows": sum(part.rows for part in parts)})
             found.append({"name": source["name"], "use": use, **known.model_dump()})
-    return found
+    return found + [{"name": "-", "use": "earlier", **each.model_dump()} for each in state.earlier_data]
 
 
 def shareable(location: str) -> str:

@@ -67,9 +67,14 @@ class Query:
             "test": ("evaluate.test", recipe.evaluate.test),
             "fixed": ("select.fixed", recipe.select.fixed),
         }[self.split]
-        if not sources:
+        is_rerun = state.opened and state.opened.parent  # its parent may have had other sources
+        if not (sources or is_rerun):
             raise InputError(f"The split '{self.split}' is empty: the recipe has no {key}. Choose another --split.")
-        if self.source is not None and self.source not in (names := [source.name for source in sources]):
+        if (
+            not is_rerun
+            and self.source is not None
+            and self.source not in (names := [source.name for source in sources])
+        ):
             raise InputError(f"The split '{self.split}' has no source '{self.source}'. {suggest(self.source, names)}")
         self._check_iteration(state)
         low, high = self._rewards

@@ -16,8 +16,10 @@ from ratchet.store.entries import (
     Batched,
     Evaluated,
     File,
+    Fingerprint,
     Joined,
     Measured,
+    Opened,
     Parent,
     Shard,
     Skipped,
@@ -102,14 +104,19 @@ class Branch:
                 f"{self._then.unsaved[0]}, or from the one after a checkpoint."
             )
 
-    @property
-    def past(self) -> State:
-        """The parent as it was at the branch, with the recipe that it has now."""
-        return replace(self._then, opened=self.state.opened)
+    def past(self, after: Recipe) -> State:
+        """The parent as it was at the branch, as far as it bears on reading the rerun's inputs."""
+        moved = self._moved_sources(after).values()
+        joined = {name: entries for name, entries in self._then.joined.items() if name not in moved}
+        return replace(self._then, opened=self._opened, joined=joined)
 
-    def inherit(self, before: Recipe, after: Recipe, changes: Mapping[str, str]) -> tuple[list[Work], list[int]]:
-        """The entries that the rerun begins with, and the checkpoints that it must evaluate again."""
+    def begin(self, opening: Opened, changes: dict[str, str]) -> None:
+        """Make this the first entry of the rerun. `changes` are its differences from the parent's recipe."""
+        before, after = Recipe.model_validate(self._opened.recipe), Recipe.model_validate(opening.recipe)
+        moved = self._moved_sources(after)
+        changes = dict.fromkeys(moved, "is another folder") | changes
         self._refuse_earlier_changes(before, after, changes)
+        self._refuse_to_measure_on_training_data(opening, changes)
         resamples = _evaluation_sampling_differs(before, after, changes)
         rescores = resamples or _evaluation_scoring_differs(before, after, changes)
         remeasure = sorted({0, self._then.best}) if rescores and self._then.evaluated else self.state.stale
@@ -118,6 +125,7 @@ class Branch:
             entry.model_copy(deep=True)
             for entry in self._before
             if not (isinstance(entry, Shard) and entry.table in outdated and entry.iteration in (0, self._then.best))
+            and not (isinstance(entry, Joined) and entry.source in moved.values())
         ]
         numbers = {1: 1} | {entry.number: -place for place, entry in enumerate(kept, 1)}
         for entry in kept:
@@ -126,7 +134,47 @@ class Branch:
             _forget_what_changed(entry, changes)
         if self._then.head or self.parent.iteration in self._then.trained:
             log.info("The rerun goes on from a checkpoint of '%s', with a fresh optimizer.", self.parent.run)
-        return kept, remeasure
+        batches = [entry for entry in kept if isinstance(entry, Batched)]
+        if (
+            batches
+            and batches[-1].waiting
+            and any(first_stage(key) in ("generate", "score", "select") for key in changes)
+        ):
+            batches[-1].dropped["recipe_changed"] = sum(group.rows for group in batches[-1].waiting)
+            batches[-1].waiting = []
+        opening.parent, opening.inherited, opening.remeasure = self.parent, kept, remeasure
+        opening.earlier_data = [*self.state.earlier_data, *self._replaced_data(opening, moved)]
+
+    @property
+    def _opened(self) -> Opened:
+        assert self.state.opened
+        return self.state.opened
+
+    def _moved_sources(self, after: Recipe) -> dict[str, str]:
+        """By key, the names of the growing sources that the rerun does not read from the same place."""
+        kept = {(source.name, source.path) for source in after.data.sources if source.growing}
+        sources = enumerate(Recipe.model_validate(self._opened.recipe).data.sources)
+        return {
+            f"data.sources.{i}": each.name for i, each in sources if each.growing and (each.name, each.path) not in kept
+        }
+
+    def _replaced_data(self, opening: Opened, moved: Mapping[str, str]) -> list[Fingerprint]:
+        now = {each.digest for each in opening.fingerprints.values()}
+        trained_on = {key: each for key, each in self._opened.fingerprints.items() if _under([key], *_TRAINING_DATA)}
+        return [
+            each for key, each in trained_on.items() if self._then.started and (key in moved or each.digest not in now)
+        ]
+
+    def _refuse_to_measure_on_training_data(self, opening: Opened, changes: Mapping[str, str]) -> None:
+        if not (self._then.started and _under(changes, "evaluate.sources", "evaluate.test")):
+            return
+        held_out = {each.digest: each.dropped.get("in_evaluation", 0) for each in opening.fingerprints.values()}
+        for each in self._opened.fingerprints.values():
+            if held_out.get(each.digest, 0) > each.dropped.get("in_evaluation", 0):
+                raise InputError(
+                    f"The new held-out prompts are also in {each.location}, which '{self.parent.run}' has drawn from. "
+                    "Hold out others, or start from 1:blend."
+                )
 
     def _is_before(self, entry: object) -> TypeGuard[Work]:
         match entry:
@@ -155,6 +203,8 @@ class Branch:
                 starts[key] = 1, "train"  # an adapter of one shape cannot go on from a checkpoint of another
             if key == "select.method" and after.select.accumulate and any(each < iteration for each in then.updates):
                 starts[key] = 1, "select"  # the earlier examples would not fit the loss
+            elif key == "select.accumulate" and after.select.accumulate and self.state.first_own > 1:
+                starts[key] = 1, "train"  # an ancestor's examples may be another method's
             elif _under([key], *_CONDITION) and then.head and condition(before.select) != condition(after.select):
                 starts[key] = iteration, "generate"
         places = {key: (number, STAGES.index(stage)) for key, (number, stage) in starts.items()}
@@ -176,6 +226,7 @@ class Branch:
                     file.run = file.run or self.parent.run
 
 
+_TRAINING_DATA = ("data.sources", "select.fixed")
 _CONDITION = ("select.method", "select.reward_template", "select.target_reward")
 
 
@@ -188,13 +239,11 @@ def _under(keys: Iterable[str], *prefixes: str) -> bool:
 
 
 def _forget_what_changed(entry: Work, changes: Mapping[str, str]) -> None:
-    """Other sources are read from their start, and groups that were chosen in another way wait no longer."""
+    """Other sources are read from their start."""
     if isinstance(entry, Shard) and _under(changes, "select.fixed" if entry.table == "fixed" else "data.sources"):
         entry.cursor = None
     if isinstance(entry, Joined) and _under(changes, "data.sources"):
         entry.position = 0
-    if isinstance(entry, Batched) and any(first_stage(key) in ("generate", "score", "select") for key in changes):
-        entry.waiting = []
 
 
 def _evaluation_sampling_differs(before: Recipe, after: Recipe, changes: Mapping[str, str]) -> bool:

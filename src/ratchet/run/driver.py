@@ -114,7 +114,7 @@ def drive(recipe: Recipe, name: str | None, store: str | None, branch: Branch | 
     journal = Journal(run_folder(open_store(store), recipe.name or ""))
     state = State().apply(journal.entries)
     require_no_writer(journal, state)
-    inputs = Inputs(recipe, branch.past if branch and not state.opened else state)
+    inputs = Inputs(recipe, branch.past(recipe) if branch and not state.opened else state)
     opening = _opening(recipe, inputs, state, branch)
 
     with hire(recipe, inputs.models, LOOP) as crew:
@@ -185,10 +185,8 @@ def _opening(recipe: Recipe, inputs: Inputs, state: State, branch: Branch | None
     if state.opened:
         _refuse_changes(state, recipe, _changes(state.opened, opening))
         opening.parent = state.opened.parent
-    elif branch and (source := branch.state.opened):
-        before = Recipe.model_validate(source.recipe)
-        opening.inherited, opening.remeasure = branch.inherit(before, recipe, _changes(source, opening))
-        opening.parent = branch.parent
+    elif branch and branch.state.opened:
+        branch.begin(opening, _changes(branch.state.opened, opening))
     return opening
 
 
@@ -202,7 +200,7 @@ def _changes(old: Opened, new: Opened) -> dict[str, str]:
 
 
 def _refuse_changes(state: State, recipe: Recipe, changes: dict[str, str]) -> None:
-    if not state.shards(0, "eval_scores"):  # nothing depends on the rewards yet, so a broken one can be mended
+    if not (state.shards(0, "eval_scores") or state.shards(1, "scores")):  # so a broken reward can still be mended
         changes = {key: change for key, change in changes.items() if ".rewards" not in key}
     if changes:
         listed = "".join(f"\n  {key}: {change}" for key, change in changes.items())

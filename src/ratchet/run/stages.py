@@ -8,7 +8,8 @@ from functools import cache
 from itertools import chain, count
 
 from ratchet import progress
-from ratchet.blend.mix import Mix, draw
+from ratchet.blend.mix import Growth, Mix, draw
+from ratchet.blend.pool import Pool
 from ratchet.errors import InputError
 from ratchet.evaluate.figures import evaluate as figures
 from ratchet.recipe.rewards import AnyReward
@@ -38,10 +39,7 @@ def blend(driver: Driver, iteration: int, wave: range) -> None:
         _join_new_files(driver, iteration)
 
     def pieces() -> Iterator[Piece]:
-        growth = {
-            name: [(entry.position, sum(part.rows for part in entry.files)) for entry in entries]
-            for name, entries in driver.state.joined.items()
-        }
+        growth = {pool.source.name: _growth(driver, pool) for pool in driver.inputs.training if pool.source.growing}
         mix = Mix(driver.inputs.training, driver.recipe.seed, driver.state.cursors.get("prompts"), growth)
         for span in plan.missing(driver.state, iteration, "prompts", wave, size=len(wave)):
             yield Piece(span, Outcome(list(draw(mix, iteration, span))), cursor=dict(mix.cursor))
@@ -121,6 +119,12 @@ def _join_new_files(driver: Driver, iteration: int) -> None:
             position = driver.state.cursors.get("prompts", {}).get(name, 0)
             driver.commit(Joined(iteration=iteration, source=name, files=files, position=position))
             log.info("'%s' grows by %d prompts, in %d new files.", name, sum(each.rows for each in files), len(files))
+
+
+def _growth(driver: Driver, pool: Pool) -> Growth:
+    rows = {part.file: part.rows for part in pool.parts}  # a rerun may hold out other prompts than its parent did
+    joined = driver.state.joined[pool.source.name]
+    return [(entry.position, sum(rows[part.file] for part in entry.files)) for entry in joined]
 
 
 def _sample(

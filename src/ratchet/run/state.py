@@ -9,6 +9,7 @@ from ratchet.store.entries import (
     Closed,
     Entry,
     Evaluated,
+    Fingerprint,
     Group,
     Joined,
     Measured,
@@ -55,6 +56,7 @@ class State:
     evaluated: dict[tuple[Split, int], Evaluated] = field(default_factory=dict)
     stale: list[int] = field(default_factory=list)
     """In a rerun, the checkpoints whose figures cannot be compared with its own until they are evaluated again."""
+    earlier_data: list[Fingerprint] = field(default_factory=list)
     batches: dict[int, Batched] = field(default_factory=dict)
     buffer: list[Group] = field(default_factory=list)
     measured: dict[int, dict[int, Measured]] = field(default_factory=dict)
@@ -108,6 +110,7 @@ class State:
                 self.opened, self.closed = entry, None
                 for inherited in entry.inherited:
                     self._apply(inherited)
+                self.earlier_data += entry.earlier_data
                 self.stale += entry.remeasure
             case Shard():
                 self._shards.setdefault((entry.iteration, entry.table), []).append(entry)

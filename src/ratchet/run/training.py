@@ -98,6 +98,7 @@ def _take_steps(driver: Driver, iteration: int) -> tuple["Trainer", Update]:
     names = dict.fromkeys(name for step in steps for name in step if name not in ("step", "examples", "tokens"))
     means = {name: fmean(step[name] for step in steps if step.get(name) is not None) for name in names}
     return trainer, Update(
+        own_steps=work.steps,
         rows=work.examples,
         dropped=work.dropped,
         loss=means.pop("loss"),

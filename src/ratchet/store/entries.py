@@ -155,6 +155,8 @@ class Snapshot(_Steps):
 class Update(_Steps):
     """What is recorded of an iteration's training, with a checkpoint or without."""
 
+    own_steps: int | None = None
+    """Those of this iteration."""
     rows: int = 0
     """Answers, or pairs."""
     dropped: dict[str, int] = {}
@@ -231,6 +233,8 @@ class Opened(_Entry):
     """In a rerun's first entry: what its parent had done before the branch, numbered from -1 down."""
     remeasure: list[int] = []
     """The inherited checkpoints to evaluate again, because the rerun measures in another way."""
+    earlier_data: list[Fingerprint] = []
+    """What the inherited iterations drew from, and the rerun's recipe no longer names."""
 
 
 class Released(_Entry):

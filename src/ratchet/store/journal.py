@@ -17,9 +17,13 @@ class TakenOver(RatchetError):
 
 
 def run_folder(store: Store, name: str) -> Store:
+    require_run_name(name)
+    return store / name
+
+
+def require_run_name(name: str) -> None:
     if not re.fullmatch(RUN_NAME, name):
         raise InputError(f"'{name}' cannot name a run. Give a --name of up to 128 letters, digits, '.', '_' and '-'.")
-    return store / name
 
 
 class Journal:

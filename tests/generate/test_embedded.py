@@ -148,7 +148,7 @@ def test_engine_and_trainer_see_the_same_ids_with_one_start_token(tiny_model, fo
     [sampled] = sampler([draw(prompt)], n=1)
     (from_ids, from_text), _ = to_examples([sampled, sample(prompt=prompt)], sampler.chat)
     assert sampler.chat.decode(sampled.prompt_token_ids) == expected
-    assert from_ids == Example(sampled.prompt_token_ids, sampled.token_ids)
+    assert (from_ids.prompt_token_ids, from_ids.token_ids) == (sampled.prompt_token_ids, sampled.token_ids)
     assert from_text.prompt_token_ids == sampled.prompt_token_ids
 
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
+from prefect.events.worker import EventsWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from ratchet import open_run
@@ -52,6 +53,7 @@ def shared(tmp_path_factory, tiny_model, s3_server):
         StoredRecipe(text=yaml.safe_dump(recipe)).save("demo")
         up.store = resolve_store("block:team")
         yield up
+        EventsWorker.drain_all(timeout=5, at_exit=False)  # else later tests' events would go to this server
 
 
 @pytest.fixture

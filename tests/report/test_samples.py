@@ -7,6 +7,7 @@ from ratchet import RatchetError, open_run
 from ratchet.report.fates import Fates
 from ratchet.run.state import State
 from ratchet.store.entries import Batched, Group
+from ratchet.store.tables import LAYOUTS
 from tests.report.stored import PROMPTS, store_run
 
 
@@ -109,3 +110,13 @@ def test_shards_are_read_only_as_they_are_needed_and_checked(cli):
 )
 def test_a_filter_that_cannot_match_is_refused(cli, store, arguments, message):
     assert message in cli("samples", "demo", "--store", store, *arguments.split(), code=2).err
+
+
+def test_tables_without_the_columns_of_judges_and_pairs_are_read(cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        for name in ("reasoning", "advantage", "beats"):
+            patch.delitem(LAYOUTS["examples"].columns, name)
+        store_run()
+    rows = open_run("demo").samples(kept=True).read_all().to_pylist()
+    assert rows and {(row["advantage"], len(row["beats"])) for row in rows} == {(None, 0)}
+    assert "kept" in cli("samples", "demo", "--kept").out

@@ -163,7 +163,8 @@ class Samples:
         if "advantage" not in columns:
             return decisions
         table = read_columns(self._folder, shard.file, ["draw", "k", "advantage", "beats"])
-        kept = {(row["draw"], row["k"]): row | {"beaten_by": []} for row in table.to_pylist()}
+        absent: Row = {"advantage": None, "beats": []}  # a table of format 1 need not have these
+        kept = {(row["draw"], row["k"]): absent | row | {"beaten_by": []} for row in table.to_pylist()}
         for (draw, k), row in kept.items():
             for other in row["beats"]:
                 kept[draw, other]["beaten_by"].append(k)

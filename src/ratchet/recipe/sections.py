@@ -1,5 +1,6 @@
 """The recipe, made of its sections. A setting's docstring becomes the reference page and the JSON schema."""
 
+from datetime import datetime
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
@@ -57,6 +58,9 @@ class Recipe(Section):
     select: Select = Select()
     train: Train = Train()
     evaluate: Evaluate = Evaluate()
+
+    _clock: datetime | None = None
+    """What a chat template takes for the present. A run sets it to its own start, so that its prompts stay the same."""
 
     @property
     def evaluation_rewards(self) -> list[AnyReward]:

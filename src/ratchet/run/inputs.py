@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 
 from ratchet.blend.hold_out import hold_out
 from ratchet.blend.pool import Pool, identities, read_pools
@@ -11,11 +10,11 @@ from ratchet.models.locate import ModelFolder, locate_model
 from ratchet.recipe import Recipe
 from ratchet.recipe.data import Data
 from ratchet.recipe.evaluate import HELD_OUT, Evaluate
-from ratchet.recipe.rewards import AnyReward, JudgeReward, PythonReward
+from ratchet.recipe.rewards import AnyReward
 from ratchet.recipe.sources import Source
+from ratchet.run.fingerprints import function_fingerprint, reward_fingerprints, rewards_by_key
 from ratchet.run.state import State
 from ratchet.store.entries import Fingerprint, Split
-from ratchet.store.objects import digest
 
 
 class Inputs:
@@ -34,7 +33,7 @@ class Inputs:
         ]
         known = past.opened.fingerprints if past.opened else {}
         commits = {fingerprint.location: fingerprint.digest for fingerprint in known.values()}
-        self.models = locate_models(recipe.model, (reward for _, reward in self._rewards()), commits, weights)
+        self.models = locate_models(recipe.model, rewards_by_key(recipe).values(), commits, weights)
 
     def pools(self) -> Iterator[tuple[str, Pool]]:
         """Each pool of prompts to answer, with its key in the recipe."""
@@ -54,19 +53,8 @@ class Inputs:
                 read_as=pool.read_as if pool.source.columns.recognises else None,
             )
             if pool.source.filter and not key.startswith(HELD_OUT):
-                found[f"{key}.filter"] = _function_fingerprint(key, pool.source.filter)
-        for key, reward in self._rewards():
-            if model := reward.local_model:
-                found[key] = Fingerprint(location=model, digest=self.models[model].digest())
-            elif isinstance(reward, JudgeReward):
-                found[key] = Fingerprint(location=f"the endpoint's {reward.model}", digest=reward.model)
-            elif isinstance(reward, PythonReward):
-                found[key] = _function_fingerprint(key, reward.function)
-        return found
-
-    def _rewards(self) -> Iterator[tuple[str, AnyReward]]:
-        for key, rewards in {"score": self._recipe.score.rewards, "evaluate": self._recipe.evaluate.rewards}.items():
-            yield from ((f"{key}.rewards.{index}", reward) for index, reward in enumerate(rewards or ()))
+                found[f"{key}.filter"] = function_fingerprint(key, pool.source.filter)
+        return found | reward_fingerprints(self._recipe, self.models)
 
 
 def locate_models(
@@ -93,10 +81,3 @@ def _hold_out(data: Data, evaluate: Evaluate, test: list[Pool]) -> list[Pool]:
     if not any(pool.prompts for pool in pools):
         raise InputError("The recipe needs evaluate.sources, because no training source has a second prompt to spare.")
     return [pool for pool in pools if pool.prompts]
-
-
-def _function_fingerprint(key: str, function: str) -> Fingerprint:
-    file, _, name = function.rpartition(":")
-    if not Path(file).is_file():
-        raise InputError(f"{key}: {file} is not a file on this machine. Correct the path.")
-    return Fingerprint(location=function, digest=f"{digest(Path(file))}:{name}")

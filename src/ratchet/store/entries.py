@@ -54,6 +54,10 @@ class Fingerprint(BaseModel):
     dropped: dict[str, int] = {}
     read_as: str | None = None
     """Which of a source's columns gave what. None if the run began before layouts were recognised."""
+    rules: int = 1
+    """The version of Ratchet's own rules by which a source was read, or by which a reward grades."""
+    commit: str | None = None
+    """Of a hub dataset."""
 
 
 class Verdict(BaseModel):

@@ -158,6 +158,8 @@ class Preview:
     mean_tokens: float
     prompts: int
     skipped: int
+    warnings: list[str] = field(default_factory=list)
+    """What the model would not be shown, or not in the way that the recipe suggests."""
 
 
 @dataclass(eq=False)

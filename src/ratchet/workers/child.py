@@ -3,6 +3,7 @@
 import logging
 import os
 import selectors
+import signal
 import sys
 import threading
 import time
@@ -78,7 +79,34 @@ def serve(parent: Connection, done: _Progress) -> None:
         parent.send(("return", result))
 
 
+def _survive_sigterm() -> None:
+    """Slurm sends it to every process of a job, and the flow needs its workers in order to save their work.
+
+    Programs that we start would inherit SIG_IGN, but not a handler. A fork does inherit one, so it is taken away there.
+    """
+
+    def carry_on(*_: object) -> None:
+        pass
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+    def restore() -> None:
+        if signal.getsignal(signal.SIGTERM) is carry_on:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        release()
+
+    signal.signal(signal.SIGTERM, carry_on)
+    signal.siginterrupt(signal.SIGTERM, False)  # C code may not expect an interrupted system call
+    os.register_at_fork(
+        before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]),  # or a quick one would be lost
+        after_in_parent=release,
+        after_in_child=restore,
+    )
+
+
 def main() -> None:
+    _survive_sigterm()
     parent = Connection(int(sys.argv[1]))
     os.set_inheritable(parent.fileno(), False)
     offer_stack(int(sys.argv[2]))

@@ -19,7 +19,8 @@ import psutil
 
 def _when_we_end(script: str, argument: str) -> subprocess.Popen[bytes]:
     # In a subshell, because a Ray actor kills its own children as it ends, and leaves theirs.
-    command = ["/bin/sh", "-c", f"(read _; {script}); exit", "ratchet-tether", argument]
+    # Slurm sends SIGTERM to every process of a job, before there is anything to clean up.
+    command = ["/bin/sh", "-c", f"trap '' TERM; (read _; {script}); exit", "ratchet-tether", argument]
     quiet = subprocess.DEVNULL
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
 

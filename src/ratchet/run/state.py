@@ -62,7 +62,9 @@ class State:
     """Why an iteration had nothing to train on."""
     evaluated: dict[tuple[Split, int], Evaluated] = field(default_factory=dict)
     stale: list[int] = field(default_factory=list)
-    """In a rerun, the checkpoints whose figures cannot be compared with its own until they are evaluated again."""
+    """The outdated checkpoints that must be evaluated again before the next verdict."""
+    outdated: set[int] = field(default_factory=set)
+    """The iterations whose held-out figures were measured in an earlier way than the run measures now."""
     earlier_data: list[Fingerprint] = field(default_factory=list)
     batches: dict[int, Batched] = field(default_factory=dict)
     buffer: list[Group] = field(default_factory=list)
@@ -125,7 +127,9 @@ class State:
                 for inherited in entry.inherited:
                     self._apply(inherited)
                 self.earlier_data += entry.earlier_data
-                self.stale += entry.remeasure
+                self.stale = sorted({*self.stale, *entry.remeasure})
+                if 0 in entry.remeasure:
+                    self._outdate()
                 self.pruned.update(entry.pruned)
             case Shard():
                 self._shards.setdefault((entry.iteration, entry.table), []).append(entry)
@@ -154,6 +158,9 @@ class State:
             case Closed():
                 self.closed = entry
 
+    def _outdate(self) -> None:
+        self.outdated = {iteration for split, iteration in self.evaluated if split == "eval"}
+
     def _apply_update(self, entry: Updated | Trained) -> None:
         self.updates[entry.iteration] = entry
         if entry.probe_before:
@@ -172,6 +179,9 @@ class State:
     def _apply_evaluation(self, entry: Evaluated) -> None:
         self.evaluated[entry.split, entry.iteration] = entry
         if entry.again:
+            if entry.iteration == 0:  # an ancestor's `remeasure` is not inherited, but this is
+                self._outdate()
+            self.outdated.discard(entry.iteration)
             self.stale = [each for each in self.stale if each != entry.iteration]
             self.best = self.best if entry.verdict is None or entry.verdict.best else 0
             return

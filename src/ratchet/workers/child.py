@@ -18,6 +18,8 @@ from ratchet.errors import RatchetError
 from ratchet.workers.watch import offer_stack
 
 SECONDS_BETWEEN_PULSES = 0.1
+_SECONDS_FOR_TETHER = 10
+_PID = os.getpid()
 
 
 class _ToParent(logging.Handler):
@@ -26,7 +28,8 @@ class _ToParent(logging.Handler):
         self._parent = parent
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._parent.send(("log", (record.levelno, record.getMessage())))
+        if not self._parent.closed:
+            self._parent.send(("log", (record.levelno, record.getMessage())))
 
 
 class _Progress:
@@ -45,7 +48,7 @@ class _Progress:
     def pulse(self) -> None:
         # Another thread's message could land in the middle of a large reply.
         is_main = threading.current_thread() is threading.main_thread()
-        if is_main and time.monotonic() - self._last > SECONDS_BETWEEN_PULSES:
+        if is_main and not self._parent.closed and time.monotonic() - self._last > SECONDS_BETWEEN_PULSES:
             self._last = time.monotonic()
             if self._room.select(timeout=0):
                 self._send()
@@ -59,21 +62,31 @@ class _Progress:
         self._parent.send(("progress", rows) if rows else ("pulse", None))
 
 
+def _end_fork(status: int) -> None:
+    """A user's function may fork. A child that comes back out of it must not go on as a second worker."""
+    if os.getpid() != _PID:
+        os._exit(status)
+
+
 def serve(parent: Connection, done: _Progress) -> None:
     target, arguments = parent.recv()
     worker = resolve_name(target)(*arguments)
+    _end_fork(0)
     while True:
         if (call := parent.recv()) is None:  # the parent wants no more of a stream
             continue
         method, arguments, keywords = call
         result = getattr(worker, method)(*arguments, **keywords)
+        _end_fork(0)
         if isinstance(result, Iterator):
             parent.send(("stream", None))
             for item in result:
+                _end_fork(0)
                 done.flush()
                 parent.send(("item", item))
                 if parent.poll():
                     break
+            _end_fork(0)
             result = None
         done.flush()
         parent.send(("return", result))
@@ -109,6 +122,7 @@ def main() -> None:
     _survive_sigterm()
     parent = Connection(int(sys.argv[1]))
     os.set_inheritable(parent.fileno(), False)
+    os.register_at_fork(after_in_child=parent.close)  # or a fork would keep the parent from seeing our death
     offer_stack(int(sys.argv[2]))
     done = _Progress(parent)
     progress.on_pulse.append(done.pulse)
@@ -122,12 +136,14 @@ def main() -> None:
         with progress.listening(done.add):
             serve(parent, done)
     except Exception as error:
+        _end_fork(1)
         # Other exceptions travel as text: unpickling one could import torch into the parent.
         sent = error if isinstance(error, RatchetError) else RuntimeError(f"In a worker:\n{traceback.format_exc()}")
         with suppress(OSError, EOFError):
             parent.send(("raise", sent))
             while True:  # stay until stopped, so that the parent sees the error and not a death
                 parent.recv_bytes()
+        time.sleep(_SECONDS_FOR_TETHER)  # the parent has died, and its tether finds some of our children through us
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from ratchet import progress
 from ratchet.errors import first_line
 from ratchet.report import words
+from ratchet.report.falls import fall_on_test
 from ratchet.report.overview import Results
 from ratchet.report.status import Status, run_status
 from ratchet.run.driver import Driver
@@ -91,18 +92,21 @@ def _verdict(run: Results, iteration: Status) -> str:
         f"## Iteration {iteration['index']}: {words.verdict(iteration)}\n\n"
         f"Held-out {words.figures_line(iteration['eval'])}. Against iteration {gate['against']}, the best before it, "
         f"the gain is {gate['gain']:+.3f} (95% interval {low:+.3f} to {high:+.3f}).\n\n"
-        f"Best is now iteration {run.state.best}, and training goes on from iteration {run.state.head}.\n\n"
+        f"Training goes on from iteration {run.state.head}, and best is now iteration {run.state.best}. "
+        f"{words.doubt(run.status)}\n\n"
         f"![Held-out reward by checkpoint]({curve})\n\nThe star is the best checkpoint, and a cross a rejected one."
     )
 
 
 def _results(status: Status) -> list[dict[str, str]]:
     judged = [each for each in status["iterations"] if each["eval"]][-CHECKPOINTS_SHOWN:]
+    earlier = dict.fromkeys(status["outdated"], "; measured in an earlier way, so not comparable")
+    fell = ": below the starting model" if fall_on_test(status) else ""
     rows = [
-        ("0", status["baseline"], "starting model"),
-        *((str(each["index"]), each["eval"], words.verdict(each)) for each in judged),
+        ("0", status["baseline"], "starting model" + earlier.get(0, "")),
+        *((str(each["index"]), each["eval"], words.verdict(each) + earlier.get(each["index"], "")) for each in judged),
         ("0", status["test"]["baseline"], "starting model, on the test prompts"),
-        (str(status["best"]), status["test"]["best"], "best, on the test prompts"),
+        (str(status["best"]), status["test"]["best"], f"best, on the test prompts{fell}"),
     ]
     return [
         {

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from ratchet import open_run
+from ratchet.cli import show
 from tests.report.stored import store_run
 
 
@@ -26,3 +28,12 @@ def test_status_imports_no_library_for_tables_or_flows():
     command = [sys.executable, "-X", "importtime", "-m", "ratchet", "status", "demo"]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
     assert {"pydantic", "numpy", "pyarrow", "prefect"}.intersection(imported) == {"pydantic"}
+
+
+def test_runs_that_cannot_be_read_are_listed_with_the_reason(capsys):
+    store_run(entropy=())
+    broken = [{"run": state[0], "state": state, "message": f"It is {state}."} for state in ("damaged", "unreadable")]
+    show.runs([broken[0], open_run("demo").status(), broken[1]], "runs")
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert {"d damaged - - - -", "demo complete 0/3 0 0.250 0.250", "d: It is damaged."} <= set(lines)
+    assert "u: It is unreadable." in lines

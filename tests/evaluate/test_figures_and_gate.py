@@ -1,8 +1,12 @@
+from math import comb
+from statistics import fmean
+
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ratchet.evaluate.figures import evaluate
+from ratchet.evaluate.intervals import normal_interval, within_noise
 from ratchet.recipe.evaluate import Evaluate
 from ratchet.run.gate import judge
 from tests.support.data import sample
@@ -84,3 +88,25 @@ def test_a_new_best_always_has_a_higher_mean_than_the_old(pairs):
     candidate, best = (rewards([*values, 0]) for values in zip(*pairs, strict=True))
     if judge(candidate, best, 0, Evaluate()).best:
         assert evaluate(candidate, Evaluate()).reward > evaluate(best, Evaluate()).reward
+
+
+def is_noise(gains):
+    return within_noise(fmean(gains), normal_interval(gains), len(gains))
+
+
+@pytest.mark.parametrize("ties", [0, 1, 60])
+def test_right_or_wrong_gains_are_within_noise_if_the_exact_sign_test_says_so(ties):
+    for moved in range(1, 26):
+        for worse in range(moved // 2 + 1):
+            chance = 2 * sum(comb(moved, each) for each in range(worse + 1)) / 2**moved
+            if not 0.04 < chance < 0.05:
+                assert is_noise([1] * (moved - worse) + [-1] * worse + [0] * ties) == (chance >= 0.05)
+
+
+@given(st.lists(st.integers(-9, 9), min_size=1, max_size=12), st.sampled_from([1e-6, 1, -1e6]))
+@example([1] * 5, 1)
+@example([0] * 9, 1)
+def test_a_gain_is_within_noise_on_any_scale_if_few_prompts_moved_or_its_interval_holds_zero(gains, scale):
+    low, high = normal_interval(gains)
+    if low <= 0 <= high or sum(map(bool, gains)) < 6:
+        assert is_noise([gain * scale for gain in gains])

@@ -37,6 +37,11 @@ def passing(iteration, number):
     return {"reward": float(number < 2 + 2 * iteration)}
 
 
+def mostly_right(iteration, number):
+    """Seven of eight prompts gain at once, which is no luck."""
+    return {"reward": float(iteration > 0 or number == 0)}
+
+
 def store_run(
     name="demo",
     overrides=(),
@@ -48,8 +53,14 @@ def store_run(
     prompt="Pick",
     ending=("complete", None),
     store="runs",
+    size=HELD_OUT,
+    first_test_row=1000,
+    fingerprints=(),
 ):
-    """An iteration for each `entropy`. The functions give an answer's fields, with `tokens` for its length."""
+    """An iteration for each `entropy`. The functions give an answer's fields, with `tokens` for its length.
+
+    For a held-out prompt they may give a list, of several answers. The gate has `size` prompts, from row 0.
+    """
     sources = [{"path": "/home/me/sums.jsonl", "name": source}]
     recipe = settings(
         *overrides,
@@ -66,6 +77,7 @@ def store_run(
     data = Fingerprint(location=sources[0]["path"], digest=f"{sum(map(ord, source)):064x}", rows=100)
     known = dict.fromkeys(["data.sources.0", "evaluate.sources.0", "evaluate.test.0"], data)
     known["model"] = Fingerprint(location=recipe.model, digest="c0ffee" * 6)
+    known |= dict(fingerprints)
     writer = Writer(id="writer", host="elsewhere", pid=1)
     driver.commit(Opened(version="0.1.0", writer=writer, recipe=recipe.model_dump(mode="json"), fingerprints=known))
 
@@ -91,9 +103,11 @@ def store_run(
 
     def measure(iteration, split, make):
         def answers(of):
-            return [answer(of, number, 0, number, make(of, number)) for number in range(HELD_OUT)]
+            made, first = (make(of, number) for number in range(size)), first_test_row if split == "test" else 0
+            groups = enumerate(each if isinstance(each, list) else [each] for each in made)
+            return [answer(of, n, k, first + n, fields) for n, group in groups for k, fields in enumerate(group)]
 
-        inputs = [score(iteration, f"{split}_", answers(iteration), [weights(iteration)], HELD_OUT)]
+        inputs = [score(iteration, f"{split}_", answers(iteration), [weights(iteration)], size)]
         figures, best = evaluate(answers(iteration), recipe.evaluate), state().best
         judged = split == "eval" and iteration
         verdict = gate.judge(answers(iteration), answers(best), best, recipe.evaluate) if judged else None
@@ -113,7 +127,7 @@ def store_run(
         if not kept.kept:
             driver.commit(Skipped(iteration=index, reason="No answer was kept.", inputs=[examples]))
             continue
-        steps = [{"loss": 0.1, "entropy": nats, "tokens": 500}] * 2
+        steps = [{"step": step, "loss": 0.1, "entropy": nats, "tokens": 500} for step in (1, 2)]
         trained = Trained(
             iteration=index,
             inputs=[base, examples],

@@ -6,7 +6,7 @@ from ratchet.report.checks import check
 from ratchet.report.overview import Overview
 from ratchet.report.status import run_status
 from ratchet.run.state import State
-from tests.report.stored import improving, passing, store_run
+from tests.report.stored import improving, mostly_right, passing, store_run
 
 
 def warnings(**made):
@@ -39,7 +39,7 @@ HEALTHY = {
     "it levels off, and ties are rejected": {
         "overrides": ["evaluate.gate=improve"],
         "entropy": (1, 1, 1, 1),
-        "held_out": lambda iteration, number: passing(min(iteration, 1), number),
+        "held_out": mostly_right,
         **sampled(lambda _, __, k: {"reward": float(k < 2)}),
     },
 }
@@ -59,7 +59,10 @@ FAILING = {
         **sampled(lambda _, number, k: {"reward": float(number < 2 and k < 2)}),
         "entropy": (1, 1, 1, None),
     },
-    "has outgrown these prompts": sampled(lambda iteration, *_: {"reward": 1.0} if iteration == 3 else {}),
+    "has outgrown these prompts": {
+        "held_out": mostly_right,
+        **sampled(lambda iteration, *_: {"reward": 1.0} if iteration == 3 else {}),
+    },
     "75% of answers hit the limit": sampled(lambda _, __, k: {"finish_reason": "length"} if k else {}),
     "24 of 96 answers got no score (24 timeout)": sampled(
         lambda _, number, k: {"reward": None, "unscored": "timeout: 10 s"} if number < 6 else {}

@@ -1,33 +1,19 @@
 import base64
 import re
 from collections import Counter
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 
 from ratchet.report import charts
-from ratchet.store.entries import Snapshot
+from ratchet.run.state import State
+from ratchet.store.entries import Closed, Fingerprint, Snapshot
 from ratchet.store.tables import to_parquet
-from tests.report.stored import improving, store_run
+from tests.report.reading import Page, report
+from tests.report.stored import improving, mostly_right, store_run
 
 MARKUP = '<script>alert(1)</script><img src="//host/x"> $\\x$ {{ 7 * 7 }} \x1b[31m\u202e'
 SPELT_OUT = MARKUP.replace("\x1b", r"\x1b").replace("\u202e", r"\u202e")
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.links, self.parts = Counter(), [], []
-        self.feed(Path(path).read_text(encoding="utf-8"))
-        self.text = " ".join(" ".join(self.parts).split())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags[tag] += 1
-        self.links += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.parts.append(data)
 
 
 def test_a_report_has_the_figures_shows_markup_as_text_and_loads_nothing(cli):
@@ -60,14 +46,14 @@ def test_a_report_has_the_figures_shows_markup_as_text_and_loads_nothing(cli):
 
 def test_runs_in_any_state_stand_side_by_side(cli):
     store_run("good", overrides=["train.learning_rate=0.5"], entropy=(1,))
-    store_run("other-data", source="words", entropy=(1, None), ending=None)
+    store_run("other-data", prompt="Name", entropy=(1, None), ending=None)
     store_run("stuck", sampled=lambda *_: {"unscored": "crash"}, ending=("stalled", "There is nothing to train on."))
     store_run("empty", held_out=None, entropy=(), ending=("interrupted", None))
     cli("report", "good", "other-data", "stuck", "empty", "-o", "all.html")
     text = Page("all.html").text
     for words in (
         "train.learning_rate 0.5 1e-05 1e-05 1e-05",
-        "differ between (good, stuck, empty) and (other-data).",
+        "What differs good other-data stuck held-out prompts 8 prompts",
         "other-data is still running",
         "Not yet selected from 96 50%",
         "stuck: The run stalled",
@@ -122,3 +108,53 @@ def test_a_bad_request_is_refused_and_writes_nothing(cli, arguments, message):
         store_run(name, held_out=None, entropy=())
     assert message in cli("report", *arguments.split(), code=2).err
     assert [path.name for path in Path().iterdir()] == ["runs"]
+
+
+@pytest.mark.parametrize("scale", [1e-7, -1e-7, 1e-4, 1, 1e9])
+def test_each_tick_of_a_plot_gives_its_whole_value(scale):
+    image = charts.lines([charts.Line("red", [1, 2], [scale, 3 * scale])], "step")
+    drawing = base64.b64decode(image.partition(",")[2]).decode().partition('id="matplotlib.axis_2"')[2]
+    ticks = [float(text.replace("\N{MINUS SIGN}", "-")) for text in re.findall(r">([^<>]+)</text>", drawing)]
+    assert max(ticks, key=abs) == pytest.approx(3 * scale)
+
+
+def test_of_several_answers_those_are_shown_that_differ_as_the_heading_says():
+    rewards = [([0, 0, 0], [0, 1, 1]), ([1, 1, 1], [1, 0, 1]), ([0, 1, 0], [1, 0, 0])]
+
+    def held_out(iteration, number):
+        return [{"reward": float(each), "response": ["WRONG", "RIGHT"][each]} for each in rewards[number][iteration]]
+
+    store_run(overrides=["evaluate.n=3"], held_out=held_out, size=3, entropy=(1,))
+    shown = re.findall(r"Better ·|Worse ·|The same ·|WRONG|RIGHT", report("demo"))
+    assert shown == ["Better ·", "WRONG", "RIGHT", "Worse ·", "RIGHT", "WRONG", "The same ·", "WRONG", "WRONG"]
+
+
+@pytest.mark.parametrize("table", ["samples", "eval_samples", "test_samples"])
+def test_scoring_that_broke_off_is_not_listed_as_sound(table):
+    journal = store_run(held_out=mostly_right, entropy=(1,), ending=None)
+    [answers] = State().apply(journal.entries).shards(1, "samples")
+    journal.append(answers.model_copy(update={"table": table, "start": 24, "stop": 48}), "writer")
+    assert "Scoring did not finish" not in report("demo"), "it is still running"
+    journal.append(Closed(state="failed", message="The judge is down."), "writer")
+    text = report("demo")
+    assert "Scoring did not finish 96 answers" in text and "every answer got a score" not in text
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("/home/me/My Work/r.py:f raised KeyError.", "r.py:f raised KeyError."),
+        ('File "/opt/my env/lib/json.py", line 3 (/tmp/x1/log)', 'File "json.py", line 3 (log)'),
+        ("No room in file:///mnt/runs/demo/, or ~/cache/hub.", "No room in demo/, or hub."),
+        ("https://host/v1/chat and s3://b/runs/x gave 1/2/3 </a></b>", None),
+    ],
+)
+def test_a_failure_is_told_without_local_paths(message, shown):
+    known = {"score.rewards.0": Fingerprint(location="/home/me/My Work/r.py:f", digest="0")}
+    store_run(entropy=(), ending=("failed", message), fingerprints=known)
+    assert f"The run failed {shown or message}" in report("demo")
+
+
+def test_an_interrupted_run_says_why():
+    store_run(entropy=(), ending=("interrupted", "It was told to stop."))
+    assert "It was told to stop." in report("demo")

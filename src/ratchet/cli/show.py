@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ratchet.report import words
+from ratchet.report.falls import falls
 from ratchet.report.status import Status, held_out
 from ratchet.terminal import printable
 
@@ -30,21 +31,20 @@ def program() -> str:
 
 
 def runs(statuses: Sequence[Status], store: str) -> None:
-    rows = [
-        [
-            status["run"],
-            status["state"],
-            f"{sum(each['stages']['evaluate']['state'] in ('complete', 'skipped') for each in status['iterations'])}"
-            f"/{status['planned_iterations']}",
-            str(status["best"]),
-            *(words.number(figures["reward"] if figures else None) for figures in (status["baseline"], _best(status))),
-        ]
-        for status in statuses
-    ]
-    if rows:
-        print_table(["run", "state", "iterations", "best", "reward at start", "best reward"], rows)
-    else:
+    """A run that cannot be read has only a name, a state and a message."""
+    if not statuses:
         line(f"There are no runs in {store}.")
+        return
+    readable = [status for status in statuses if "iterations" in status]
+    rows = [[each["run"], each["state"], *(_summary(each) if "iterations" in each else "----")] for each in statuses]
+    print_table(["run", "state", "iterations", "best", "reward at start", "best reward"], rows)
+    if any({0, status["best"]} & set(status["outdated"]) for status in readable):
+        line(words.OUTDATED)
+    if len(readable) > 1:
+        line(f"Each run measures its rewards in its own way. To compare runs: {program()} report A B -o all.html")
+    for status in statuses:
+        if "iterations" not in status:
+            line(f"{status['run']}: {status['message']}")
 
 
 def run(status: Status, stages: bool = False) -> None:
@@ -52,38 +52,53 @@ def run(status: Status, stages: bool = False) -> None:
     if status["parent"]:
         line("Branched from {run} at {iteration}:{stage}.".format(**status["parent"]))
     extras = list(_extras(status["baseline"]))
-    rows = [["0", *_cells(status["baseline"], extras), "", "starting model"]]
+    rows = [["0", *_cells(status["baseline"], extras, words.mark(status, 0)), "", "starting model"]]
     shown = iterations = status["iterations"]
     if len(iterations) > _MOST_ITERATIONS:
         shown = [each for each in iterations[:-_LATEST] if each["index"] == status["best"]] + iterations[-_LATEST:]
         line(f"Of {len(iterations):,} iterations, here are the best and the last {_LATEST}. status --json has all.")
     for each in shown:
         kept = f"{each['stages']['select']['rows']:,}/{each['stages']['generate']['rows']:,}"
-        rows.append([str(each["index"]), *_cells(each["eval"], extras), kept, words.verdict(each)])
+        cells = _cells(each["eval"], extras, words.mark(status, each["index"]))
+        rows.append([str(each["index"]), *cells, kept, words.verdict(each)])
     print_table(["iteration", *_FIGURES, *extras, "kept", "gate"], rows)
-    best = _best(status)
+    if status["outdated"]:
+        line(words.OUTDATED + "\n")
+    best = held_out(status, status["best"])
     if best and len(best["sources"]) > 1:
-        _by_source(best, "best by source")
+        _by_source(best, "best by source" + words.mark(status, status["best"]))
     if stages and shown:
         rows = [
-            [str(each["index"]), name, stage["state"], f"{stage['seconds']:.1f}", words.stage_line(each, name)]
+            [str(each["index"]), name, stage["state"], f"{stage['seconds']:.1f}", _result(status, each, name)]
             for each in shown
             for name, stage in each["stages"].items()
             if stage["state"] != "pending"
         ]
         print_table(["iteration", "stage", "state", "seconds", "result"], rows)
-    line(f"Best: iteration {status['best']}." if status["best"] else "Best: the starting model.")
+    line(f"Best: {words.model(status['best'])}. {words.doubt(status)}".rstrip())
     for label, figures in {"starting": status["test"]["baseline"], "best": status["test"]["best"]}.items():
         if figures:
             line(f"Test, {label + ' model:':15} {words.figures_line(figures)}")
+    for fall in falls(status, status["best"]):
+        line(f"Warning: {fall}")
 
 
 def evaluation(figures: Status) -> None:
     _by_source(figures, "source")
 
 
-def _best(status: Status) -> Status | None:
-    return held_out(status, status["best"])
+def _summary(status: Status) -> list[str]:
+    done = sum(each["stages"]["evaluate"]["state"] in ("complete", "skipped") for each in status["iterations"])
+    start, best = (
+        words.number((held_out(status, each) or {}).get("reward")) + words.mark(status, each)
+        for each in (0, status["best"])
+    )
+    doubt = " (last gain within noise)" if words.doubt(status) else ""
+    return [f"{done}/{status['planned_iterations']}", str(status["best"]), start, best + doubt]
+
+
+def _result(status: Status, iteration: Status, stage: str) -> str:
+    return words.stage_line(iteration, stage) + (words.mark(status, iteration["index"]) if stage == "evaluate" else "")
 
 
 def _extras(figures: Status | None) -> dict[str, float]:
@@ -93,10 +108,11 @@ def _extras(figures: Status | None) -> dict[str, float]:
     return {f"pass@{k}": value for k, value in figures["pass_at"].items()} | majority
 
 
-def _cells(figures: Status | None, extras: list[str]) -> list[str]:
+def _cells(figures: Status | None, extras: list[str], mark: str = "") -> list[str]:
     if figures is None:
         return ["-"] * (len(_FIGURES) + len(extras))
-    reward = words.number(figures["reward"]) + (f" ({figures['unscored']:,} unscored)" if figures["unscored"] else "")
+    unscored = f" ({figures['unscored']:,} unscored)" if figures["unscored"] else ""
+    reward = words.number(figures["reward"]) + mark + unscored
     main = [reward, words.interval(figures), f"{figures['finished']:.0%}", f"{figures['length']:.1f}"]
     return main + [words.number(_extras(figures).get(name)) for name in extras]
 

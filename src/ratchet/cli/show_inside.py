@@ -40,6 +40,7 @@ def lineage(found: dict[str, Any]) -> None:
     )
     for source in found["sources"] if found["training"] else ():
         name = f"{'Fixed source' if source['use'] == 'fixed' else 'Source'} {source['name']}"
+        name += ", before the branch" * source["inherited"]
         used = f"{source['rows_used']:,} of {counted(source['rows'], 'row')} gave examples"
         print(one_line(f"{name}: {used}. From {source['location']} ({source['digest'][:12]})"))
 

@@ -7,7 +7,9 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ratchet.report import origin, text, words
+from ratchet.report.falls import falls
 from ratchet.report.lineage import Lineage
+from ratchet.report.prompts import Overlap
 from ratchet.report.status import Status
 from ratchet.run.state import State
 from ratchet.terminal import printable
@@ -19,8 +21,8 @@ class _Markdown(str):
     """Text that is ready for the card. Every other value is escaped."""
 
 
-def model_card(status: Status, state: State, iteration: int) -> str:
-    """From the journal alone, so that an export needs no table."""
+def model_card(status: Status, state: State, iteration: int, overlap: Overlap | None = None) -> str:
+    """Without an `overlap`, it does not say whether the gate saw the test prompts."""
     assert state.opened
     environment = Environment(
         loader=PackageLoader("ratchet.report"),
@@ -44,6 +46,8 @@ def model_card(status: Status, state: State, iteration: int) -> str:
         iteration=iteration,
         results=sorted((split, each, entry.evaluation) for split, each, entry in results if entry),
         lineage=Lineage(state, iteration).summary(),
+        falls=falls(status, iteration),
+        overlap=overlap,
         most_rows=MOST_ROWS,
     )
 

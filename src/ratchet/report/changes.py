@@ -4,26 +4,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ratchet.records import Row
-from ratchet.report.origin import sources
+from ratchet.report import paired
+from ratchet.report.comparable import conditions
 from ratchet.report.overview import Overview
 from ratchet.report.thumbnails import thumbnail
 
 SHOWN = {"better": 4, "worse": 3, "the same": 2}
+_SHOWS_THE_CHANGE = {"better": ("lowest", "highest"), "worse": ("highest", "lowest"), "the same": ("most typical",) * 2}
+"""Which of a prompt's answers to show, before and after. The first ones may be equal although the means differ."""
 _THUMBNAILS = 6
 _TEXTS = ["prompt_id", "prompt", "images", "answer", "response", "reward", "num_tokens", "finish_reason"]
-
-
-class Result(NamedTuple):
-    """Of one model on one prompt."""
-
-    reward: float
-    cut_off: bool
 
 
 @dataclass
@@ -54,7 +49,7 @@ class BeforeAndAfter:
 
 @dataclass
 class Comparison:
-    """Of runs that are evaluated on the same prompts."""
+    """Of runs that are measured in the same way."""
 
     moves: list[Moves]
     examples: list[BeforeAndAfter]
@@ -63,12 +58,8 @@ class Comparison:
 def compare(runs: Sequence[Overview]) -> list[Comparison]:
     alike = defaultdict(list)
     for run in (run for run in runs if run.shown):
-        alike[held_out_data(run)].append(run)
+        alike[frozenset(run.prompts["eval"].items()), frozenset(conditions(run, "eval").items())].append(run)
     return [_compare(each) for each in alike.values()]
-
-
-def held_out_data(run: Overview) -> tuple[tuple[str, int], ...]:
-    return tuple((each["digest"], each["rows"]) for each in sources(run.state) if each["use"] == "eval")
 
 
 def _compare(runs: Sequence[Overview]) -> Comparison:
@@ -78,7 +69,8 @@ def _compare(runs: Sequence[Overview]) -> Comparison:
     gains = {draw: max((each.gains[draw] for each in moves), key=abs) for draw in shared}
     ranked = sorted(shared, key=lambda draw: -abs(gains[draw]))
     picked = [draw for kind in SHOWN for draw in [each for each in ranked if _kind(gains[each]) == kind][: SHOWN[kind]]]
-    before, after = [_answers(run, 0, picked) for run in runs], [_answers(run, run.shown, picked) for run in runs]
+    before = [_answers(each, 0, picked) for each in moves]
+    after = [_answers(each, each.run.shown, picked) for each in moves]
     examples = []
     for draw in picked:
         distinct: dict[tuple[str, float], tuple[list[Overview], Row]] = {}
@@ -93,36 +85,29 @@ def _compare(runs: Sequence[Overview]) -> Comparison:
 
 
 def _moves(run: Overview) -> Moves:
-    before, after = _results(run, 0), _results(run, run.shown)
-    gains = {draw: after[draw].reward - before[draw].reward for draw in before if draw in after}
+    before, after = (paired.results(run.samples, "eval", each) for each in (0, run.shown))
+    gains = paired.gains(before, after)
     better = (draw for draw, gain in gains.items() if _kind(gain) == "better")
     return Moves(run, gains, sum(before[draw].cut_off and not after[draw].cut_off for draw in better))
 
 
-def _results(run: Overview, iteration: int) -> dict[int, Result]:
-    results = {}
-    for table in run.samples.read("eval", iteration, ["reward", "finish_reason"]):
-        for draw, rows in _by_draw(table.filter(table["reward"].is_valid())).items():
-            cut_off = fmean(row["finish_reason"] == "length" for row in rows) >= 0.5
-            results[draw] = Result(fmean(row["reward"] for row in rows), cut_off)
-    return results
-
-
-def _answers(run: Overview, iteration: int, draws: list[int]) -> dict[int, Row]:
-    """Each draw's first scored answer, with the `mean` reward of its `answers`."""
+def _answers(moves: Moves, iteration: int, draws: list[int]) -> dict[int, Row]:
+    """One answer to each draw, with the `mean` reward of its `answers`, and `which` of them it is."""
     found = {}
-    for table in run.samples.read("eval", iteration, _TEXTS):
+    for table in moves.run.samples.read("eval", iteration, _TEXTS):
         wanted = pc.and_(pc.is_in(table["draw"], pa.array(draws, pa.int64())), table["reward"].is_valid())
-        for draw, rows in _by_draw(table.filter(wanted)).items():
-            found[draw] = rows[0] | {"mean": fmean(row["reward"] for row in rows), "answers": len(rows)}
+        for draw, rows in paired.by_draw(table.filter(wanted)).items():
+            before, after = _SHOWS_THE_CHANGE[_kind(moves.gains[draw])]
+            found[draw] = _pick(rows, after if iteration else before)
     return found
 
 
-def _by_draw(table: pa.Table) -> dict[int, list[Row]]:
-    groups = defaultdict(list)
-    for row in table.to_pylist():
-        groups[row["draw"]].append(row)
-    return groups
+def _pick(rows: list[Row], which: str) -> Row:
+    rewards = [row["reward"] for row in rows]
+    mean = fmean(rewards)
+    aim = {"lowest": min(rewards), "highest": max(rewards), "most typical": mean}[which]
+    chosen = min(rows, key=lambda row: (abs(row["reward"] - aim), row["reward"]))
+    return chosen | {"mean": mean, "answers": len(rows), "which": which}
 
 
 def _kind(gain: float) -> str:

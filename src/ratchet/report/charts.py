@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from ratchet.report.overview import Results
+from ratchet.report.words import is_lucky
 
 COLOURS = ["#0b6bb5", "#d9730d", "#0a8f68", "#b8468e", "#6b4fbb", "#8a6d1d", "#35a8d6", "#444c56"]
 EARLY, REJECTED = "#b4bcc6", "#c62828"
@@ -32,7 +33,6 @@ _STYLE: Any = {
     "axes.grid": True,
     "axes.grid.axis": "y",
     "axes.axisbelow": True,
-    "axes.formatter.useoffset": False,
     "grid.color": "#e6e9ed",
     "xtick.color": "#57606a",
     "ytick.color": "#57606a",
@@ -110,7 +110,7 @@ def histogram(
 
 def _draw_checkpoints(axes: Axes, run: Results, colour: str, place: Sequence[float]) -> None:
     judged = [0, *(each["index"] for each in run.checkpoints)]
-    figures = {each: run.held_out(each) for each in sorted({*thinned(judged, 60), run.state.best})}
+    figures = {each: run.held_out(each) for each in sorted({*thinned(judged, 60), run.state.best} - run.state.outdated)}
     scored = {each: found for each, found in figures.items() if found and found["reward"] is not None}
     kept = [each for each in scored if each not in run.state.rejected]
     axes.plot([place[each] for each in kept], [scored[each]["reward"] for each in kept], color=colour, linewidth=1.6)
@@ -125,6 +125,8 @@ def _draw_checkpoints(axes: Axes, run: Results, colour: str, place: Sequence[flo
             mark |= {"marker": "X", "markerfacecolor": REJECTED, "markersize": 8}
         elif not (verdict and verdict.best):
             mark["markerfacecolor"] = "white"
+        if each and is_lucky(run.status["iterations"][each - 1]["gate"]):
+            mark |= {"fillstyle": "left", "markerfacecoloralt": "white"}
         axes.plot(place[each], found["reward"], **mark)
     if 0 in scored:
         axes.axhline(scored[0]["reward"], color=colour, alpha=0.5, linewidth=0.8, linestyle=(0, (4, 4)))
@@ -140,7 +142,14 @@ def _axes(x_label: str, width: float = 3.6, height: float = 2.1) -> Iterator[Axe
         axes.xaxis.set_major_locator(MaxNLocator(round(width * 1.4), integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.yaxis.set_major_locator(MaxNLocator(round(height * 2.5), steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_formatter(lambda value, _: _in_full(value, axes))
         yield axes
+
+
+def _in_full(tick: float, axes: Axes) -> str:
+    """Matplotlib would put a common factor such as 1e-7 above the plot, where there is no room for it."""
+    low, high = axes.get_ylim()
+    return "0" if abs(tick) < (high - low) * 1e-9 else f"{tick:g}"
 
 
 def _image(axes: Axes) -> str:

@@ -3,13 +3,14 @@
 Each threshold is far from what a healthy run shows, and a check with too little data says nothing.
 """
 
-from collections.abc import Callable
 from statistics import fmean
 from typing import NamedTuple
 
 from ratchet.progress import tally
+from ratchet.report.falls import fall_on_test, falls_by_source
 from ratchet.report.fates import REASONS
 from ratchet.report.overview import Overview
+from ratchet.report.paired import Gain
 from ratchet.report.periods import mean
 from ratchet.report.text import counted
 
@@ -34,7 +35,7 @@ class Check(NamedTuple):
 
 
 def check(run: Overview) -> list[Check]:
-    checks: list[Callable[[Overview], Check | None]] = [_length, _entropy, _useful, _cut_off, _unscored, _gate, _test]
+    checks = (_length, _entropy, _useful, _cut_off, _unscored, _gate, _gain, _sources, _test, _overlap)
     return [found for each in checks if (found := each(run))]
 
 
@@ -122,6 +123,10 @@ def _cut_off(run: Overview) -> Check | None:
 
 
 def _unscored(run: Overview) -> Check | None:
+    # Scores that mostly failed are not stored, so those that are stored look sound.
+    if run.status["state"] == "failed" and run.awaiting_scores:
+        finding = f"{counted(run.awaiting_scores, 'answer')} had no score yet when the run failed."
+        return Check("Scoring", finding, "Scoring did not finish", "The answers are stored, and a resume scores them.")
     late = run.periods.late
     if not late or (seen := late.rewards.total() + late.unscored.total()) < ENOUGH:
         return None
@@ -152,15 +157,49 @@ def _gate(run: Overview) -> Check | None:
     return Check("Gate", finding)
 
 
+def _gain(run: Overview) -> Check | None:
+    if (gain := run.gains["eval"]) is None:
+        return None
+    finding = f"On held-out prompts, the best model's gain over the starting model is {_with_interval(gain)}."
+    if not gain.within_noise:
+        return Check("Gain", finding)
+    assert run.best
+    finding += f" On {counted(run.best['prompts'], 'prompt')}, a model that is no better could lead by that much."
+    advice = "Do not count on it being better. Evaluate on more prompts, or train more."
+    return Check("Gain", finding, "The gain is within noise", advice)
+
+
+def _sources(run: Overview) -> Check | None:
+    if fallen := falls_by_source(run.status, run.state.best):
+        advice = "The gate compares only the mean over all prompts. Train on prompts like this source's too."
+        return Check("Sources", " ".join(fallen), "A source got worse", advice)
+    if run.gains["eval"] and run.best and len(run.best["sources"]) > 1:
+        return Check("Sources", "None fell below the starting model's 95% interval.")
+    return None
+
+
 def _test(run: Overview) -> Check | None:
     start, best = run.status["test"]["baseline"], run.status["test"]["best"]
     if not (run.state.best and start and best) or None in (start["reward"], best["reward"]):
         return None
-    finding = f"On prompts that the gate never saw, the reward went from {start['reward']:.3f} to {best['reward']:.3f}."
-    if best["reward"] >= start["reward"]:
+    finding = f"On the test prompts, the reward went from {start['reward']:.3f} to {best['reward']:.3f}."
+    if gain := run.gains["test"]:
+        finding += f" The difference is {_with_interval(gain)}{', which is within noise' * gain.within_noise}."
+    if not fall_on_test(run.status):
         return Check("Test", finding)
     advice = "The best checkpoint may have won by chance, or by fitting the gate's prompts. Evaluate on more of them."
     return Check("Test", finding, "The test data does not confirm the gain", advice)
+
+
+def _overlap(run: Overview) -> Check | None:
+    if not (run.overlap and run.overlap.shared):
+        return None
+    advice = "The best checkpoint was chosen on those, so they flatter its test reward. Test on other prompts."
+    return Check("Test prompts", f"{run.overlap}.", "The test is not independent of the gate", advice)
+
+
+def _with_interval(gain: Gain) -> str:
+    return "{:+z.3f} (95% interval {:+z.2f} to {:+z.2f})".format(gain.mean, *gain.interval)
 
 
 def _solved(run: Overview) -> bool:

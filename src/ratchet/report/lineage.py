@@ -11,6 +11,7 @@ from ratchet.report.origin import branch, sources
 from ratchet.report.samples import read_columns
 from ratchet.run.state import State
 from ratchet.store.entries import Batched, Shard, Trained, Update
+from ratchet.store.journal import existing_journal
 from ratchet.store.objects import Store
 
 _SOURCE_ROWS = pa.schema(
@@ -21,8 +22,11 @@ _SOURCE_ROWS = pa.schema(
         "examples": pa.int64(),
         "trained_in": pa.list_(pa.int32()),
         "direct": pa.bool_(),
+        "digest": pa.string(),
     }
 )
+_Sources = dict[tuple[str, str], dict[str, Any]]
+"""By use and name."""
 
 
 @dataclass
@@ -40,6 +44,10 @@ class _Use:
 
     def took(self, draw: int, k: int) -> bool:
         return (self.draws is None or draw in self.draws) and (draw, k) not in self.left_out
+
+
+def _training_sources(state: State) -> _Sources:
+    return {(each["use"], each["name"]): each for each in sources(state) if each["use"] in ("train", "fixed")}
 
 
 class Lineage:
@@ -74,12 +82,35 @@ class Lineage:
 
     def sources(self, folder: Store) -> list[dict[str, Any]]:
         """Each source of training data, with how many of its rows are behind the checkpoint."""
-        rows = self.source_rows(folder)
-        counts = Counter(zip(rows["use"].to_pylist(), rows["source"].to_pylist(), strict=True))
-        trained = [each for each in sources(self._state) if each["use"] in ("train", "fixed")]
-        return [each | {"rows_used": counts[each["use"], each["name"]]} for each in trained]
+        by_run = self._sources_by_run(folder)
+        rows = self._source_rows(folder, by_run)
+        counts = Counter(zip(*(rows[column].to_pylist() for column in ("use", "source", "digest")), strict=True))
+        found: dict[tuple[str, ...], dict[str, Any]] = {}
+        for run, known in by_run.items():
+            for each in known.values():
+                key = each["use"], each["name"], each["digest"]
+                if run is None or counts[key]:
+                    found.setdefault(key, each | {"rows_used": counts[key], "inherited": run is not None})
+        return list(found.values())
 
     def source_rows(self, folder: Store) -> pa.Table:
+        return self._source_rows(folder, self._sources_by_run(folder))
+
+    def _sources_by_run(self, folder: Store) -> dict[str | None, _Sources]:
+        """Under None the run's own. An ancestor's recipe may give one name to another file, or another name to one."""
+        own = _training_sources(self._state)
+        found: dict[str | None, _Sources] = {None: own}
+        for run in (use.shard.file.run for _, uses in sorted(self._uses.items()) for use in uses):
+            if run is not None and run not in found:
+                found[run] = _training_sources(State().apply(existing_journal(folder.parent, run).entries))
+                found[run] |= {key: own[key] for key, each in found[run].items() if self._has_grown(each, own.get(key))}
+        return found
+
+    def _has_grown(self, inherited: dict[str, Any], own: dict[str, Any] | None) -> bool:
+        """A growing source's digest changes with each file that joins, and its earlier rows stay what they were."""
+        return own is not None and own["name"] in self._state.joined and own["location"] == inherited["location"]
+
+    def _source_rows(self, folder: Store, by_run: dict[str | None, _Sources]) -> pa.Table:
         """Each shard is read once, however many iterations trained on it."""
         users: dict[int, list[tuple[int, _Use]]] = defaultdict(list)
         for iteration, uses in sorted(self._uses.items()):
@@ -90,15 +121,17 @@ class Lineage:
             shard = pairs[0][1].shard
             for row in read_columns(folder, shard.file, ["draw", "k", "source", "prompt_id"]).to_pylist():
                 if iterations := {each for each, use in pairs if use.took(row["draw"], row["k"])}:
-                    key = "fixed" if shard.table == "fixed" else "train", row["source"], row["prompt_id"]
+                    source = "fixed" if shard.table == "fixed" else "train", row["source"]
+                    key = *source, row["prompt_id"], by_run[shard.file.run][source]["digest"]
                     examples[key] += 1
                     trained_in[key] |= iterations
-        keys = sorted(examples, key=lambda key: (key[0] == "fixed", key[1], len(key[2]), key[2]))  # as in the files
+        keys = sorted(examples, key=lambda key: (key[0] == "fixed", key[1], key[3], len(key[2]), key[2]))
         columns = [
             *([key[part] for key in keys] for part in range(3)),
             [examples[key] for key in keys],
             [sorted(trained_in[key]) for key in keys],
             [not self._direct.isdisjoint(trained_in[key]) for key in keys],
+            [key[3] for key in keys],
         ]
         return pa.table(columns, schema=_SOURCE_ROWS)
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -20,6 +22,10 @@ USES = {
     "earlier": "Training, before the branch",
 }
 _KEYS = {"data.sources": "train", "select.fixed": "fixed", "evaluate.sources": "eval", "evaluate.test": "test"}
+_FOLDERS = re.compile(
+    r"""(?<=['"])(/[^/'"\n]+)+/(?=[^/'"\n]+['"])"""
+    r"""|(?<![\w:/.<])(file://|~)?(/[^/'"\s]+)+/(?=\.?\w)"""
+)
 
 
 def recipe_of(state: State) -> Recipe:
@@ -49,9 +55,21 @@ def sources(state: State) -> list[dict[str, Any]]:
     return found + [{"name": "-", "use": "earlier", **each.model_dump()} for each in state.earlier_data]
 
 
+def is_local(location: str) -> bool:
+    return location.startswith(("/", "file://"))
+
+
 def shareable(location: str) -> str:
     """A local file by its name alone. URLs and hub names mean the same to every reader."""
-    return PurePosixPath(location).name if location.startswith("/") else location
+    return PurePosixPath(location).name if is_local(location) else location
+
+
+def without_folders(message: str, locations: Iterable[str]) -> str:
+    """Local files by name alone. A folder with a space in its name must be in quotes, or hold one of `locations`."""
+    known = {str(folder) for each in locations if is_local(each) for folder in PurePosixPath(each).parents}
+    for folder in sorted((each for each in known if " " in each), key=len, reverse=True):
+        message = message.replace(f"{folder}/", "/folder/")
+    return _FOLDERS.sub("", message)
 
 
 def recipe_text(recipe: Recipe) -> str:

@@ -6,17 +6,19 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from ratchet import progress
-from ratchet.report.origin import recipe_of
+from ratchet.report import paired, prompts
+from ratchet.report.origin import recipe_of, without_folders
 from ratchet.report.periods import read_periods
 from ratchet.report.samples import Samples
 from ratchet.report.status import Status, held_out
 from ratchet.run.state import State
 from ratchet.run.sums import drops, rows, total
-from ratchet.store.entries import Shard, Table
+from ratchet.store.entries import Shard, Split, Table
 from ratchet.store.objects import Store
-from ratchet.store.tables import LAYOUTS, from_parquet
+from ratchet.store.tables import LAYOUTS, SPLITS, from_parquet
 
 _STAGES = ("blend", "generate", "score", "select", "train", "evaluate", "test")
+_SPLITS: tuple[Split, ...] = ("eval", "test")
 _SAMPLED: tuple[Table, ...] = ("samples", "eval_samples", "test_samples")
 
 
@@ -52,6 +54,9 @@ class Overview(Results):
         self.name: str = status["run"]
         super().__init__(status, state)
         self.recipe = recipe_of(state)
+        assert state.opened
+        locations = [folder.url, *(each.location for each in state.opened.fingerprints.values())]
+        self.message = without_folders(status["message"] or "", locations)
         self.samples = Samples(state, folder)
         self.tally = self.samples.fates.tally()
         self.sampled = [0]
@@ -63,11 +68,22 @@ class Overview(Results):
         self.curves = self._read_curves(folder)
         """For each recorded figure, its values and the steps that they are of, counted over the whole run."""
         self.costs = self._costs()
+        self.gains = {split: paired.gain_of_best(state, self.samples, split) for split in _SPLITS}
+        """Over the starting model."""
+        reads_rows = any(reward.kind == "python" for reward in self.recipe.evaluation_rewards)
+        self.prompts = {split: prompts.digests(state, folder, split, reads_rows) for split in _SPLITS}
+        self.overlap = prompts.overlap(state, folder)
 
     @property
     def shown(self) -> int:
         """The checkpoint to compare with the starting model: the best, or if none beat it the last. Else 0."""
-        return self.state.best or (self.checkpoints[-1]["index"] if self.checkpoints else 0)
+        choices = [self.state.best] if self.state.best else [each["index"] for each in self.checkpoints]
+        return max(set(choices) - self.state.outdated, default=0)
+
+    @property
+    def awaiting_scores(self) -> int:
+        """Answers that are sampled, and that scoring has not got through."""
+        return sum(rows(self._shards(sampled)) - rows(self._shards(scored)) for sampled, scored in SPLITS.values())
 
     @property
     def left_out(self) -> Counter[str]:

@@ -1,6 +1,5 @@
 """The HTML report: one file with no scripts, which loads nothing."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from ratchet.progress import tally
-from ratchet.report import changes, charts, origin, text, words
+from ratchet.report import changes, charts, comparable, origin, text, words
 from ratchet.report.checks import check
 from ratchet.report.fates import REASONS
 from ratchet.report.lineage import Lineage
@@ -48,8 +47,8 @@ def render(runs: Sequence[Overview]) -> str:
         colours={run.name: colour for run, colour in zip(runs, charts.COLOURS, strict=False)},
         early_colour=charts.EARLY,
         checks={run.name: check(run) for run in runs},
-        comparable=_comparable(runs),
-        differences=_differences(runs),
+        unlike=comparable.unlike(runs),
+        differences=comparable.differences([_inputs(run) for run in runs]),
         reward_chart=charts.reward(runs, places, x_label) if evaluated else None,
         sampling_charts=list(_sampling_charts(runs, places, x_label)),
         training_charts=list(_training_charts(runs)),
@@ -85,22 +84,13 @@ def _template() -> Any:
     return environment.get_template("report.html.jinja")
 
 
-def _comparable(runs: Sequence[Overview]) -> list[list[str]]:
-    """The runs' names, in groups whose held-out rewards mean the same: equal prompts, scored alike."""
-    groups = defaultdict(list)
-    for run in runs:
-        prefix = "evaluate.rewards." if run.recipe.evaluate.rewards else "score.rewards."
-        settings = origin.settings(run.recipe).items()
-        rewards = tuple((key.removeprefix(prefix), value) for key, value in settings if key.startswith(prefix))
-        groups[changes.held_out_data(run), rewards].append(run.name)
-    return list(groups.values())
-
-
-def _differences(runs: Sequence[Overview]) -> dict[str, list[str | None]]:
-    settings = [origin.settings(run.recipe) for run in runs]
-    keys = dict.fromkeys(key for each in settings for key in each)
-    table = {key: [each.get(key) for each in settings] for key in keys}
-    return {key: values for key, values in table.items() if len(set(values)) > 1}
+def _inputs(run: Overview) -> dict[str, str]:
+    """Files are shown by name alone, and two of one name may differ."""
+    assert run.state.opened
+    located = run.state.opened.fingerprints.items()
+    return origin.settings(run.recipe) | {
+        f"{key} (content)": each.digest[:12] for key, each in located if origin.is_local(each.location)
+    }
 
 
 def _sampling_charts(runs: Sequence[Overview], places: Sequence[Sequence[int]], x_label: str) -> Iterator[Chart]:
@@ -112,7 +102,9 @@ def _sampling_charts(runs: Sequence[Overview], places: Sequence[Sequence[int]], 
                 series.append(charts.Line(colour, [x for x, _ in known], [y for _, y in known]))
         return [Chart(title, note, charts.lines(series, x_label, share))] if series else []
 
-    yield from chart("Mean reward", "On the training prompts.", lambda _, each: each["stages"]["score"]["reward"])
+    scored_alike = not comparable.differences([comparable.grading(run, "score") for run in runs])
+    note = "On the training prompts." if scored_alike else "Not comparable: the rewards differ."
+    yield from chart("Mean reward", note, lambda _, each: each["stages"]["score"]["reward"])
     yield from chart("Mean length", "In tokens.", lambda _, each: each["stages"]["generate"]["length"])
     note = "Prompts that gave something to train on."
     yield from chart("Useful groups", note, lambda run, each: run.periods.useful.get(each["index"]), share=True)

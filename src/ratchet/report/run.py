@@ -2,17 +2,19 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from ratchet.errors import InputError, suggest
+from ratchet.errors import DamagedError, InputError, suggest
 from ratchet.files.write import drafting, new_folder, require_writable
 from ratchet.models.locate import locate_model
 from ratchet.report.card import model_card
 from ratchet.report.lineage import Lineage
 from ratchet.report.overview import Overview
+from ratchet.report.prompts import overlap
 from ratchet.report.query import Query
 from ratchet.report.samples import SCHEMA, Samples
 from ratchet.report.status import Status, current_status
@@ -108,7 +110,11 @@ class Run:
                 self._folder.download_folder(self._state.trained[iteration].model, draft)
             else:
                 self._copy_starting_model(draft)
-            (draft / "README.md").write_text(model_card(self.status(), self._state, iteration), encoding="utf-8")
+            shared = None
+            with suppress(DamagedError):  # a sound model is worth having, whatever has become of the tables
+                shared = overlap(self._state, self._folder)
+            card = model_card(self.status(), self._state, iteration, shared)
+            (draft / "README.md").write_text(card, encoding="utf-8")
         return iteration
 
     def _checkpoint(self, iteration: int | None) -> int:

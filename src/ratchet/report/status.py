@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from ratchet.evaluate.intervals import within_noise
 from ratchet.report.origin import branch, recipe_of
 from ratchet.run.state import State
 from ratchet.run.sums import drops, rows, total
 from ratchet.select.conditional import condition
 from ratchet.store import heartbeat
-from ratchet.store.entries import Shard, Split, Table
+from ratchet.store.entries import Evaluated, Shard, Split, Table
 from ratchet.store.objects import Store
 
 Status = dict[str, Any]
@@ -36,6 +37,7 @@ def run_status(name: str, state: State, alive: bool) -> Status:
         "parent": branch(state),
         "best": state.best,
         "head": state.head,
+        "outdated": sorted(state.outdated),
         "sources": {
             key: {"rows": each.rows, "dropped": each.dropped}
             for key, each in state.opened.fingerprints.items()
@@ -56,9 +58,16 @@ def iteration_status(state: State, index: int) -> Status:
         "weights": state.trained[index].weights if index in state.trained else None,
         "pruned": index in state.pruned,
         "eval": _figures(state, "eval", index),
-        "gate": verdict.model_dump(mode="json") if verdict else None,
+        "gate": gate_status(evaluated) if evaluated else None,
         "stages": _stages(state, index),
     }
+
+
+def gate_status(entry: Evaluated) -> Status | None:
+    if (verdict := entry.verdict) is None:
+        return None
+    is_noise = within_noise(verdict.gain, verdict.interval, entry.evaluation.prompts)
+    return verdict.model_dump(mode="json") | {"within_noise": is_noise}
 
 
 def held_out(status: Status, iteration: int) -> Status | None:

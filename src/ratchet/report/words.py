@@ -4,6 +4,10 @@ from ratchet.progress import tally
 from ratchet.report.status import Status
 
 _TRAINING_FIGURES = ("entropy", "margin", "accuracy", "kl", "clipped")
+OUTDATED = (
+    "* Measured in an earlier way: with other prompts, rewards or sampling than the run has now. "
+    "Do not compare these figures with the others."
+)
 
 
 def number(value: float | None, form: str = ".3f") -> str:
@@ -14,10 +18,33 @@ def interval(figures: Status) -> str:
     return "{:.2f} to {:.2f}".format(*figures["interval"]) if figures["interval"] else "-"
 
 
+def mark(status: Status, iteration: int) -> str:
+    """What follows a held-out reward. `OUTDATED` is its footnote."""
+    return "*" if iteration in status["outdated"] else ""
+
+
+def is_lucky(gate: Status) -> bool:
+    """Whether a checkpoint may have become best by luck."""
+    return gate["best"] and gate["within_noise"]
+
+
+def doubt(status: Status) -> str:
+    """A sentence on best, if its lead is within noise."""
+    gate = status["iterations"][status["best"] - 1]["gate"] if status["best"] else None
+    if not (gate and is_lucky(gate)):
+        return ""
+    return f"Its gain over {model(gate['against'])} ({gate['gain']:+.3f}) is within noise, so it may be no better."
+
+
+def model(iteration: int) -> str:
+    return f"iteration {iteration}" if iteration else "the starting model"
+
+
 def verdict(iteration: Status) -> str:
     if gate := iteration["gate"]:
         word = "new best" if gate["best"] else "accepted" if gate["accepted"] else "rejected"
         why = "more unscored" if gate["more_unscored"] else f"{gate['gain']:+.3f}"
+        why += ", within noise" * is_lucky(gate)
         return f"{word} ({why})" + (", pruned" if iteration["pruned"] else "")
     if iteration["stages"]["evaluate"]["state"] != "skipped":
         return "unfinished"

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ratchet.report.status import iteration_status
+from ratchet.report.status import gate_status, iteration_status
 from ratchet.run.state import State
 from ratchet.store.entries import Entry, Evaluated, Skipped, Snapshot, Update
 from ratchet.store.objects import Store
@@ -52,9 +52,9 @@ class History:
         figures = asdict(entry.evaluation)
         if entry.split == "test":  # best is tested before the starting model, so one curve would go backwards
             return {"test": {"best" if entry.iteration else "baseline": figures}}
-        if entry.verdict is None or entry.again:
+        if (verdict := gate_status(entry)) is None or entry.again:
             return {"eval": figures}
-        gate = entry.verdict.model_dump(include={"gain", "interval", "accepted"})
+        gate = {key: verdict[key] for key in ("gain", "interval", "accepted", "within_noise")}
         return {"eval": figures, "gate": gate | {"best": self._state.best, "head": self._state.head}}
 
     def _add(self, entry: Update | Skipped | Evaluated, figures: Mapping[str, Any]) -> None:
@@ -64,7 +64,7 @@ class History:
 def _numbers(figures: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
     for key, value in figures.items():
         name = prefix + re.sub(r"[^\w-]", "_", key)  # sources are named by users, and MLflow allows little else
-        if isinstance(value, tuple):
+        if isinstance(value, tuple | list):
             value = dict(zip(("low", "high"), value, strict=True))
         if isinstance(value, Mapping):
             yield from _numbers(value, f"{name}/")

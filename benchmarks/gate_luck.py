@@ -1,0 +1,46 @@
+"""A simulation: how often does one candidate become best, by how much better it really is?
+
+    python benchmarks/gate_luck.py
+
+No model runs. Each prompt is drawn independently, and is right or wrong. Best and the candidate disagree on a quarter
+of the prompts on average, split so that their true accuracies differ as given. Ratchet's own gate then judges.
+"""
+
+import random
+
+from ratchet.evaluate.intervals import within_noise
+from ratchet.recipe.evaluate import Evaluate
+from ratchet.records import Sample
+from ratchet.run.gate import judge
+
+DISAGREEMENT = 0.25
+TRIALS = 4000
+
+
+def simulate(prompts, difference, generator):
+    """The shares of candidates that become best, and that do so with no mark."""
+    answers = [
+        [Sample(prompt_id=str(draw), source="", prompt="", draw=draw, response="", reward=each) for each in (0.0, 1.0)]
+        for draw in range(prompts)
+    ]
+    chances = [(DISAGREEMENT + difference) / 2, (DISAGREEMENT - difference) / 2, 1 - DISAGREEMENT]
+    wins = unmarked = 0
+    for _ in range(TRIALS):
+        outcomes = generator.choices([(1, 0), (0, 1), (1, 1)], chances, k=prompts)
+        candidate, best = ([answers[draw][pair[side]] for draw, pair in enumerate(outcomes)] for side in (0, 1))
+        verdict = judge(candidate, best, 0, Evaluate())
+        wins += verdict.best
+        unmarked += verdict.best and not within_noise(verdict.gain, verdict.interval, prompts)
+    return wins / TRIALS, unmarked / TRIALS
+
+
+def main():
+    generator = random.Random(0)
+    print("| Prompts | The candidate is really | It becomes best | It does so unmarked |\n|---|---|---|---|")
+    for prompts in (64, 500):
+        for label, difference in {"5 points worse": -0.05, "equal": 0, "5 points better": 0.05}.items():
+            print("| {} | {} | {:.1%} | {:.1%} |".format(prompts, label, *simulate(prompts, difference, generator)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Whether the figures of several runs were measured in the same way."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ratchet.evaluate.conditions import sampling_conditions
+from ratchet.recipe.base import HOW_TO_RUN, LOCATION
+from ratchet.report.overview import Overview
+from ratchet.report.text import counted
+from ratchet.store.entries import Split
+
+SPLIT_NAMES: dict[Split, str] = {"eval": "held-out", "test": "test"}
+
+Differences = dict[str, list[str | None]]
+"""By key, each run's value."""
+
+
+def conditions(run: Overview, split: Split) -> dict[str, str]:
+    """All that a figure depends on, but for the model and the seed."""
+    prompts = sorted(run.prompts[split].values())
+    digest = hashlib.sha256("".join(prompts).encode()).hexdigest()
+    found = {f"{SPLIT_NAMES[split]} prompts": f"{counted(len(prompts), 'prompt')} ({digest[:12]})"}
+    rewards = grading(run, "evaluate" if run.recipe.evaluate.rewards else "score")
+    return found | _as_text(sampling_conditions(run.recipe)) | rewards
+
+
+def grading(run: Overview, section: str) -> dict[str, str]:
+    """A reward counts by what it does, whatever its name and wherever its file is."""
+    assert run.state.opened
+    found: dict[str, Any] = {}
+    for index, reward in enumerate(getattr(run.recipe, section).rewards):
+        known, prefix = run.state.opened.fingerprints.get(f"{section}.rewards.{index}"), f"reward {index + 1}: "
+        found[f"{prefix}rules"] = known.rules if known else 1
+        for key, owner, name, declared in reward.walk(prefix):
+            if LOCATION in declared.metadata:
+                found[f"{prefix}content"] = known and known.digest
+            elif HOW_TO_RUN not in declared.metadata and name != "name":
+                found[key] = getattr(owner, name)
+    return _as_text(found)
+
+
+def unlike(runs: Sequence[Overview]) -> list[tuple[str, list[Overview], Differences]]:
+    """For held-out and test figures in turn: the runs that have some, and what differs between those."""
+    found = []
+    for split, name in SPLIT_NAMES.items():
+        measured = [run for run in runs if (split, 0) in run.state.evaluated]
+        if table := differences([conditions(run, split) for run in measured]):
+            found.append((name, measured, table))
+    return found
+
+
+def differences(settings: Sequence[Mapping[str, str]]) -> Differences:
+    keys = dict.fromkeys(key for each in settings for key in each)
+    table = {key: [each.get(key) for each in settings] for key in keys}
+    return {key: values for key, values in table.items() if len(set(values)) > 1}
+
+
+def _as_text(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
+        for key, value in settings.items()
+        if value is not None
+    }

@@ -1,0 +1,42 @@
+"""What a reader finds in a report or a model card."""
+
+from collections import Counter
+from html.parser import HTMLParser
+from pathlib import Path
+from tempfile import mkdtemp
+from unittest.mock import patch
+
+from ratchet import open_run
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.parts = Counter(), [], []
+        self.feed(Path(path).read_text(encoding="utf-8"))
+        self.text = " ".join(" ".join(self.parts).split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags[tag] += 1
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.parts.append(data)
+
+
+def report(*names):
+    """The page's text. Plots would take most of the time."""
+    first, *others = map(open_run, names)
+    with patch.multiple("ratchet.report.charts", **dict.fromkeys(["reward", "lines", "histogram"], _no_plot)):
+        first.report("page.html", *others)
+    return Page("page.html").text
+
+
+def card(name, iteration=None):
+    folder = Path(mkdtemp(dir="."), "model")
+    open_run(name).export(folder, iteration)
+    return (folder / "README.md").read_text()
+
+
+def _no_plot(*_, **__):
+    return "plot"

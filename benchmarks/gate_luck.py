@@ -2,8 +2,8 @@
 
     python benchmarks/gate_luck.py
 
-No model runs. Each prompt is drawn independently, and is right or wrong. Best and the candidate disagree on a quarter
-of the prompts on average, split so that their true accuracies differ as given. Ratchet's own gate then judges.
+No model runs. Each prompt is drawn independently, and is right or wrong. Best and the candidate disagree on a given
+share of the prompts on average, split so that their true accuracies differ as given. Ratchet's own gate then judges.
 """
 
 import random
@@ -13,17 +13,16 @@ from ratchet.recipe.evaluate import Evaluate
 from ratchet.records import Sample
 from ratchet.run.gate import judge
 
-DISAGREEMENT = 0.25
 TRIALS = 4000
 
 
-def simulate(prompts, difference, generator):
+def simulate(prompts, disagreement, difference, generator):
     """The shares of candidates that become best, and that do so with no mark."""
     answers = [
         [Sample(prompt_id=str(draw), source="", prompt="", draw=draw, response="", reward=each) for each in (0.0, 1.0)]
         for draw in range(prompts)
     ]
-    chances = [(DISAGREEMENT + difference) / 2, (DISAGREEMENT - difference) / 2, 1 - DISAGREEMENT]
+    chances = [(disagreement + difference) / 2, (disagreement - difference) / 2, 1 - disagreement]
     wins = unmarked = 0
     for _ in range(TRIALS):
         outcomes = generator.choices([(1, 0), (0, 1), (1, 1)], chances, k=prompts)
@@ -36,10 +35,12 @@ def simulate(prompts, difference, generator):
 
 def main():
     generator = random.Random(0)
-    print("| Prompts | The candidate is really | It becomes best | It does so unmarked |\n|---|---|---|---|")
-    for prompts in (64, 500):
+    print("| Prompts | They disagree on | The candidate is really | It becomes best | It does so unmarked |")
+    print("|---|---|---|---|---|")
+    for prompts, disagreement in [(64, 0.5), (64, 0.25), (500, 0.25)]:
         for label, difference in {"5 points worse": -0.05, "equal": 0, "5 points better": 0.05}.items():
-            print("| {} | {} | {:.1%} | {:.1%} |".format(prompts, label, *simulate(prompts, difference, generator)))
+            wins, unmarked = simulate(prompts, disagreement, difference, generator)
+            print(f"| {prompts} | {disagreement:.0%} | {label} | {wins:.1%} | {unmarked:.1%} |")
 
 
 if __name__ == "__main__":

@@ -80,8 +80,7 @@ class _SharedWorker(Worker):
 class _Relay(threading.Thread):
     def __init__(self, name: str, folder: Store, entries: Sequence[Entry]) -> None:
         super().__init__(name=name, daemon=True)
-        first = entries[0]
-        assert isinstance(first, Opened)
+        first = next(each for each in entries if isinstance(each, Opened))
         self.ending = threading.Event()
         self.is_done = False
         self._run = TrackedRun(first.writer.id, first.recipe["name"], first.recipe, folder)

@@ -25,6 +25,7 @@ def overriding(*overrides):
     return {"overrides": overrides}
 
 
+other_rows = {"held_out": lambda *at: passing(*at) | {"row": {"level": 2}}}
 UNLIKE = {
     "evaluate.n 1 4": ({}, overriding("evaluate.n=4")),
     "evaluate.temperature 0.0 0.7": ({}, overriding(*SAMPLED)),
@@ -34,7 +35,8 @@ UNLIKE = {
     "held-out prompts 8 prompts": ({}, {"prompt": "Name"}),
     "held-out prompts 8": ({}, {"held_out": lambda *at: passing(*at) | {"answer": "3"}}),
     "reward 1: weight 1.0 2.0": ({}, overriding("score.rewards.0.weight=2")),
-    "reward 1: content aaa bbb": (python_reward("aaa"), python_reward("bbb")),
+    "reward 1: content": (python_reward("aaa"), python_reward("bbb")),
+    "held-out rows": (python_reward("aaa"), python_reward("aaa") | other_rows),
     "reward 1: rules 1 2": ({}, {"fingerprints": {"score.rewards.0": Fingerprint(location="", digest="", rules=2)}}),
 }
 ALIKE = {
@@ -45,6 +47,7 @@ ALIKE = {
         {},
         overriding("score.rewards=[{kind: length, limit: 9}]", "evaluate.rewards=[{kind: math, name: exact}]"),
     ),
+    "other columns, which the reward cannot read": ({}, other_rows),
     "the same prompts under another name": ({}, {"source": "copy"}),
     "the same function in another file": (python_reward("aaa"), python_reward("aaa", "/tmp/moved.py")),
 }

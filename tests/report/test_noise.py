@@ -95,3 +95,8 @@ def test_test_prompts_that_the_gate_also_has_are_not_called_unseen(first_test_ro
     assert ("gate never saw" in page) == ("No warnings" in page) == ("No decision depended" in exported) == (not shared)
     for text in (page, exported):
         assert (f"{shared} of the 8 test prompts" in text) == bool(shared)
+
+
+def test_a_test_figure_says_how_many_answers_it_leaves_out(cli):
+    store_run(tested=lambda iteration, number: {"unscored": "crash"} if iteration and number else {"reward": 1.0})
+    assert "best model:     reward 1.000 (-), 100% finished, 7 unscored" in cli("status", "demo").out

@@ -53,7 +53,7 @@ def test_runs_in_any_state_stand_side_by_side(cli):
     text = Page("all.html").text
     for words in (
         "train.learning_rate 0.5 1e-05 1e-05 1e-05",
-        "What differs good other-data stuck held-out prompts 8 prompts",
+        "What differs good other-data stuck empty held-out prompts 8 prompts",
         "other-data is still running",
         "Not yet selected from 96 50%",
         "stuck: The run stalled",

@@ -58,7 +58,8 @@ class Comparison:
 def compare(runs: Sequence[Overview]) -> list[Comparison]:
     alike = defaultdict(list)
     for run in (run for run in runs if run.shown):
-        alike[frozenset(run.prompts["eval"].items()), frozenset(conditions(run, "eval").items())].append(run)
+        in_order = frozenset((draw, each.prompt) for draw, each in run.prompts["eval"].items())
+        alike[in_order, frozenset(conditions(run, "eval").items())].append(run)
     return [_compare(each) for each in alike.values()]
 
 

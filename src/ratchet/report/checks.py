@@ -164,7 +164,8 @@ def _gain(run: Overview) -> Check | None:
     if not gain.within_noise:
         return Check("Gain", finding)
     assert run.best
-    finding += f" On {counted(run.best['prompts'], 'prompt')}, a model that is no better could lead by that much."
+    finding += f" On {counted(run.best['prompts'], 'prompt')}, a model that is no better could lead by that much"
+    finding += ", although the interval leaves out zero." if gain.interval[0] > 0 else "."
     advice = "Do not count on it being better. Evaluate on more prompts, or train more."
     return Check("Gain", finding, "The gain is within noise", advice)
 

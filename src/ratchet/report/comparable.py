@@ -1,6 +1,5 @@
 """Whether the figures of several runs were measured in the same way."""
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from ratchet.evaluate.conditions import sampling_conditions
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION
 from ratchet.report.overview import Overview
+from ratchet.report.prompts import digest
 from ratchet.report.text import counted
 from ratchet.store.entries import Split
 
@@ -19,9 +19,12 @@ Differences = dict[str, list[str | None]]
 
 def conditions(run: Overview, split: Split) -> dict[str, str]:
     """All that a figure depends on, but for the model and the seed."""
-    prompts = sorted(run.prompts[split].values())
-    digest = hashlib.sha256("".join(prompts).encode()).hexdigest()
-    found = {f"{SPLIT_NAMES[split]} prompts": f"{counted(len(prompts), 'prompt')} ({digest[:12]})"}
+    prompts, name = run.prompts[split].values(), SPLIT_NAMES[split]
+    found = {
+        f"{name} prompts": f"{counted(len(prompts), 'prompt')} ({digest(sorted(each.prompt for each in prompts))})"
+    }
+    if any(reward.kind == "python" for reward in run.recipe.evaluation_rewards):  # it may read any column
+        found[f"{name} rows"] = digest(sorted(each.row for each in prompts))
     rewards = grading(run, "evaluate" if run.recipe.evaluate.rewards else "score")
     return found | _as_text(sampling_conditions(run.recipe)) | rewards
 
@@ -35,20 +38,21 @@ def grading(run: Overview, section: str) -> dict[str, str]:
         found[f"{prefix}rules"] = known.rules if known else 1
         for key, owner, name, declared in reward.walk(prefix):
             if LOCATION in declared.metadata:
-                found[f"{prefix}content"] = known and known.digest
+                found[f"{prefix}content"] = known and digest(known.digest)
             elif HOW_TO_RUN not in declared.metadata and name != "name":
                 found[key] = getattr(owner, name)
     return _as_text(found)
 
 
-def unlike(runs: Sequence[Overview]) -> list[tuple[str, list[Overview], Differences]]:
-    """For held-out and test figures in turn: the runs that have some, and what differs between those."""
-    found = []
+def unlike(runs: Sequence[Overview]) -> tuple[list[str], Differences]:
+    """Which figures were measured in different ways, `held-out` or `test`, and what differs."""
+    names, table = [], {}
     for split, name in SPLIT_NAMES.items():
-        measured = [run for run in runs if (split, 0) in run.state.evaluated]
-        if table := differences([conditions(run, split) for run in measured]):
-            found.append((name, measured, table))
-    return found
+        known = {run: conditions(run, split) for run in runs if (split, 0) in run.state.evaluated}
+        if keys := differences(list(known.values())):
+            names.append(name)
+            table |= {key: [known.get(run, {}).get(key) for run in runs] for key in keys if key not in table}
+    return names, table
 
 
 def differences(settings: Sequence[Mapping[str, str]]) -> Differences:

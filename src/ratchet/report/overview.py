@@ -70,8 +70,7 @@ class Overview(Results):
         self.costs = self._costs()
         self.gains = {split: paired.gain_of_best(state, self.samples, split) for split in _SPLITS}
         """Over the starting model."""
-        reads_rows = any(reward.kind == "python" for reward in self.recipe.evaluation_rewards)
-        self.prompts = {split: prompts.digests(state, folder, split, reads_rows) for split in _SPLITS}
+        self.prompts = {split: prompts.digests(state, folder, split) for split in _SPLITS}
         self.overlap = prompts.overlap(state, folder)
 
     @property

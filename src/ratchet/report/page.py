@@ -42,12 +42,14 @@ def render(runs: Sequence[Overview]) -> str:
     x_label = "iteration" if len(runs) == 1 else "answers sampled"
     places = [range(len(run.sampled)) if len(runs) == 1 else run.sampled for run in runs]
     evaluated = any(run.status["baseline"] for run in runs)
+    unlike, conditions = comparable.unlike(runs)
     return _template().render(
         runs=runs,
         colours={run.name: colour for run, colour in zip(runs, charts.COLOURS, strict=False)},
         early_colour=charts.EARLY,
         checks={run.name: check(run) for run in runs},
-        unlike=comparable.unlike(runs),
+        unlike=unlike,
+        unlike_conditions=conditions,
         differences=comparable.differences([_inputs(run) for run in runs]),
         reward_chart=charts.reward(runs, places, x_label) if evaluated else None,
         sampling_charts=list(_sampling_charts(runs, places, x_label)),

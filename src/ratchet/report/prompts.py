@@ -25,13 +25,24 @@ class Overlap(NamedTuple):
         return f"The gate's prompts include {self.shared:,} of the {self.prompts:,} test prompts"
 
 
-def digests(state: State, folder: Store, split: Split, whole_rows: bool) -> dict[int, str]:
-    """By draw, a hash of the prompt and of what a reward is given with it. Names of files and sources do not count."""
-    found = {}
-    for draw, prompt in _answered(state, folder, split, 0):
-        content = [identity(prompt).hex(), prompt.answer, prompt.row if whole_rows else None]
-        found[draw] = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-    return found
+class Digests(NamedTuple):
+    """Of one prompt. Names of files and sources do not count."""
+
+    prompt: str
+    """With its reference."""
+    row: str
+
+
+def digests(state: State, folder: Store, split: Split) -> dict[int, Digests]:
+    """By draw."""
+    return {
+        draw: Digests(digest([identity(prompt).hex(), prompt.answer]), digest(prompt.row))
+        for draw, prompt in _answered(state, folder, split, 0)
+    }
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def overlap(state: State, folder: Store) -> Overlap | None:

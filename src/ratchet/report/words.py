@@ -52,7 +52,8 @@ def verdict(iteration: Status) -> str:
 
 
 def figures_line(figures: Status) -> str:
-    return f"reward {number(figures['reward'])} ({interval(figures)}), {figures['finished']:.0%} finished"
+    unscored = f", {figures['unscored']:,} unscored" if figures["unscored"] else ""
+    return f"reward {number(figures['reward'])} ({interval(figures)}), {figures['finished']:.0%} finished{unscored}"
 
 
 def stage_line(iteration: Status, name: str) -> str:

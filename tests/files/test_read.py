@@ -9,7 +9,7 @@ import pytest
 
 from ratchet import InputError
 from ratchet.blend.pool import Pool
-from ratchet.files import json_rows, limits, text_rows, wrappers
+from ratchet.files import json_rows, limits
 from ratchet.files.cells import Line, number
 from ratchet.recipe.sources import Source
 from tests.support.data import write_rows
@@ -35,7 +35,6 @@ CSV = 'prompt,answer\n"Zoë, twice",007\n"Two\nlines",1.50\n'
         ("a.csv", 'prompt,answer\n"Zoë, twice", "007"\n"Two\nlines", 1.50'.encode()),
         ("a.csv", 'prompt | answer | id\nZoë, twice | 007 | 1\n"Two\nlines"| 1.50 | 2'.encode()),
         ("a.csv", CSV.replace(",a", ",\ta").replace('",', '",\t').encode()),
-        ("a.csv", CSV.replace("answer", "answer\nString,(float64)").encode()),
         ("a.jsonl", "".join(f"\ufeff{line}\r" for line in LINES.splitlines()).encode()),
         ("a.jsonl", "".join(json.dumps(row, indent=2) for row in ROWS).encode()),
         ("a.json", json.dumps({"version": 2, "data": ROWS}).encode()),
@@ -43,7 +42,7 @@ CSV = 'prompt,answer\n"Zoë, twice",007\n"Two\nlines",1.50\n'
         ("a.txt", LINES.encode()),
         ("a.csv", f"Question,,\n{CSV.replace('answer', 'answer,id')}Prompt,Answer,ID\n".encode()),
         ("a.csv", CSV.replace("007", '="007"').encode()),
-        ("a.csv", f"Sums, with an answer each\nExported:,2024-01-02\n\n{CSV}Total,8.5\n".encode()),
+        ("a.csv", f"Sums, with an answer each\nExported:,2024-01-02\n\n{CSV}".encode()),
         ("a.csv", f"```csv\n{CSV}prompt,answer\n```\n".replace("\n", "\r\n").encode()),
         ("a.csv", 'sep=|\nPROMPT|ANSWER\nZoë, twice|007\n"Two\nlines"|1.50'.encode()),
         ("a.txt", 'prompt\tanswer\nZoë, twice\t007\n"Two\nlines"\t1.50\n'.encode()),
@@ -70,18 +69,10 @@ def test_a_cell_of_an_ordinary_csv_file_keeps_the_spaces_that_it_starts_with(nam
     assert [each.row for each in prompts("a.csv")] == rows
 
 
-@pytest.fixture
-def warnings(monkeypatch):
-    said = []
-    for module in (json_rows, text_rows, wrappers):
-        monkeypatch.setattr(module.log, "warning", lambda message, *values: said.append(message % values))
-    return said
-
-
 @pytest.mark.parametrize(
     ("rows", "kept", "warning"),
     [
-        ("text,int\nHow many?,4", 1, "gives the columns' types"),
+        ("text,int\nHow many?,4", 2, "seems to describe"),
         ("-,kg\nHow heavy?,4", 2, "seems to describe"),
         ("The question to ask,The right answer\nHow many?,4", 2, "seems to describe"),
         ("text,text\nlist,list", 2, None),
@@ -89,7 +80,7 @@ def warnings(monkeypatch):
         ("What is the answer to this question?,string\nHow many?,4", 2, None),
     ],
 )
-def test_a_row_about_the_columns_is_pointed_out_and_left_out_only_if_that_is_certain(warnings, rows, kept, warning):
+def test_a_row_about_the_columns_is_pointed_out_and_kept(warnings, rows, kept, warning):
     Path("a.csv").write_text(f"question,answer\n{rows}")
     assert len(prompts("a.csv")) == kept
     assert ["line 2" in each and warning in each for each in warnings] == [True] * bool(warning)

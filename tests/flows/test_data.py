@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from ratchet import InputError, rerun, run_recipe
-from ratchet.recipe.sources import Source
 from ratchet.run import inputs
 from tests.support.data import read_rows, write_rows
 
@@ -84,8 +83,8 @@ def test_a_rerun_of_a_growing_source_minds_only_the_held_out_prompts_that_were_d
 def test_a_run_from_before_layouts_were_recognised_keeps_its_prompts(recipe, monkeypatch):
     write_rows("train.jsonl", [row | {"system": "S", "image": "absent.png"} for row in read_rows("train.jsonl")])
     with monkeypatch.context() as patch:
-        listed = inputs._sources
-        patch.setattr(inputs, "_sources", lambda *arguments: list(map(Source.as_at_first, listed(*arguments))))
+        listed = inputs.sources_at
+        patch.setattr(inputs, "sources_at", lambda key, **more: [each.read_by(0) for each in listed(key, **more)])
         run_recipe(recipe, overrides=["iterations=1"])
     for run in (run_recipe(recipe), rerun("demo", "2", name="new")):
         assert len(drawn(run, iteration=2)) == 12 and "system" not in str(drawn(run))

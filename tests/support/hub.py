@@ -13,10 +13,17 @@ def _hash(content):
     return hashlib.sha1(content).hexdigest()
 
 
+def commit_of(files):
+    return _hash(repr(files).encode())
+
+
 @contextmanager
-def hub(name, branches):
-    """Yields the endpoint. `branches` hold the content of each file of the dataset, by its name."""
-    commits = {_hash(branch.encode()): files for branch, files in branches.items()}
+def hub(name, branches, outage=()):
+    """Yields the endpoint. `branches` hold the content of each file of the dataset, by its name.
+
+    A branch may be given other files later. While `outage` holds a status, every request gets that.
+    """
+    commits = {}
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -25,10 +32,13 @@ def hub(name, branches):
         do_POST = do_GET
 
         def do_HEAD(self):
+            if outage:
+                return self.reply(outage[0], b"", {})
+            commits.update({commit_of(files): files for files in branches.values()})
             route = rf"(?:/api)?/datasets/{name}(?:/([\w-]+)/(\w+)/?(.*))?"
             match = re.fullmatch(route, unquote(self.path.partition("?")[0]))
             kind, revision, path = match.groups() if match else (None, "none", None)
-            commit = revision if revision in commits else _hash((revision or "main").encode())
+            commit = revision if revision in commits else commit_of(branches.get(revision or "main"))
             if (files := commits.get(commit)) is None:
                 return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound" if match else "RepoNotFound"})
             if kind == "resolve" and path in files:

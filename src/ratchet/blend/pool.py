@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 
 from ratchet.blend.filter import nothing_passes, sift
+from ratchet.blend.readings import first_difference, notice
 from ratchet.errors import InputError
 from ratchet.files.attachments import media_type
 from ratchet.files.columns import NAMED_ROLES, Recognised, doubts, identity, to_prompt, with_system
@@ -16,8 +18,10 @@ from ratchet.files.read import read_rows
 from ratchet.files.spool import Spool
 from ratchet.progress import tally
 from ratchet.recipe.data import Data
-from ratchet.recipe.sources import Source
+from ratchet.recipe.sources import RULES, Source
 from ratchet.records import Part, Prompt
+
+log = logging.getLogger(__name__)
 
 
 class Pool:
@@ -87,7 +91,10 @@ class Pool:
 
     def _add(self, file: str, path: str) -> Part:
         before = len(self.prompts)
-        digest = self._read(self.source.model_copy(update={"path": path}))
+        source = self.source.model_copy(update={"path": path})
+        digest = self._read(source)
+        if source.columns.rules < RULES and (place := first_difference(source)):
+            log.warning("%s", notice(source, place))
         self.parts.append(Part(file=file, digest=digest, rows=len(self.prompts) - before))
         return self.parts[-1]
 

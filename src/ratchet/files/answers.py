@@ -17,7 +17,8 @@ _VERL = "reward_model.ground_truth"
 _RIVALS = ("gt_answer", "ground_truth", _VERL)
 _LESS_USUAL = ("final_answer", "expected_answer", "reference_answer", "correct_answer")
 _LAST_RESORTS = ("label", "target")
-_ALL = {"answer", *_RIVALS, "reward_model", *_LESS_USUAL, *_LAST_RESORTS, "solution", "original_question"}
+ANSWER_COLUMNS = ("answer", *_RIVALS, *_LESS_USUAL, *_LAST_RESORTS)
+_ALL = {*ANSWER_COLUMNS, "reward_model", "solution", "original_question"}
 _WORKED_SOLUTION = re.compile(r"^#### *(\S.*)\Z", re.MULTILINE)
 _STATED = re.compile(r"The answer is: *(\S.*)\Z")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*)</answer>\s*\Z", re.DOTALL)
@@ -68,7 +69,7 @@ def _single(value: Any) -> Any:
 
 def _text(value: Any, line: Line) -> str | None:
     value = _single(value)
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if value in (None, [], {}) or (isinstance(value, float) and math.isnan(value)):
         return None
     if isinstance(value, list | dict | bytes) or is_file(value):
         shown = "bytes" if is_file(value) else brief(value)

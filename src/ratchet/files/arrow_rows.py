@@ -1,5 +1,6 @@
 """Rows from Parquet and Arrow files."""
 
+import json
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -20,7 +21,8 @@ def parquet_rows(file: IO[bytes], path: str, source: Source) -> Iterator[Line]:
     row_size = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
     if row_size > limits.ROW_SIZE:
         raise limits.too_large(f"A row of {path}")
-    return _lines(parquet.iter_batches(batch_size=min(_BYTES_AT_ONCE // (row_size + 1) + 1, 256)), path, source)
+    batches = parquet.iter_batches(batch_size=min(_BYTES_AT_ONCE // (row_size + 1) + 1, 256))
+    return _lines(batches, parquet.schema_arrow, path, source)
 
 
 def arrow_rows(file: IO[bytes], path: str, source: Source) -> Iterator[Line]:
@@ -28,13 +30,25 @@ def arrow_rows(file: IO[bytes], path: str, source: Source) -> Iterator[Line]:
     is_stream = file.read(6) != b"ARROW1"
     file.seek(0)
     if is_stream:
-        return _lines(pa.ipc.open_stream(file), path, source)
+        stream = pa.ipc.open_stream(file)
+        return _lines(stream, stream.schema, path, source)
     reader = pa.ipc.open_file(file)
-    return _lines(map(reader.get_batch, range(reader.num_record_batches)), path, source)
+    return _lines(map(reader.get_batch, range(reader.num_record_batches)), reader.schema, path, source)
 
 
-def _lines(batches: Iterable[pa.RecordBatch], path: str, source: Source) -> Iterator[Line]:
-    number = 0
+def class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """Of each `ClassLabel` column, which `datasets` describes in the schema."""
+    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = about.get("info", {}).get("features") or {}
+    return {
+        name: list(map(str, feature["names"]))
+        for name, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names")
+    }
+
+
+def _lines(batches: Iterable[pa.RecordBatch], schema: pa.Schema, path: str, source: Source) -> Iterator[Line]:
+    number, classes = 0, class_names(schema)
     for batch in batches:
         if any(_depth(kind) > limits.NESTING for kind in batch.schema.types):
             raise limits.too_deep(f"A column of {path}")
@@ -44,7 +58,8 @@ def _lines(batches: Iterable[pa.RecordBatch], path: str, source: Source) -> Iter
         as_json = [field for field in batch.schema if "arrow.json" in str(field.type) and source.columns.recognises]
         for row in _as_typed(batch):
             place = f"{path}, row {(number := number + 1)}"
-            yield Line(place, row | {field.name: _parsed(row[field.name], field.type, place) for field in as_json})
+            row |= {field.name: _parsed(row[field.name], field.type, place) for field in as_json}
+            yield Line(place, row, classes=classes)
 
 
 def _as_typed(batch: pa.RecordBatch) -> list[Row]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,11 +18,26 @@ _DECIMAL_COMMA = re.compile(r"\s*[-+]?(?![1-9]\d{0,2},\d{3}\s*$)\d+,\d+([eE][-+]
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
+class Codes(NamedTuple):
+    """What a source's references stand for, which only all of its rows can show."""
+
+    formats: tuple[str, ...] = ()
+    """How they name their choices. Several if the rows leave that open, and none if they name no choices."""
+    as_in: str | None = None
+    """The known layout that settled the format, if the rows did not."""
+    are_numbers: bool = False
+    are_classes: bool = False
+    """They count up from 0, so -1 is none of them."""
+
+
 class Line(NamedTuple):
     place: str
     row: Row
     folder: str = ""
     """The path or URL that the row's own paths start from."""
+    classes: Mapping[str, list[str]] = {}
+    """The names of the classes in each column that `datasets` marks as a `ClassLabel`."""
+    codes: Codes = Codes()
 
 
 def lookup(row: Row, name: str) -> Any:

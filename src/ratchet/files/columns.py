@@ -7,13 +7,15 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from ratchet.files.answers import find_answer
+from ratchet.files import run_rows
 from ratchet.files.attachments import attach
 from ratchet.files.cells import Line, brief, cell, has
+from ratchet.files.choices import choice_columns
 from ratchet.files.images import image_columns, images_column, place_images, unread_media
-from ratchet.files.layouts import find_prompt, find_response, no_column, unread
+from ratchet.files.layouts import find_prompt, find_response, no_column, unread, with_choices
 from ratchet.files.messages import tool_definitions
-from ratchet.recipe.sources import Source
+from ratchet.files.references import find_reference
+from ratchet.recipe.sources import Columns, Source
 from ratchet.records import IMAGE_MARK, AnyPrompt, Prompt, Row, Sample
 
 NAMED_ROLES = ("images", "system", "history", "tools")
@@ -21,7 +23,8 @@ NAMED_ROLES = ("images", "system", "history", "tools")
 Recognised = defaultdict[str, set[str]]
 """For each role, the columns that have filled it. Under `unread`, those that might have been in the prompt; under
 `media`, those that might hold images; under `marks`, the first row that marks an image and has none; under `rendered`,
-the first whose text is under a template; under `last_roles`, the unknown roles that prompts end with."""
+the first whose text is under a template; under `last_roles`, the unknown roles that prompts end with; under
+`references`, what is doubtful about those."""
 _ROWS_SEARCHED = 100
 _RENDERED = re.compile(r"\s*(Human: (?s:.*)\nAssistant:\s*\Z|<\|\w+\|>|(<s> ?)?\[INST\]|(<bos>)?<start_of_turn>)")
 
@@ -33,18 +36,26 @@ def to_prompt(line: Line, source: Source, index: int, recognised: Recognised | N
 
 def _prompt_fields(line: Line, source: Source, index: int, recognised: Recognised | None = None) -> dict[str, Any]:
     named = source.columns
-    if index == 0 and named.answer and not has(line, named.answer):
-        raise no_column(line, "answer", f"column '{named.answer}'")
-    line = Line(line.place, attach(line, image_columns(line, named)), line.folder)
-    asked = find_prompt(line, named)
+    if index == 0:
+        _require_named_columns(line, named)
+    given = line.row
+    line = run_rows.readable(line, named) if named.rules > 1 else line
+    line = line._replace(row=attach(line, image_columns(line, named)))
+    own = {name: given[name] for name in ("prompt", "final_answer") if name in given and run_rows.is_from_run(given)}
+    asked, reference = find_prompt(line, named), find_reference(line, named)
+    if reference.choices and (lettered := with_choices(line, named, asked, reference.choices)):
+        asked, labels = lettered, list(reference.choices.shown)
+        answer = reference.text if reference.place is None else labels[reference.place]
+    else:
+        answer = reference.given(asked.conversation.messages[-1]["content"])
     images, with_images = place_images(line, named, asked.conversation)
-    answer, with_answer = find_answer(line, named)
     with_tools = named.tools or ("tools" if cell(line, "tools") else "functions")
     tools = tool_definitions(given, line) if (given := cell(line, with_tools)) and named.wants("tools") else None
     messages = asked.conversation.messages
     if recognised is not None:
         recognised["prompt"].add(" + ".join(asked.columns))
-        recognised["answer"].update([with_answer] if with_answer and answer is not None else ())
+        recognised["answer"].update([reference.column] if reference.column and answer is not None else ())
+        recognised["references"].update([reference.doubt] if reference.doubt else ())
         recognised["images"].update(with_images)
         if not (images or recognised["marks"]) and named.images is None:
             recognised["marks"].update(line.place for turn in messages if IMAGE_MARK.search(turn["content"]))
@@ -64,8 +75,17 @@ def _prompt_fields(line: Line, source: Source, index: int, recognised: Recognise
         "images": images,
         "tools": tools,
         "answer": answer,
-        "row": line.row,
+        "row": line.row | own if own else line.row,
     }
+
+
+def _require_named_columns(line: Line, named: Columns) -> None:
+    # A row with no reference has no `answers.text.0`, but an empty list in `answers.text`.
+    if named.answer and not has(line, named.answer) and cell(line, named.answer.rpartition(".")[0]) != []:
+        raise no_column(line, "answer", f"column '{named.answer}'")
+    for name in choice_columns(line, named) if named.choices else ():
+        if not has(line, name):
+            raise no_column(line, "choices", f"column '{name}'")
 
 
 def doubts(source: Source, recognised: Recognised, format: str = "plain") -> list[str]:
@@ -95,7 +115,7 @@ def doubts(source: Source, recognised: Recognised, format: str = "plain") -> lis
             f"The prompts of '{source.name}' come from {' or '.join(sorted(recognised['prompt']))}, without "
             f"{' and '.join(names)}. To join several columns, list them in the source's columns.prompt."
         )
-    return found
+    return found + [f"The references of '{source.name}' {doubt}" for doubt in sorted(recognised["references"])]
 
 
 def to_labelled_prompt(line: Line, source: Source, index: int, recognised: Recognised | None = None) -> Prompt:

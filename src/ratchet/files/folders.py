@@ -12,6 +12,7 @@ from typing import Any
 import fsspec
 
 from ratchet.errors import InputError, first_line
+from ratchet.files import legacy
 from ratchet.files.formats import TABLES, endings
 from ratchet.recipe.sources import Source
 from ratchet.urls import is_url, storage_options
@@ -19,7 +20,8 @@ from ratchet.urls import is_url, storage_options
 log = logging.getLogger(__name__)
 
 _HIDDEN = re.compile(r"(^|/)[._]")  # as tools name the files that they are still writing
-_ABOUT_THE_DATA = re.compile(r"(^|/)(dataset_(infos?|dict)\.json|state\.json|(readme|licen[cs]e|requirements)\b)", re.I)
+_ABOUT_THE_DATA = re.compile(r"(^|/)(dataset_(infos?|dict)\.json|(readme|licen[cs]e|requirements)\b[^/]*\.txt)$", re.I)
+_UNREAD = (".txt", ".zip", ".xlsx", ".xls", ".ods")
 _SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev|eval", "test": "test|testing"}
 _SEEKING = (".parquet", ".arrow", ".feather", ".zip")
 _SHARD = re.compile(r"([^/]+)-\d{5}-of-\d{5}")
@@ -71,18 +73,17 @@ def files_of(source: Source) -> list[str]:
         if source.split not in splits:
             raise _no_split(path, source.split, splits)
         path, name = f"{path}/{source.split}", f"{name}/{source.split}"
-    if filesystem.isfile(f"{name}/state.json"):
-        state = json.loads(filesystem.cat_file(f"{name}/state.json"))
-        if "_data_files" in state:  # the folder may also hold the cache files of later `map`s
-            return [f"{path}/{PurePosixPath(each['filename']).name}" for each in state["_data_files"]]
-    found = list_files(path, (*TABLES, ".txt"))
-    return [found[each] for each in choose(found, path, source.split)]
+    state = filesystem.cat_file(f"{name}/state.json") if filesystem.isfile(f"{name}/state.json") else b""
+    if b'"_data_files"' in state:  # the folder may also hold the cache files of later `map`s
+        return [f"{path}/{PurePosixPath(each['filename']).name}" for each in json.loads(state)["_data_files"]]
+    found = list_files(path, (*TABLES, *_UNREAD))
+    return [found[each] for each in choose(found, path, source)]
 
 
-def choose(names: Iterable[str], folder: str, split: str) -> list[str]:
+def choose(names: Iterable[str], folder: str, source: Source) -> list[str]:
     """A folder's files of one split, as their names tell; or all, where the names tell of no splits."""
-    names = sorted(name for name in names if not (_HIDDEN.search(name) or _ABOUT_THE_DATA.search(name)))
-    names = [name for name in names if endings(name)[0] in TABLES] or [name for name in names if name.endswith(".txt")]
+    split, every = source.split, _data_files(set(names), source)
+    names = [name for name in every if endings(name)[0] in TABLES] or [name for name in every if name.endswith(".txt")]
     if not names:
         raise InputError(f"There are no data files in {folder}. Their endings are {', '.join(TABLES)} or .txt.")
     spellings = next((each for each in _SPLITS.values() if split in each.split("|")), re.escape(split))
@@ -101,7 +102,17 @@ def choose(names: Iterable[str], folder: str, split: str) -> list[str]:
         raise InputError(f"{folder} holds {twice[0]} in several formats. Name one file, or a pattern such as *.jsonl.")
     if len(chosen) < len(names):
         log.info("The %s split of %s is %s%s.", split, folder, ", ".join(chosen[:3]), " and more" * (len(chosen) > 3))
+    accounted_for = {*chosen, *_named(every, "|".join(_SPLITS.values())), *filter(_SHARD.search, every)}
+    if left := [name for name in every if name not in accounted_for and endings(name)[0] in (*TABLES, *_UNREAD)]:
+        listed = f"{', '.join(left[:3])}{' and more' * (len(left) > 3)}"
+        log.warning("%s is read without %s. A pattern such as *.jsonl says which files to read.", folder, listed)
     return chosen
+
+
+def _data_files(names: set[str], source: Source) -> list[str]:
+    about = _ABOUT_THE_DATA if source.columns.rules > 1 else legacy.ABOUT_THE_DATA
+    states = {name.replace("dataset_info.json", "state.json") for name in names if name.endswith("dataset_info.json")}
+    return sorted(name for name in names - states if not (_HIDDEN.search(name) or about.search(name)))
 
 
 def _is_of_another_split(file: str, spellings: str) -> bool:

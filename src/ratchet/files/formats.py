@@ -16,10 +16,11 @@ from typing import IO, Any
 import pyarrow as pa
 
 from ratchet.errors import InputError
+from ratchet.files import legacy
 from ratchet.files.arrow_rows import arrow_rows, parquet_rows
 from ratchet.files.cells import Line
 from ratchet.files.json_rows import json_rows
-from ratchet.files.text_rows import csv_rows, find_header, plain_rows
+from ratchet.files.text_rows import csv_rows, txt_rows
 from ratchet.recipe.sources import Source
 
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
@@ -31,8 +32,9 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".lz4": lambda file: pa.CompressedInputStream(file, "lz4"),
 }
 _BINARY = {".parquet": parquet_rows, ".arrow": arrow_rows, ".feather": arrow_rows}
-_TEXT = {".jsonl": json_rows, ".ndjson": json_rows, ".json": json_rows, ".csv": csv_rows, ".tsv": csv_rows}
-TABLES = (*_TEXT, *_BINARY)
+_JSON = (".jsonl", ".ndjson", ".json")
+_CSV = (".csv", ".tsv")
+TABLES = (*_JSON, *_CSV, *_BINARY)
 _POINTER = b"version https://git-lfs"
 _SIGNATURES = {b"\x1f\x8b": "gzip data", b"PK\x03\x04": "a zip archive or a workbook", b"PAR1\x15": "Parquet"}
 _ADVICE = {
@@ -63,26 +65,23 @@ def rows_in(file: IO[bytes], path: str, source: Source) -> Iterator[Line]:
     for start, kind in _SIGNATURES.items():
         if buffered.peek().startswith(start):
             raise InputError(f"{path} holds {kind}, not text. Give it the ending of that format.")
-    reader = _TEXT.get(ending) or _by_its_start(buffered.peek().decode("utf-8-sig", "replace"), ending, path, source)
-    newline = None if source.columns.recognises or reader is json_rows else ""
-    return reader(io.TextIOWrapper(buffered, "utf-8-sig", errors="surrogateescape", newline=newline), path, source)
+    return _text_rows(buffered, ending, path, source)
+
+
+def _text_rows(file: io.BufferedReader, ending: str, path: str, source: Source) -> Iterator[Line]:
+    start = file.peek().decode("utf-8-sig", "replace")
+    is_json = ending in _JSON or (ending not in _CSV and re.match(r'\s*(\[\s*)?\{\s*"', start))
+    newline = None if source.columns.recognises or is_json else ""
+    text = io.TextIOWrapper(file, "utf-8-sig", errors="surrogateescape", newline=newline)
+    if is_json:
+        return json_rows(text, path, source)
+    if ending not in (*_CSV, ".txt"):
+        raise InputError(f"The ending of {path} names no format that can be read. Use {', '.join(TABLES)} or .txt.")
+    if source.columns.rules < 2:
+        return legacy.csv_rows(text, path, source) if ending in _CSV else legacy.txt_rows(text, path, source, start)
+    return (csv_rows if ending in _CSV else txt_rows)(text, path, source)
 
 
 def _refuse_pointer(start: bytes, path: str) -> None:
     if start.startswith(_POINTER):
         raise InputError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
-
-
-def _by_its_start(
-    start: str, ending: str, path: str, source: Source
-) -> Callable[[IO[str], str, Source], Iterator[Line]]:
-    if re.match(r'\s*(\[\s*)?\{\s*"', start):
-        return json_rows
-    if ending != ".txt":
-        raise InputError(f"The ending of {path} names no format that can be read. Use {', '.join(TABLES)} or .txt.")
-    top = start.splitlines()[:10]
-    header = find_header(top, source)
-    # Spreadsheets save tab-separated tables as .txt.
-    return (
-        csv_rows if header and (header[0] == 0 or "\t" in top[header[0]]) and len(top[header[0]]) < 200 else plain_rows
-    )

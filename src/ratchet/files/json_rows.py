@@ -8,8 +8,9 @@ from typing import IO, Any
 
 from ratchet.errors import InputError
 from ratchet.files import limits
-from ratchet.files.cells import NOT_TEXT, Line, from_json, not_text, require_plain
-from ratchet.files.layouts import known_columns
+from ratchet.files.cells import NOT_TEXT, Line, folded, from_json, not_text, require_plain
+from ratchet.files.choices import choice_columns
+from ratchet.files.layouts import STEMS, known_columns
 from ratchet.files.messages import is_turn
 from ratchet.files.wrappers import in_context, warn_of_unread
 from ratchet.recipe.sources import Source
@@ -40,11 +41,16 @@ def json_rows(text: IO[str], path: str, source: Source) -> Iterator[Line]:
         try:
             value = stream.value(place)
         except _TooLarge:
-            if not (is_first and (head := stream.skip(_WRAPPER))):
+            is_strict = source.columns.rules > 1
+            if not (is_first and (head := stream.skip(_WRAPPER))) or (
+                is_strict and source.split not in ("train", head[3])
+            ):
                 raise limits.too_large(place) from None
             yield from _wrapped(_array(stream), from_json(f"{head[0]}[]}}", place, "JSON"), path, source)
             if not stream.take("}"):
                 log.warning("%s is large, so only its '%s' is read, and not what follows that.", path, head[3])
+            elif is_strict and stream.peek():  # so it was one row of several
+                raise limits.too_large(place) from None
             return
         if is_first and not stream.peek() and (rows := _unwrapped(value, path, source)) is not None:
             lines = (_line(f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
@@ -92,17 +98,23 @@ def _unwrapped(whole: Any, path: str, source: Source) -> list[Any] | None:
         return None
     values, known = list(whole.values()), known_columns(source.columns)
     tables = {key: each for key, each in whole.items() if isinstance(each, list) and each and isinstance(each[0], dict)}
+    if source.columns.rules > 1 and choice_columns(Line(path, whole), source.columns):
+        known |= set(STEMS)
     if any(key.strip().lower() in known for key in whole):  # a row, or columns as pandas and `datasets` give them
         if all(isinstance(each, dict) and "0" in each and each.keys() == values[0].keys() for each in values):
             return [{name: column[index] for name, column in whole.items()} for index in values[0]]
         are_lists = all(isinstance(each, list) and each and len(each) == len(values[0]) for each in values)
         if are_lists and not any(isinstance(each[0], dict) for each in values):
             return [dict(zip(whole, cells, strict=True)) for cells in zip(*values, strict=True)]
-        for key in (key for key in tables if key in _ROWS_KEYS and not known.isdisjoint(tables[key][0])):
+        for key in (key for key in tables if key not in known and not known.isdisjoint(folded(tuple(tables[key][0])))):
             log.warning("%s is read as one row, without those under '%s'. To read these, save them alone.", path, key)
         return None
     if source.split in tables:
         return tables[source.split]
+    if tables and isinstance(whole.get(source.split), list | dict) and source.columns.rules > 1:
+        raise InputError(
+            f"{path} has no rows under '{source.split}'. Name {' or '.join(map(repr, tables))} as the split."
+        )
     if len(tables) > 1 or (tables and source.split != "train"):
         raise InputError(f"{path} holds rows under {', '.join(map(repr, tables))}. Name one as the source's split.")
     return next(iter(tables.values()), values if all(isinstance(each, dict) for each in values) else None)

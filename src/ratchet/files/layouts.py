@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ratchet.errors import InputError
 from ratchet.files.attachments import is_file
 from ratchet.files.cells import ABSENT, Line, brief, cell, folded, from_json, has, lookup
+from ratchet.files.choices import Choices, choice_columns
 from ratchet.files.messages import Conversation, as_turns, converse, is_one_sided, is_turn, reply_text
 from ratchet.recipe.sources import Columns
 from ratchet.records import Message
@@ -18,6 +20,8 @@ SIDES = ("chosen", "rejected")
 _CONVERSATIONS = ("messages", "conversations", "conversation", "context_messages")
 _RIVALS = (*_CONVERSATIONS, "question", "problem", "instruction", "query")
 _LAST_RESORTS = ("input", "inputs")
+STEMS = ("question_stem", "ctx", "startphrase", "sentence", "goal")
+"""The prompt columns of OpenBookQA, HellaSwag, SWAG, WinoGrande and PIQA. They count only beside choices."""
 _AFTER_AN_INSTRUCTION = ("input", "context")
 _RESPONSES = ("completion", "output", "generated_solution")
 _VERDICTS = dict.fromkeys(["true", "1", "1.0"], True) | dict.fromkeys(["false", "0", "0.0", "-1", "-1.0"], False)
@@ -50,6 +54,8 @@ def find_prompt(line: Line, named: Columns) -> Asked:
             return first
     if all(side in keys for side in SIDES) and (asked := _shared_by_a_pair(line, named)):
         return asked
+    if (stems := [name for name in STEMS if name in keys]) and choice_columns(line, named):
+        return _asked(line, named, stems[:1])
     if any(name in keys for name in ("prompt", *_RIVALS, *_LAST_RESORTS)):
         raise InputError(f"{line.place}: the prompt is empty. It should be text or a list of messages.")
     raise no_column(line, "prompt", "prompt column (prompt, messages, conversations, question, problem, instruction)")
@@ -80,6 +86,22 @@ def find_response(line: Line, named: Columns, side: str | None = None) -> str:
     return texts.pop()
 
 
+def with_choices(line: Line, named: Columns, asked: Asked, choices: Choices) -> Asked | None:
+    """The prompt with its choices under their labels, or None if it is finished as it stands."""
+    is_joined = len(choices.columns) == 1 and choices.columns[0] in [name.strip().lower() for name in asked.columns]
+    if is_joined and (key := folded(tuple(line.row)).get(choices.columns[0])):
+        return find_prompt(line._replace(row=line.row | {key: choices.shown}), named)
+    *earlier, last = asked.conversation.messages
+    is_finished = named.prompt or asked.columns[0] in ("prompt", *_CONVERSATIONS, *SIDES)
+    is_shown = choices.labels == choices.texts or choices.label_in(last["content"], 0)
+    if (is_finished and not named.choices) or is_shown or last["role"] != "user":
+        return None
+    last = last | {"content": "\n".join([last["content"].rstrip(), "", *(_lines_of(choices.shown) or ())])}
+    return Asked(
+        (*asked.columns, *choices.columns), replace(asked.conversation, messages=[*earlier, last]), asked.is_text
+    )
+
+
 def has_no_user_turn(line: Line, named: Columns) -> bool:
     """Chat logs hold conversations that are empty, or only a greeting. They ask nothing."""
     keys = folded(tuple(line.row))
@@ -103,9 +125,12 @@ def verdict(line: Line) -> bool | None:
 
 def known_columns(named: Columns) -> set[str]:
     """The names by which a header, or a row, can be told from what surrounds it."""
+    return {"prompt", *_RIVALS, *_LAST_RESORTS, *SIDES, *named_columns(named)}
+
+
+def named_columns(named: Columns) -> set[str]:
     given = [named.prompt] if isinstance(named.prompt, str) else named.prompt or []
-    parts = {part for name in given for part in (name.strip().lower(), name.strip().lower().partition(".")[0])}
-    return {"prompt", *_RIVALS, *_LAST_RESORTS, *SIDES, *parts}
+    return {part for name in given for part in (name.strip().lower(), name.strip().lower().partition(".")[0])}
 
 
 def unread(line: Line, named: Columns, asked: Asked) -> list[str]:
@@ -113,7 +138,8 @@ def unread(line: Line, named: Columns, asked: Asked) -> list[str]:
     names = [
         name for name in _suspects(tuple(line.row)) if name != "history" or (named.history is None and asked.is_text)
     ]
-    others = [name for name in names if name not in asked.columns and cell(line, name)]
+    read = {name.partition(".")[0] for name in asked.columns}
+    others = [name for name in names if name not in read and cell(line, name)]
     said = "\n".join(turn["content"] for turn in asked.conversation.messages) if others else ""
     return [name for name in others if not all(text.strip() in said for text in _texts(cell(line, name), line))]
 
@@ -170,6 +196,8 @@ def _lines_of(value: Any) -> list[str] | None:
 
 
 def _with_its_input(name: str, line: Line) -> list[str]:
+    if name == "question" and has(line, "question.stem"):
+        return ["question.stem"]
     extras = _AFTER_AN_INSTRUCTION if name == "instruction" else ()
     return [name, *(extra for extra in extras if not _is_no_input(cell(line, extra)))]
 

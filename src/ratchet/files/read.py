@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from pathlib import PurePosixPath
 
 from ratchet.errors import InputError, first_line
@@ -10,17 +10,24 @@ from ratchet.files.cells import Line
 from ratchet.files.folders import choose, files_of, open_location
 from ratchet.files.formats import endings, rows_in
 from ratchet.files.hub import hub_rows, is_hub_dataset
+from ratchet.files.references import needs_a_survey, survey
 from ratchet.recipe.sources import Source
 from ratchet.urls import is_url
 
 
 def read_rows(source: Source) -> Iterator[Line]:
     """Raises `InputError` for a source that is missing, unreadable or empty."""
-    rows = islice(hub_rows(source) if is_hub_dataset(source.path) else _rows(source), source.limit)
-    first = next(rows, None)
-    if first is None:
+    line, codes = None, None
+    for line in _first_rows(source):
+        if codes is None and needs_a_survey(line, source.columns):
+            codes = survey(_first_rows(source), source.columns)
+        yield line._replace(codes=codes) if codes else line
+    if line is None:
         raise InputError(f"{source.path} has no rows.")
-    yield from chain([first], rows)
+
+
+def _first_rows(source: Source) -> Iterator[Line]:
+    return islice(hub_rows(source) if is_hub_dataset(source.path) else _rows(source), source.limit)
 
 
 def _rows(source: Source) -> Iterator[Line]:
@@ -30,9 +37,9 @@ def _rows(source: Source) -> Iterator[Line]:
             folder = (path.partition("?")[0] if is_url(path) else path).rpartition("/")[0]
             # In the `imagefolder` layout of `datasets`, this file lists the images beside it.
             lists_images = PurePosixPath(path).stem == "metadata" and source.columns.recognises
-            for place, row, _ in _file_rows(path, source):
+            for place, row, _, classes, _ in _file_rows(path, source):
                 is_listed = lists_images and "file_name" in row and "image" not in row
-                yield Line(place, row | {"image": row["file_name"]} if is_listed else row, folder)
+                yield Line(place, row | {"image": row["file_name"]} if is_listed else row, folder, classes)
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Correct the URL.") from None
     except InputError:
@@ -49,6 +56,6 @@ def _file_rows(path: str, source: Source) -> Iterator[Line]:
             return
         with zipfile.ZipFile(file) as archive:
             names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
-            for name in names if len(names) == 1 else choose(names, path, source.split):
+            for name in names if len(names) == 1 else choose(names, path, source):
                 with archive.open(name) as member:
                     yield from rows_in(member, f"{path.partition('?')[0]}/{name}", source)

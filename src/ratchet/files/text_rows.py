@@ -3,20 +3,22 @@
 import csv
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice, tee
-from typing import IO, Literal
+from typing import IO
 
 from ratchet.errors import InputError
 from ratchet.files import limits
-from ratchet.files.cells import NOT_TEXT, Line, not_text
+from ratchet.files.cells import NOT_TEXT, Line, brief, not_text
+from ratchet.files.headers import FENCE, HEADER_WITHIN, find_header, is_table
 from ratchet.files.layouts import known_columns
 from ratchet.recipe.sources import Source
 
 log = logging.getLogger(__name__)
 
-_SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 30
+Record = tuple[list[str], int]
+"""A row's cells, and its number of lines."""
+
 _TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum):?", re.IGNORECASE)
 _KEPT_AS_TEXT = re.compile(r'\A="([^"]*)"\Z')  # how exports stop a spreadsheet from making 007 a number
 _RULE = re.compile(r"[-:|\s]*---[-:|\s]*")
@@ -28,94 +30,94 @@ _TYPE = re.compile(
 
 
 def csv_rows(text: IO[str], path: str, source: Source) -> Iterator[Line]:
-    """Leaves out what may stand around a table: titles, empty rows, the header again, a total and a code fence."""
-    tidy, last = source.columns.recognises, None
-    table = _table(_Lines(text, path), source)
-    for line in _without_types(table, source) if tidy else table:
-        names, cells = ([each.strip("\ufeff ").lower() for each in part] for part in (line.row, line.row.values()))
-        if tidy and names == cells:
-            continue
-        if tidy and set(names) == set(cells):
-            raise InputError(f"{line.place} is the header again, in another order. Save each table as its own file.")
-        if tidy and any(cell.startswith('="') for cell in line.row.values()):
-            line = line._replace(row={name: _KEPT_AS_TEXT.sub(r"\1", cell) for name, cell in line.row.items()})
-        if last:
-            yield last
-        last = line
-    cells = [cell.strip() for cell in last.row.values() if cell.strip()] if last else []
-    if last and tidy and cells and _TOTAL.fullmatch(cells[0]) and all(map(_FIGURE.fullmatch, cells[1:])):
-        log.warning("%s is a total, and is left out.", last.place)
-    elif last:
-        yield last
+    """Every row under the header, but for empty ones and the header again."""
+    lines = Lines(text, path)
+    return _table(lines.top(HEADER_WITHIN), lines, source)
 
 
-def plain_rows(text: IO[str], path: str, source: Source) -> Iterator[Line]:
-    """A prompt on each line."""
-    lines = _Lines(text, path)
-    for line in lines:
+def txt_rows(text: IO[str], path: str, source: Source) -> Iterator[Line]:
+    """A prompt on each line, unless a header shows that it is a table, as spreadsheets save them."""
+    lines = Lines(text, path)
+    top = lines.top(HEADER_WITHIN)
+    return _table(top, lines, source) if is_table(top, path, source.columns) else plain_rows(top, lines)
+
+
+def plain_rows(top: list[str], lines: "Lines") -> Iterator[Line]:
+    for number, line in enumerate(chain(top, lines), 1):
         lines.held = 0
         if line.strip():
-            yield Line(f"{path}, line {lines.number}", {"prompt": line.rstrip()})
+            yield Line(f"{lines.path}, line {number}", {"prompt": line.rstrip()})
 
 
-def find_header(top: list[str], source: Source) -> tuple[int, str] | None:
-    """Of the line with the most known column names: its index, and its separator."""
-    known, best, found = {*known_columns(source.columns), "answer", "response", "reward"}, 0, None
-    for index, line in enumerate(top):
-        for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
-            names = {cell.strip(' "\r\n').lower() for cell in line[:10_000].split(separator)}
-            # Further down, one name in a longer line is as likely a word of some prompt.
-            are_names = not any(" " in name for name in names - known)
-            if (count := len(names & known)) > best and (not best or are_names or count > 2):
-                best, found = count, (index, separator)
-    return found
+def as_text(line: Line) -> Line:
+    if any(cell.startswith('="') for cell in line.row.values()):
+        return line._replace(row={name: _KEPT_AS_TEXT.sub(r"\1", cell) for name, cell in line.row.items()})
+    return line
 
 
-def _without_types(table: Iterator[Line], source: Source) -> Iterator[Line]:
-    """A row about the columns has to stand out from the next one: in a list of words, "text" is a prompt."""
-    top = list(islice(table, 2))
-    signs = [_signs_of_a_legend(line, source) for line in top]
-    if len(top) == 2 and not signs[1]:
-        if signs[0] == "certain":
-            log.warning("%s gives the columns' types, and is left out.", top.pop(0).place)
-        elif signs[0]:
-            log.warning("%s is read as a row, but seems to describe the columns. If so, remove it.", top[0].place)
-    return chain(top, table)
-
-
-def _signs_of_a_legend(line: Line, source: Source) -> Literal["certain", "likely", None]:
-    cells = {name.lower(): cell.strip().lower() for name, cell in line.row.items() if cell.strip()}
-    types = {name for name, cell in cells.items() if _TYPE.fullmatch(cell)}
-    if len(types) == len(cells) > 1:
-        return "certain"
-    names_its_column = [re.search(rf"\b{re.escape(name)}\b", cell) and cell != name for name, cell in cells.items()]
-    is_likely = types & known_columns(source.columns) or sum(map(bool, names_its_column)) > max(len(cells) / 2, 1)
-    return "likely" if is_likely else None
-
-
-def _table(lines: "_Lines", source: Source) -> Iterator[Line]:
-    csv.field_size_limit(2**30)
-    top = []
-    for line in islice(lines, _HEADER_WITHIN):
-        top.append(line)
-        lines.held = 0
-    stated = re.fullmatch(r'"?sep=(.)"?\s*', top[0]) if top else None
-    first = next((index for index, line in enumerate(top) if line.strip() and not (stated and index == 0)), 0)
-    above, separator = first, max(_SEPARATORS, key="".join(top[first : first + 1]).count)
-    if source.columns.recognises:
-        above, separator = find_header(top, source) or (above, separator)
-    separator = stated[1] if stated else separator
-    if source.columns.recognises and separator not in "".join(top[above : above + 1]):
-        separator = "\0"  # of a single column, a spreadsheet quotes only the cells that hold its own separator
-    if source.columns.recognises and separator == "|" and _RULE.fullmatch("".join(top[above + 1 : above + 2])):
+def _table(top: list[str], lines: "Lines", source: Source) -> Iterator[Line]:
+    above, separator, titles = find_header(top, lines.path, source.columns)
+    if titles:
+        log.warning(
+            "%s has its header in line %d. Passed over: %s.", lines.path, above + 1, ", ".join(map(brief, titles))
+        )
+    if separator == "|" and _RULE.fullmatch("".join(top[above + 1 : above + 2])):
         raise InputError(f"{lines.path} is a Markdown table, whose cells may hold escapes. Save it as CSV.")
-    records = _records(chain(top[above:], lines), separator, source.columns.recognises)
+    found = records(chain(top[above:], lines), separator, keeps_indents=True)
+    if any(map(FENCE.fullmatch, top[:above])):
+        found = (([] if cells == ["```"] else cells, height) for cells, height in found)
+    rows = _without_headers(rows_under_header(found, lines, above + 1, separator, refuses_notes=True))
+    first = list(islice(rows, 2))
+    # It has to stand out from the next row: in a list of words, "text" is a prompt.
+    if [_is_like_a_legend(line, source) for line in first] == [True, False]:
+        _point_out(first[0], "to describe the columns")
+    line = None
+    for line in chain(first, rows):
+        yield as_text(line)
+    cells = [cell.strip() for cell in line.row.values() if cell.strip()] if line else []
+    if line and cells and _TOTAL.fullmatch(cells[0]) and all(map(_FIGURE.fullmatch, cells[1:])):
+        _point_out(line, "to be a total")
+
+
+def _without_headers(rows: Iterator[Line]) -> Iterator[Line]:
+    """Files that were joined repeat their header. In a single column, that could as well be a word."""
+    has_warned = False
+    for line in rows:
+        names, cells = ([each.strip("\ufeff ").lower() for each in part] for part in (line.row, line.row.values()))
+        if names != cells and set(names) == set(cells):
+            raise InputError(f"{line.place} is the header again, in another order. Save each table as its own file.")
+        if names == cells and not has_warned:
+            has_warned = True
+            if names[1:]:
+                log.warning("%s is the header again. Such rows are left out.", line.place)
+            else:
+                _point_out(line, "to be the header again")
+        if names != cells or not names[1:]:
+            yield line
+
+
+def _point_out(line: Line, what: str) -> None:
+    log.warning("%s is read as a row, but seems %s. If so, remove it.", line.place, what)
+
+
+def _is_like_a_legend(line: Line, source: Source) -> bool:
+    cells = {name.lower(): cell.strip().lower() for name, cell in line.row.items() if cell.strip()}
+    if any(_TYPE.fullmatch(cells[name]) for name in cells.keys() & known_columns(source.columns)):
+        return True
+    mentions = sum(cell != name and bool(re.search(rf"\b{re.escape(name)}\b", cell)) for name, cell in cells.items())
+    return mentions > max(len(cells) / 2, 1)
+
+
+def rows_under_header(
+    found: Iterable[Record], lines: "Lines", start: int, separator: str, refuses_notes: bool
+) -> Iterator[Line]:
+    """The first record is the header, in line `start`."""
     header: list[str] = []
-    start, after_gap, was_wide, has_warned = above + 1, False, False, False
+    after_gap, was_wide, has_warned = False, False, False
     try:
-        for cells, height in records:
+        for cells, height in found:
             place, start, lines.held = f"{lines.path}, line {start}", start + height, 0
-            if not any(cell.strip() for cell in cells) or (cells == ["```"] and source.columns.recognises):
+            if not any(cell.strip() for cell in cells):
                 after_gap = True
                 continue
             if not header:
@@ -125,7 +127,7 @@ def _table(lines: "_Lines", source: Source) -> Iterator[Line]:
                     f"{place} has {len(cells)} cells, but the header has {len(header)}. There should be a header, and "
                     f"a cell that holds {separator!r} needs quotes."
                 )
-            elif after_gap and was_wide and not "".join(cells[1:]).strip() and source.columns.recognises:
+            elif after_gap and was_wide and not "".join(cells[1:]).strip() and refuses_notes:
                 raise InputError(f"{place} stands alone below an empty row, like a note. Remove it, or fill its row.")
             else:
                 if not has_warned and (misfit := _misfit(cells, header)):
@@ -138,12 +140,12 @@ def _table(lines: "_Lines", source: Source) -> Iterator[Line]:
         raise InputError(f"{lines.path}, line {start} is not valid CSV: {error}. Check its quotes.") from None
 
 
-def _records(lines: Iterator[str], separator: str, keeps_indents: bool) -> Iterator[tuple[list[str], int]]:
-    """Each row's cells, and its number of lines.
+def records(lines: Iterator[str], separator: str, keeps_indents: bool) -> Iterator[Record]:
+    """Spaces before a cell are padding if the header has them, or if the row has just one after every separator.
 
-    Spaces before a cell are padding if the header has them, or if the row has just one after every separator.
     Otherwise they are text, since a program that writes CSV does not quote a cell for them.
     """
+    csv.field_size_limit(2**30)
     lines, again = tee(lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     header, read = "", 0
@@ -182,11 +184,18 @@ def _header(cells: list[str], place: str) -> list[str]:
     return header
 
 
-class _Lines:
+class Lines:
     """Checked lines. Whoever finishes a row sets `held`, the size of the one being read, to 0."""
 
     def __init__(self, text: IO[str], path: str) -> None:
         self._text, self.path, self.number, self.held = text, path, 0, 0
+
+    def top(self, count: int) -> list[str]:
+        found = []
+        for line in islice(self, count):
+            found.append(line)
+            self.held = 0
+        return found
 
     def __iter__(self) -> Iterator[str]:
         while line := self._text.readline(limits.ROW_SIZE + 1):

@@ -4,12 +4,23 @@ import re
 from collections.abc import Sequence
 from glob import has_magic
 from pathlib import PurePosixPath
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from ratchet.recipe.base import LOCATION, Function, Section
 from ratchet.recipe.rewards import BaseReward
+
+RULES = 2
+"""The version of the rules by which files are read. Raise it with any change that gives a readable file other rows,
+prompts or references, and keep the earlier reading for the runs that began with it. files/legacy.py lists them."""
+
+AnswerFormat = Literal["label", "index_from_0", "index_from_1", "text"]
+
+
+def _as_list(given: Any) -> list[Any]:
+    values = given if isinstance(given, list) else [given]
+    return [str(each) if isinstance(each, int | float) else each for each in values]
 
 
 class Columns(Section):
@@ -19,6 +30,12 @@ class Columns(Section):
     """The column of text or chat messages, or several whose texts are joined by empty lines."""
     answer: str | None = None
     """The column of reference answers."""
+    choices: str | Annotated[list[str], Field(min_length=2)] | None = None
+    """The column that lists a question's choices, or a column for each choice. They are added to the prompt."""
+    answer_format: AnswerFormat | None = None
+    """How a reference names its choice: by a `label` such as B, or by its place. `text` is taken as it is written."""
+    no_answer: Annotated[list[str], BeforeValidator(_as_list)] | None = None
+    """The values that stand for a missing reference, such as `[N/A, -1]`, in place of those that are recognised."""
     images: str | None = None
     """The column of images, with one or a list in each row."""
     system: str | None = None
@@ -30,25 +47,28 @@ class Columns(Section):
     response: str | None = None
     """In rows to score or to train on, the column of answers."""
 
-    recognises: ClassVar[bool] = True
+    rules: ClassVar[int] = RULES
+
+    @property
+    def recognises(self) -> bool:
+        return self.rules > 0
 
     def wants(self, role: str) -> bool:
         named = getattr(self, role)
         return self.recognises if named is None else bool(named)
 
-    @field_validator("answer", "images", "system", "history", "tools", mode="before")
+    @field_validator("answer", "choices", "images", "system", "history", "tools", mode="before")
     @classmethod
     def _false_is_no_column(cls, given: Any) -> Any:
         return "" if given is False or given in ("false", "False") else given
 
 
-class _FirstColumns(Columns):
-    recognises = False
+class _ColumnsByRules0(Columns):
+    rules = 0
 
 
-def _as_list(given: Any) -> list[Any]:
-    values = given if isinstance(given, list) else [given]
-    return [str(each) if isinstance(each, int | float) else each for each in values]
+class _ColumnsByRules1(Columns):
+    rules = 1
 
 
 class Source(Section):
@@ -65,7 +85,7 @@ class Source(Section):
     split: str = "train"
     """The split of a hub dataset or a folder."""
     revision: str | None = None
-    """The branch, tag or commit of a hub dataset."""
+    """The branch, tag or commit of a hub dataset. A run stays at the commit that it began with."""
     data_dir: str | None = None
     """The folder to read within a hub dataset or a folder."""
     limit: PositiveInt | None = None
@@ -83,9 +103,13 @@ class Source(Section):
     def _from_path(cls, given: Any) -> Any:
         return {"path": given} if isinstance(given, str) else given
 
-    def as_at_first(self) -> Self:
-        """For a run from before layouts were recognised, whose prompts must stay what they were."""
-        return self.model_copy(update={"columns": _FirstColumns(**dict(self.columns))})
+    def read_by(self, rules: int) -> Self:
+        """The same source under a version of the reading rules, which no recipe can ask for."""
+        kind = (_ColumnsByRules0, _ColumnsByRules1, Columns)[rules]
+        return self.model_copy(update={"columns": kind(**dict(self.columns))})
+
+    def at(self, commit: str) -> Self:
+        return self.model_copy(update={"revision": commit})
 
     @property
     def stem(self) -> str:

@@ -6,13 +6,14 @@ from functools import partial
 from ratchet.blend.hold_out import hold_out
 from ratchet.blend.pool import Pool, identities, read_pools
 from ratchet.errors import InputError
+from ratchet.files.hub import commit_of
 from ratchet.models.locate import ModelFolder, locate_model
 from ratchet.recipe import Recipe
 from ratchet.recipe.data import Data
 from ratchet.recipe.evaluate import HELD_OUT, Evaluate
 from ratchet.recipe.rewards import AnyReward
-from ratchet.recipe.sources import Source
 from ratchet.run.fingerprints import function_fingerprint, reward_fingerprints, rewards_by_key
+from ratchet.run.readings import sources_at
 from ratchet.run.state import State
 from ratchet.store.entries import Fingerprint, Split
 
@@ -21,7 +22,7 @@ class Inputs:
     def __init__(self, recipe: Recipe, past: State, weights: bool = True) -> None:
         """A hub model stays at the commit that `past` knows, so that an upload there does not disturb a run."""
         self._recipe = recipe
-        system, listed = recipe.data.system, partial(_sources, recipe, past)
+        system, listed = recipe.data.system, partial(sources_at, recipe=recipe, past=past)
         data = recipe.data.model_copy(update={"sources": listed("data.sources")})
         test = [Pool(source, system) for source in listed("evaluate.test")]
         gate = [Pool(source, system) for source in listed("evaluate.sources")] or _hold_out(data, recipe.evaluate, test)
@@ -51,6 +52,8 @@ class Inputs:
                 rows=len(pool.prompts),
                 dropped=pool.dropped,
                 read_as=pool.read_as if pool.source.columns.recognises else None,
+                rules=pool.source.columns.rules,
+                commit=commit_of(pool.source),
             )
             if pool.source.filter and not key.startswith(HELD_OUT):
                 found[f"{key}.filter"] = function_fingerprint(key, pool.source.filter)
@@ -62,15 +65,6 @@ def locate_models(
 ) -> dict[str, ModelFolder]:
     names = [policy, *(reward.local_model for reward in rewards)]
     return {name: locate_model(name, commits.get(name), weights) for name in names if name}
-
-
-def _sources(recipe: Recipe, past: State, key: str) -> list[Source]:
-    """Each is read as it was when the run began, even if more of its layout could be recognised now."""
-    section, name = key.split(".")
-    before = past.opened.recipe[section].get(name, ()) if past.opened else ()
-    known = past.opened.fingerprints if past.opened else {}
-    old = {each["name"] for index, each in enumerate(before) if known[f"{key}.{index}"].read_as is None}
-    return [each.as_at_first() if each.name in old else each for each in getattr(getattr(recipe, section), name)]
 
 
 def _hold_out(data: Data, evaluate: Evaluate, test: list[Pool]) -> list[Pool]:

@@ -6,5 +6,7 @@ import pytest
 @pytest.fixture
 def warnings(monkeypatch):
     said = []
-    monkeypatch.setattr(logging.Logger, "warning", lambda _, message, *values: said.append(message % values))
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: said.append(record.getMessage())
+    monkeypatch.setattr(logging.getLogger("ratchet.files"), "handlers", [handler])
     return said

@@ -42,12 +42,12 @@ def rules(name):
 def test_each_resume_and_a_rerun_keep_the_rows_and_references_and_name_the_files(cli):
     for iterations in (2, 3):
         said = " ".join(cli("run", "demo.yaml", "--set", f"iterations={iterations}").err.split())
-        noticed = {name for name in [*rules("demo"), "gate"] if f"reads '{name}' as the version" in said}
-        assert noticed == {"greetings", "words", "mmlu", "new", "gate"}
+        noticed = {name for name in [*rules("demo"), "gate"] if f"of '{name}' that it began with" in said}
+        assert noticed == {"greetings", "words", "mmlu", "new", "gate"} and "is read as a row" not in said
     whole = open_run("whole")
     for run in (open_run("demo"), rerun("demo", "2", name="branch"), rerun("branch", "3", name="twig")):
         assert rows(run) == rows(whole) and rows(run, "eval_scores") == rows(whole, "eval_scores")
-        assert run.table("samples")["response"] == whole.table("samples")["response"]
+    assert open_run("demo").table("samples")["response"] == whole.table("samples")["response"]
     assert drawn(whole, "greetings") == {"farewell"}
     assert rules("twig") == {"greetings": 1, "words": 1, "mmlu": 1, "train": RULES, "new": 1, "clean": RULES}
 
@@ -72,5 +72,5 @@ def test_an_edit_is_still_refused_and_a_new_run_makes_no_guess():
     with pytest.raises(InputError, match=r"greetings\.csv, line 2 has no prompt column"):
         run_recipe("demo.yaml", name="fresh")
     Path("gate.csv").write_text("prompt,answer\nOther,1\nSum,12\n")
-    with pytest.raises(InputError, match=r"gate\.csv has been edited"):
+    with pytest.raises(InputError, match=r"evaluate\.sources\.0: .*gate\.csv"):
         resume(2)

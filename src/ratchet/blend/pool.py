@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 
 from ratchet.blend.filter import nothing_passes, sift
-from ratchet.blend.readings import first_difference, notice
+from ratchet.blend.readings import first_difference, point_out
 from ratchet.errors import InputError
 from ratchet.files.attachments import media_type
 from ratchet.files.columns import NAMED_ROLES, Recognised, doubts, identity, to_prompt, with_system
@@ -20,8 +19,6 @@ from ratchet.progress import tally
 from ratchet.recipe.data import Data
 from ratchet.recipe.sources import RULES, Source
 from ratchet.records import Part, Prompt
-
-log = logging.getLogger(__name__)
 
 
 class Pool:
@@ -79,6 +76,9 @@ class Pool:
         for file, path in list_files(self.source.path).items():
             if file not in known:
                 self._add(file, path)
+                source = self.source.model_copy(update={"path": path})
+                if source.columns.rules < RULES and (place := first_difference(source)):
+                    point_out(source, place)
 
     def _read_again(self, joined: Sequence[Part]) -> None:
         paths = list_files(self.source.path)
@@ -91,10 +91,7 @@ class Pool:
 
     def _add(self, file: str, path: str) -> Part:
         before = len(self.prompts)
-        source = self.source.model_copy(update={"path": path})
-        digest = self._read(source)
-        if source.columns.rules < RULES and (place := first_difference(source)):
-            log.warning("%s", notice(source, place))
+        digest = self._read(self.source.model_copy(update={"path": path}))
         self.parts.append(Part(file=file, digest=digest, rows=len(self.prompts) - before))
         return self.parts[-1]
 

@@ -1,15 +1,19 @@
 """Whether two versions of the reading rules make the same of a source."""
 
+import logging
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
 from ratchet.errors import InputError
 from ratchet.files.columns import to_prompt
-from ratchet.files.read import read_rows
+from ratchet.files.read import quietly, read_rows
 from ratchet.recipe.sources import RULES, Source
 
+log = logging.getLogger(__name__)
 
+
+@quietly()
 def first_difference(source: Source) -> str | None:
     """The first place at which today's rules read a source otherwise than its own."""
     for then, now in zip_longest(_reading(source), _reading(source.read_by(RULES))):
@@ -18,10 +22,12 @@ def first_difference(source: Source) -> str | None:
     return None
 
 
-def notice(source: Source, place: str) -> str:
-    return (
-        f"This run reads '{source.name}' as the version of Ratchet that began it did. A new run would read it "
-        f"differently, from {place} on: see what `ratchet check` makes of it."
+def point_out(source: Source, place: str) -> None:
+    log.warning(
+        "This run keeps the rows and references of '%s' that it began with. A new run would read the file differently, "
+        "starting at %s. `ratchet check` shows how.",
+        source.name,
+        place,
     )
 
 

@@ -1,7 +1,9 @@
 """Rows from a source, one at a time, each with the place it came from."""
 
+import logging
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import PurePosixPath
 
@@ -20,10 +22,23 @@ def read_rows(source: Source) -> Iterator[Line]:
     line, codes = None, None
     for line in _first_rows(source):
         if codes is None and needs_a_survey(line, source.columns):
-            codes = survey(_first_rows(source), source.columns)
+            with quietly():
+                codes = survey(_first_rows(source), source.columns)
         yield line._replace(codes=codes) if codes else line
     if line is None:
         raise InputError(f"{source.path} has no rows.")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For a second look at a source, whose warnings would repeat those of the reading that counts."""
+    readers = logging.getLogger(__package__)
+    level = readers.level
+    readers.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        readers.setLevel(level)
 
 
 def _first_rows(source: Source) -> Iterator[Line]:

@@ -1,19 +1,17 @@
 """A run reads each source as it did when it began: by the same rules, and at the same commit of a hub dataset."""
 
-import logging
 from contextlib import suppress
 
 from ratchet.blend.pool import Pool
-from ratchet.blend.readings import first_difference, notice
+from ratchet.blend.readings import first_difference, point_out
 from ratchet.errors import InputError
 from ratchet.files.folders import list_files
 from ratchet.files.hub import cached_commits, is_on_the_hub, pinned
+from ratchet.files.read import quietly
 from ratchet.recipe import Recipe
 from ratchet.recipe.sources import RULES, Source
 from ratchet.run.state import State
 from ratchet.store.entries import Fingerprint
-
-log = logging.getLogger(__name__)
 
 
 def sources_at(key: str, recipe: Recipe, past: State) -> list[Source]:
@@ -37,18 +35,20 @@ def _as_begun(source: Source, before: Source, known: Fingerprint, past: State) -
         source = source.at(known.commit) if known.commit else _at_the_commit_with_its_rows(source, known)
     if source.columns.rules == RULES:
         return source
-    if source.growing:  # its pool gives a notice for each file
-        joined = past.parts(source.name)
-        paths = list_files(source.path)
-        files = [source.model_copy(update={"path": paths[part.file]}) for part in joined if part.file in paths]
-        stays = any(map(first_difference, files)) or (files and not rules)
-        return source if stays else source.read_by(RULES)
-    place = first_difference(source)
-    if (place or not rules) and _has_its_rows(source, before, known):  # rules 0 also hash some rows in another way
-        if place:
-            log.warning("%s", notice(source, place))
-        return source
-    return source.read_by(RULES)
+    files = _joined_files(source, past) if source.growing else [source]
+    place = next(filter(None, map(first_difference, files)), None)
+    matters = place or (files and not rules)  # rules 0 also hash some rows in another way
+    if not (matters and (source.growing or _has_its_rows(source, before, known))):
+        return source.read_by(RULES)
+    if place:
+        point_out(source, place)
+    return source
+
+
+def _joined_files(source: Source, past: State) -> list[Source]:
+    paths = list_files(source.path)
+    joined = [paths[part.file] for part in past.parts(source.name) if part.file in paths]
+    return [source.model_copy(update={"path": path}) for path in joined]
 
 
 def _at_the_commit_with_its_rows(source: Source, known: Fingerprint) -> Source:
@@ -60,7 +60,7 @@ def _at_the_commit_with_its_rows(source: Source, known: Fingerprint) -> Source:
 
 def _has_its_rows(source: Source, before: Source, known: Fingerprint) -> bool:
     """A rerun may choose among the rows in another way, which does not make them other data."""
-    with suppress(InputError):
+    with quietly(), suppress(InputError):
         as_before = source.model_copy(update={name: getattr(before, name) for name in ("limit", "where")})
         return Pool(as_before, None).digest == known.digest
     return False

@@ -17,19 +17,20 @@ import pytest
 import yaml
 
 import ratchet
-from tests.store.stored.make import FOLDER, anonymous
+from tests.store.stored.make import anonymous
 from tests.support import stand_in
 
+FOLDER = Path("/tmp/misread")
 MMLU = [{"question": f"{n} + 2?", "choices": [2, 5, n + 2, 70], "answer": 2} for n in (4, 5, 6)]
 FILES = {
     "greetings.csv": "text,category\nhello there,greeting\nwhy is the sky blue,question\ngoodbye,farewell\n",
-    "words.txt": "Answer, in one word: why?\nName a colour\nquestion\nName a tree\n",
+    "words.txt": "Question, in one word: why?\nName a colour, any colour\nName a tree\n",
     "mmlu.json": json.dumps(MMLU),
     "gate.csv": "prompt,answer\nstring,int\nProduct,35\nHidden,N/A\nSum,12\n",
     "new/a.csv": "prompt,answer\nMean,6\nTotal,12\n",
     "clean/a.csv": "prompt,answer\nMedian,6\n",
 }
-GROWING = [{"path": name, "growing": True} for name in ("new", "clean")]
+GROWING = [{"path": name, "growing": True, "weight": 1} for name in ("new", "clean")]
 
 
 def main(archive):

@@ -1,6 +1,7 @@
 """The HTML report: one file with no scripts, which loads nothing."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -65,6 +66,7 @@ def render(runs: Sequence[Overview]) -> str:
     )
 
 
+@cache
 def _template() -> Any:
     environment = Environment(
         loader=PackageLoader("ratchet.report"),

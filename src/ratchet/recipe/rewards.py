@@ -1,10 +1,10 @@
 """The settings of each kind of reward."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Function, Section, Texts
@@ -233,8 +233,9 @@ class JudgeReward(NeuralReward):
     """The lowest and the highest score. A verdict outside them is unreadable."""
     votes: PositiveInt = 1
     """Verdicts on each answer. Its score is the mean of the readable ones."""
-    temperature: Annotated[float, Field(ge=0)] | None = None
-    """Defaults to greedy for one vote, and to 0.7 for several."""
+    temperature: Annotated[float, Field(ge=0)] | Literal["omit"] | None = None
+    """Defaults to greedy for one vote, and to 0.7 for several. `omit` sends an endpoint none, as reasoning models
+    require."""
     max_new_tokens: PositiveInt = 1024
     """A verdict that has not ended by then is unreadable."""
 
@@ -252,13 +253,23 @@ class JudgeReward(NeuralReward):
 
     @property
     def sampling_temperature(self) -> float:
-        return (0.7 if self.votes > 1 else 0.0) if self.temperature is None else self.temperature
+        if self.temperature is None or self.temperature == "omit":
+            return 0.7 if self.votes > 1 else 0.0
+        return self.temperature
 
     def walk(self, prefix: str = "") -> Iterator[tuple[str, Section, str, FieldInfo]]:
         """An endpoint's name for a model is no path: it stays as it is written, and a resume compares it."""
         for key, section, name, declared in super().walk(prefix):
             is_a_name = name == "model" and self.is_remote
             yield key, section, name, FieldInfo.from_annotation(str) if is_a_name else declared
+
+    @field_validator("temperature", mode="wrap")
+    @classmethod
+    def _is_a_temperature(cls, given: object, validate: Callable[[object], object]) -> object:
+        try:
+            return validate(given)
+        except ValidationError:  # which would complain once for each type
+            raise ValueError(f"write a number of 0 or more, or omit, not {given!r}") from None
 
     @field_validator("template")
     @classmethod
@@ -277,6 +288,8 @@ class JudgeReward(NeuralReward):
             raise ValueError("write the scale as [lowest, highest]")
         if self.votes > 1 and self.temperature == 0:
             raise ValueError("at temperature 0 all votes would be the same; raise it, or set votes to 1")
+        if self.temperature == "omit" and not self.is_remote:
+            raise ValueError("temperature: omit is for an endpoint; give a url, or a number")
         if self.needs_answer and not self.reference:
             raise ValueError("reference is false, so remove {reference} from the template")
         return self

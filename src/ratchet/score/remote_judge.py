@@ -6,10 +6,8 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
+from dataclasses import replace
 from time import sleep
-from typing import Any
 
 import httpx
 import tenacity
@@ -17,6 +15,7 @@ import tenacity
 from ratchet.errors import InputError, RatchetError, first_line
 from ratchet.progress import SECONDS_BETWEEN_LINES
 from ratchet.recipe.rewards import JudgeReward
+from ratchet.score.chat_replies import Complaint, read_complaint, read_reply, retry_after
 from ratchet.score.conversation import Ask, Reply
 
 log = logging.getLogger(__name__)
@@ -25,7 +24,7 @@ ATTEMPTS = 8
 _LONGEST_WAIT = 300
 _ROUTE = "/chat/completions"
 _TRIAL = "Reply with the word OK, and nothing else."
-_TOO_LONG = re.compile(r"context.(length|window|size)|too (long|large)|maximum.{0,30}(length|tokens)", re.IGNORECASE)
+_TOO_LONG = re.compile(r"(?i)context.(length|window|size)|too (long|large)|maximum.{0,30}(length|tokens)|token count")
 
 
 class _Fault(Exception):
@@ -39,6 +38,11 @@ class _Fault(Exception):
 
 class _Rejected(Exception):
     """The endpoint will not take this request."""
+
+    def __init__(self, what: str, status: int, is_too_long: bool) -> None:
+        super().__init__(what)
+        self.status = status
+        self.is_too_long = is_too_long
 
 
 class RemoteRespondent:
@@ -54,7 +58,8 @@ class RemoteRespondent:
             # Servers close idle connections after a few seconds, and a request sent just then would be lost.
             limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
         )
-        self._length_field, self._sends_seed = "max_tokens", True
+        self._length_field = "max_tokens"
+        self._left_out = {"temperature"} if settings.temperature == "omit" else set()
         self._tried = False
         self._unreported: _Fault | None = None
         self._next_report = 0.0
@@ -71,7 +76,7 @@ class RemoteRespondent:
                     raise kind(f"{self._name} {fault}. Check that it is up, and the reward's url.") from None
                 except _Rejected as rejection:
                     if not self._adapt_to(str(rejection)):
-                        raise InputError(f"{self._name} {rejection}. Correct the reward's settings.") from None
+                        raise InputError(f"{self._name} {rejection}. {self._advice(rejection)}") from None
 
     def park(self) -> None: ...
 
@@ -85,15 +90,28 @@ class RemoteRespondent:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _adapt_to(self, complaint: str) -> bool:
-        """Endpoints disagree on two standard fields. Returns whether there is something new to try."""
+        """Endpoints disagree on three standard fields. Returns whether there is something new to try."""
         if "max_completion_tokens" in complaint and self._length_field == "max_tokens":
             self._length_field = "max_completion_tokens"
-        elif "seed" in complaint and self._sends_seed:
+        elif "seed" in complaint and "seed" not in self._left_out:
             log.warning("%s takes no seed, so its verdicts may not be repeatable.", self._name)
-            self._sends_seed = False
+            self._left_out.add("seed")
+        elif "temperature" in complaint and "temperature" not in self._left_out and self._settings.temperature is None:
+            log.warning("%s refuses the temperature and uses its own, so its verdicts may vary.", self._name)
+            self._left_out.add("temperature")
         else:
             return False
         return True
+
+    def _advice(self, rejection: _Rejected) -> str:
+        """For a refusal of the trial, whose text is not to blame."""
+        if rejection.status == 403:
+            return f"Check that the key's account may use the model '{self._settings.model}'."
+        if rejection.is_too_long:
+            return "Lower the reward's max_new_tokens."
+        if "temperature" in str(rejection) and "temperature" not in self._left_out:
+            return "Set the reward's temperature to omit."
+        return "Correct the reward's settings."
 
     def _await(self, future: Future[Reply]) -> Reply:
         """Retries are reported from here, because only one thread may write to a worker's parent."""
@@ -120,10 +138,8 @@ class RemoteRespondent:
     def _find_blame(self, text: str, seed: int, failure: _Fault | _Rejected) -> Reply:
         """An outage must fail the stage, and one text that the endpoint cannot take must not fail every resume."""
         if isinstance(failure, _Rejected):
-            if _TOO_LONG.search(str(failure)):
-                return Reply(failure=f"too_long: the judge {failure}")
             self._persistently(_TRIAL, 0)  # an account that has run out of credit may be refused in the same way
-            return Reply(failure=f"refused: the judge {failure}")
+            return Reply(failure=f"{'too_long' if failure.is_too_long else 'refused'}: the judge {failure}")
         if failure.status not in (200, 500):
             raise failure
         self._request(_TRIAL, 0)
@@ -161,56 +177,42 @@ class RemoteRespondent:
             "messages": [{"role": "user", "content": text}],
             "temperature": settings.sampling_temperature,
             self._length_field: settings.max_new_tokens,
-        } | ({"seed": seed % 2**31} if self._sends_seed else {})  # some take no more than 32 bits
+            "seed": seed % 2**31,  # some take no more than 32 bits
+        }
         try:
-            response = self._client.post(self._url, json=body)
+            response = self._client.post(self._url, json={key: body[key] for key in body if key not in self._left_out})
         except httpx.HTTPError as error:
             raise _Fault(f"gave no answer: {self._without_key(first_line(error))}") from None
-        status = response.status_code
-        if response.is_success:
-            with suppress(ValueError, LookupError, TypeError, AttributeError):
-                return self._parse(response.json()["choices"][0])
-            raise _Fault(f"sent no chat completion, but {self._gist(response)}", 200)
-        if status in (401, 403):  # its text may quote a part of the key
+        if reply := read_reply(response):
+            return replace(reply, text=self._without_key(reply.text))
+        raise self._failure(read_complaint(response), retry_after(response))
+
+    def _failure(self, complaint: Complaint, seconds_to_wait: float) -> Exception:
+        settings, status, gist = self._settings, complaint.status, self._gist(complaint.text)
+        if status < 300:
+            return _Fault(f"sent no chat completion, but {gist}", 200)
+        if status == 401 or (status == 403 and not self._key):  # its text may quote a part of the key
             place = f"the block '{settings.block}'" if settings.block else settings.api_key_variable
             refused = "the key" if self._key else "requests with no key"
-            raise InputError(f"{self._name} refuses {refused}. Put the right one in {place}.")
-        what = f"answered {status}: {self._gist(response)}"
-        if status in (408, 409, 429) or response.is_server_error:
-            raise _Fault(what, status, _retry_after(response))
-        if status in (400, 413, 422):
-            raise _Rejected(what)
-        advice = f"Check that it has a model '{settings.model}', and the reward's url, which usually ends in /v1."
-        raise InputError(f"{self._name} {what}. {'' if status == 402 else advice}".rstrip())
+            return InputError(f"{self._name} refuses {refused}. Put the right one in {place}.")
+        what = f"answered {status}: {gist}"
+        if complaint.is_out_of_credit:
+            return InputError(f"{self._name} {what}.")
+        if complaint.is_too_large or status in (400, 403, 422, 451):  # OpenRouter moderates with 403
+            return _Rejected(what, status, complaint.is_too_large or bool(_TOO_LONG.search(gist)))
+        if status in (408, 409, 429) or status >= 500:
+            return _Fault(what, status, seconds_to_wait)
+        return InputError(
+            f"{self._name} {what}. Check that it has a model '{settings.model}', and the reward's url, which usually "
+            "ends in /v1."
+        )
 
-    def _parse(self, choice: Any) -> Reply:
-        message = choice["message"]
-        text = message.get("content") or ""
-        if isinstance(text, list):
-            text = "".join(part.get("text", "") for part in text)
-        if thought := message.get("reasoning_content") or message.get("reasoning"):
-            text = f"<think>{thought}</think>{text}"
-        if choice.get("finish_reason") == "content_filter" or message.get("refusal"):
-            return Reply(failure="refused: the judge declined to read this answer")
-        # JSON can spell half of a surrogate pair, which no table can store.
-        return Reply(self._without_key(text).encode(errors="replace").decode(), choice.get("finish_reason") == "length")
-
-    def _gist(self, response: httpx.Response) -> str:
-        text = response.text
-        with suppress(ValueError, LookupError, TypeError):
-            text = str(response.json()["error"]["message"])
-        return " ".join(self._without_key(text).split())[:300].rstrip(".") or "an empty body"
+    def _gist(self, text: str) -> str:
+        words = self._without_key(text).split()[:100]
+        if self._key and len(self._key) >= 8:  # providers quote a key by its ends
+            words = ["***" if self._key[:8] in word or self._key[-4:] in word else word for word in words]
+        return " ".join(words)[:300].rstrip(".") or "an empty body"
 
     def _without_key(self, text: str) -> str:
         # A server that needs no key is often given one like "x" or "1", which any verdict might hold.
         return text.replace(self._key, "***") if self._key and len(self._key) >= 8 else text
-
-
-def _retry_after(response: httpx.Response) -> float:
-    """The header holds seconds or a date."""
-    given = response.headers.get("Retry-After", "").strip()
-    if re.fullmatch(r"\d+(\.\d+)?", given):
-        return float(given)
-    with suppress(ValueError):
-        return parsedate_to_datetime(given).timestamp() - time.time()
-    return 0

@@ -23,10 +23,13 @@ class FaultyProxy:
     deaf: requests are carried out, and their replies lost.
     cut: replies break off after their first kilobyte.
     headers: requests break off before their body, as when their sender is killed there.
+
+    `refuses` is given each request's headers in lower case, and may return a status and an S3 error code to answer.
     """
 
     def __init__(self, upstream, delay=2.0):
         self.fault = None
+        self.refuses = lambda headers: None
         self.replies = 0
         self.faulted = 0
         """Requests that have met a fault."""
@@ -76,8 +79,10 @@ class FaultyProxy:
                 self.downloads[data.split()[1].decode()] += 1
             fault = self.fault
             self.faulted += fault is not None
-            if fault in _REFUSALS:
-                head, body = _REFUSALS[fault]
+            is_start = data.startswith((b"GET /", b"HEAD /", b"PUT /", b"POST /", b"DELETE /"))
+            refusal = is_start and self.refuses(data.partition(b"\r\n\r\n")[0].decode().lower())
+            if refusal or fault in _REFUSALS:
+                head, body = _s3_error(*refusal) if refusal else _REFUSALS[fault]
                 client.sendall(head + (b"" if data.startswith(b"HEAD") else body))
                 while client.recv(2**20):
                     pass
@@ -101,6 +106,11 @@ class FaultyProxy:
                 return
             client.sendall(data)
             self.replies += 1
+
+
+def _s3_error(status, code):
+    body = f"<Error><Code>{code}</Code><Message>It is {code}.</Message></Error>".encode()
+    return b"HTTP/1.1 %d Refused\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % (status, len(body)), body
 
 
 def _cut(*sockets):

@@ -10,6 +10,7 @@ from ratchet.workers.tether import TetheredProcess, scratch_folder
 from tests.support.processes import free_ports, unavailable, wait_for
 
 KEY, SECRET, BUCKET = "test-key", "test-secret-4f9a", "runs"
+OTHER_KEY = "other-key"
 
 
 @contextmanager
@@ -19,7 +20,8 @@ def seaweedfs():
         unavailable("SeaweedFS is not on PATH; `make test-slow` installs it")
     names = [f"{part}.port{suffix}" for part in ("s3", "master", "volume", "filer") for suffix in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
-    identity = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
+    keys = [{"accessKey": key, "secretKey": SECRET} for key in (KEY, OTHER_KEY)]
+    identity = {"name": "test", "credentials": keys, "actions": ["Admin"]}
     with scratch_folder() as folder, (folder / "log").open("wb") as log:
         (folder / "identities.json").write_text(json.dumps({"identities": [identity]}))
         options = ports | {

@@ -13,6 +13,7 @@ import fsspec
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from ratchet.errors import DamagedError, InputError
+from ratchet.store.anchor import FolderGone
 from ratchet.store.objects import Store
 
 
@@ -25,6 +26,12 @@ class LocalStore(Store):
         existing = next(path for path in (Path(self.url), *Path(self.url).parents) if os.path.lexists(path))
         if not existing.is_dir():
             raise InputError(f"The store {self.url} cannot be used: {existing} is not a folder. Give another --store.")
+        self._anchor.folder = self._anchor.folder or str(existing)
+
+    def _require_anchor(self) -> None:
+        if self._anchor.folder and not Path(self._anchor.folder).is_dir():
+            raise FolderGone(self._anchor.folder)
+        super()._require_anchor()
 
     def _path(self, key: str) -> str:
         path = step = super()._path(key)
@@ -61,7 +68,7 @@ class LocalStore(Store):
         path = Path(self._path(key))
         draft = path.with_name(f".{uuid.uuid4().hex}.part")
         try:
-            with _new_file(draft) as file:
+            with _new_file(draft, Path(self._anchor.folder or path.anchor)) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -76,7 +83,9 @@ class LocalStore(Store):
 
 
 @retry(retry=retry_if_exception_type(FileNotFoundError), stop=stop_after_attempt(3), reraise=True)
-def _new_file(path: Path) -> BinaryIO:
-    """A prune may remove the empty folder before the file is in it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def _new_file(path: Path, below: Path) -> BinaryIO:
+    """Only the folders `below` one are made. A prune may remove an empty one before the file is in it."""
+    if not path.parent.is_dir():
+        for folder in reversed(path.parents[: len(path.parent.parts) - len(below.parts)]):
+            folder.mkdir(exist_ok=True)
     return path.open("xb")

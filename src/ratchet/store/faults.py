@@ -4,13 +4,26 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ratchet.errors import InputError, RatchetError, TransientError, first_line
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
-_MAY_PASS = ("RequestTimeout", "IncompleteBody", "BadDigest", "ThrottlingException", "KMS.ThrottlingException")
-"""S3 sends these with status 400."""
+_MAY_PASS = {
+    *("RequestTimeout", "IncompleteBody", "ClientDisconnect", "BadDigest", "XAmzContentSHA256Mismatch"),  # broken off
+    *("RequestTimeTooSkewed", "ExpiredRequest"),  # signed too long ago, as by a job that was suspended
+    *("Throttling", "ThrottlingException", "KMS.ThrottlingException"),
+}
+"""S3 and R2 send these with status 400 or 403."""
+_EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
+_UNKNOWN = ("InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "SignatureDoesNotMatch", "Unauthorized")
+"""The keys are wrong, or have been replaced, or the server forgets them when they expire."""
+
+
+class CredentialsRefused(InputError):
+    def __init__(self, message: str, state: Literal["missing", "expired", "unknown"] = "unknown") -> None:
+        super().__init__(message)
+        self.state = state
 
 
 def is_absence(error: BaseException) -> bool:
@@ -58,17 +71,8 @@ def explaining_s3(url: str) -> Iterator[None]:
     from botocore.parsers import ResponseParserError
 
     try:
-        with _without_refused_abort():
+        with _explaining_credentials(url), _without_refused_abort():
             yield
-    except (aws.NoCredentialsError, aws.PartialCredentialsError, aws.ProfileNotFound) as error:
-        raise InputError(
-            f"There are no credentials for {url}: {first_line(error)}. "
-            "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
-        ) from None
-    except PermissionError as error:
-        raise InputError(
-            f"{url} refused access: {first_line(error)}. Check the credentials and what they may do."
-        ) from None
     # A body that breaks off raises aiohttp's own error, and a gateway's page of HTML the parser's.
     except (OSError, ValueError, aws.BotoCoreError, aws.ClientError, aiohttp.ClientError, ResponseParserError) as error:
         if s3_code(error) == "NoSuchUpload":  # the server has restarted, or its reply to the last step was lost
@@ -77,11 +81,47 @@ def explaining_s3(url: str) -> Iterator[None]:
             raise InputError(f"The bucket of {url} does not exist. Create it, or correct --store.") from None
         if is_absence(error):  # of a file to upload
             raise RatchetError(f"Cannot write to the store {url}: {first_line(error)}.") from error
+        if isinstance(error, PermissionError) and s3_code(error) not in _MAY_PASS:
+            raise InputError(_refused_access(url, error)) from None
         if _is_refusal(error):
             raise RatchetError(f"The store {url} refuses a request: {first_line(error)}.") from error
         raise TransientError(
             f"Cannot reach the store {url}: {first_line(error)}. Check the network and AWS_ENDPOINT_URL."
         ) from error
+
+
+@contextmanager
+def _explaining_credentials(url: str) -> Iterator[None]:
+    from botocore import exceptions as aws
+
+    expired = (
+        f"The credentials for {url} have expired. Renew them. A run picks up new ones from a credentials file or a "
+        "profile, but not from variables or a block."
+    )
+    try:
+        yield
+    except (aws.NoCredentialsError, aws.PartialCredentialsError, aws.ProfileNotFound, aws.ConfigParseError) as error:
+        raise CredentialsRefused(
+            f"There are no credentials for {url}: {first_line(error)}. "
+            "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE.",
+            "missing",
+        ) from None
+    except (aws.CredentialRetrievalError, aws.TokenRetrievalError, aws.SSOError) as error:
+        raise CredentialsRefused(f"Cannot get credentials for {url}: {first_line(error)}.", "expired") from None
+    except RuntimeError as error:  # botocore has no class for credentials that say themselves that they are too old
+        if "credentials are still expired" not in str(error):
+            raise
+        raise CredentialsRefused(expired, "expired") from None
+    except (OSError, aws.ClientError) as error:
+        if s3_code(error) in _EXPIRED:
+            raise CredentialsRefused(expired, "expired") from None
+        if s3_code(error) in _UNKNOWN:
+            raise CredentialsRefused(_refused_access(url, error)) from None
+        raise
+
+
+def _refused_access(url: str, error: BaseException) -> str:
+    return f"{url} refused access: {first_line(error)}. Check the credentials and what they may do."
 
 
 @contextmanager
@@ -103,7 +143,7 @@ def _is_refusal(error: BaseException) -> bool:
     """Whether the server has answered, and would answer the same again."""
     status = _answer(error).get("ResponseMetadata", {}).get("HTTPStatusCode")
     is_a_gateways = status == 404 and s3_code(error) in ("404", "")  # as some answer while the server restarts
-    may_pass = is_a_gateways or status in (408, 409, 429) or s3_code(error) in _MAY_PASS
+    may_pass = is_a_gateways or status in (408, 409, 429, 499) or s3_code(error) in _MAY_PASS
     return status is not None and (300 <= status < 500 or status == 501) and not may_pass
 
 

@@ -5,14 +5,16 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import Context, copy_context
+from dataclasses import replace
 from functools import partial, wraps
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from ratchet.errors import DamagedError, InputError
+from ratchet.store.anchor import BYTES_COMPARED, Anchor, FolderGone
 from ratchet.store.entries import File, inside
 from ratchet.store.faults import explaining_disk, is_absence, unless_absent, writing_to
 from ratchet.store.retries import patiently
@@ -42,16 +44,18 @@ class Store(ABC):
     is_remote = False
     """Whether each request is slow enough for their number to matter."""
 
-    def __init__(self, url: str, root: str | None = None) -> None:
+    def __init__(self, url: str, root: str | None = None, anchor: Anchor | None = None) -> None:
         self.url = url
         self._root = root or url
         """What the user named. Nothing below it may lead elsewhere."""
+        self._anchor = anchor or Anchor()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.url, self._root)  # a worker makes its own connection
+        return type(self), (self.url, self._root, self._anchor)  # a worker makes its own connection
 
     def __truediv__(self, key: str) -> "Store":
-        return type(self)(self._path(key), self._root)
+        is_a_run = self.url == self._root
+        return type(self)(self._path(key), self._root, replace(self._anchor) if is_a_run else self._anchor)
 
     @property
     def name(self) -> str:
@@ -64,6 +68,10 @@ class Store(ABC):
 
     def locate(self, key: str) -> str:
         return f"{self.url}/{key}"
+
+    def anchor(self, key: str, content: bytes) -> None:
+        """From now on write here and below, in workers too, only while the key holds this content."""
+        self._anchor.folder, self._anchor.key, self._anchor.start = self.url, key, content[:BYTES_COMPARED]
 
     @_repeatable
     def names(self, prefix: str = "") -> list[str]:
@@ -99,15 +107,14 @@ class Store(ABC):
         """Raises `DamagedError` unless the file is as the journal has it. A large one is never held in memory."""
         total = hashlib.sha256()
         with self._explained(), unless_absent():
-            with self._fs.open(self._home(file)._path(file.key), "rb", cache_type="none") as stream:
-                while block := stream.read(_BLOCK):
-                    total.update(block)
+            for block in self._blocks(self._home(file)._path(file.key), _BLOCK):
+                total.update(block)
             return self._check(file, total.hexdigest())
         return self._check(file, None)
 
     @_repeatable
     def write(self, key: str, content: bytes) -> File:
-        with self._explained():
+        with self._writing(key):
             self._write(key, content, exclusive=False)
         return File(key=key, size=len(content), sha256=hashlib.sha256(content).hexdigest())
 
@@ -145,14 +152,14 @@ class Store(ABC):
 
     @_repeatable
     def _create(self, key: str, content: bytes) -> bool:
-        with self._explained(), suppress(FileExistsError):
+        with self._writing(key), suppress(FileExistsError):
             self._write(key, content, exclusive=True)
             return True
         return False
 
     @_repeatable
     def _put(self, path: Path, key: str) -> None:
-        with self._explained():
+        with self._writing(key):
             self._upload(path, key)
 
     @_repeatable
@@ -160,6 +167,25 @@ class Store(ABC):
         with self._explained(), unless_absent(), writing_to(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._download(key, path)
+
+    @contextmanager
+    def _writing(self, key: str) -> Iterator[None]:
+        with self._explained():
+            if self.locate(key) != f"{self._anchor.folder}/{self._anchor.key}":  # a repair may restore it
+                self._require_anchor()
+            try:
+                yield
+            except FileNotFoundError:
+                self._require_anchor()
+                raise
+
+    def _require_anchor(self) -> None:
+        anchor = self._anchor
+        if anchor.key:
+            with unless_absent():
+                if self._read_start(f"{anchor.folder}/{anchor.key}", len(anchor.start)) == anchor.start:
+                    return
+            raise FolderGone(anchor.folder)
 
     def _path(self, key: str) -> str:
         """Where a key is. Every read, write and deletion asks here, so that none can leave the store."""
@@ -174,6 +200,8 @@ class Store(ABC):
 
     def _check(self, file: File, sha256: str | None) -> None:
         if sha256 != file.sha256:
+            with self._explained():
+                self._require_anchor()
             fault = "is missing" if sha256 is None else "is damaged: its hash is not the one in the journal"
             raise DamagedError(f"{self._home(file).locate(file.key)} {fault}.")
 
@@ -189,6 +217,14 @@ class Store(ABC):
 
     def _read(self, paths: list[str]) -> list[bytes | Exception]:
         return self._fs.cat_ranges(paths, None, None, on_error="return")
+
+    def _read_start(self, path: str, size: int) -> bytes:
+        with self._fs.open(path, "rb") as stream:
+            return stream.read(size)
+
+    def _blocks(self, path: str, size: int) -> Iterator[bytes]:
+        with self._fs.open(path, "rb") as stream:
+            yield from iter(partial(stream.read, size), b"")
 
     def _remove(self, key: str) -> None:
         self._fs.rm_file(self._path(key))

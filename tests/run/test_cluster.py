@@ -1,9 +1,12 @@
 """A real Ray cluster of two nodes, each with one logical GPU. They see neither each other's files nor the tests'."""
 
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from ipaddress import ip_address
 from itertools import count
 from pathlib import Path
@@ -16,9 +19,10 @@ import ratchet
 from ratchet import InputError, RatchetError
 from ratchet.run.crew import hire
 from ratchet.run.gpus import ROLES
+from ratchet.run.replicas import Replicas
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
-from ratchet.workers.local import WorkerStuck
+from ratchet.workers.local import NodeLost, Worker, WorkerStuck
 from tests.support.cluster import QUIET, ray_nodes
 from tests.support.data import sample, settings
 from tests.support.processes import free_ports, running, wait_for
@@ -132,6 +136,75 @@ def test_a_run_that_loses_two_nodes_gives_the_local_runs_samples_and_weights(
     logs = [path.read_bytes() for path in nodes.folder.rglob("*") if path.is_file()]
     assert not any(SECRET.encode() in each for each in (*logs, *store.read(list(store.sizes("far")))))
     assert SECRET not in log
+
+
+ECHO = """
+import os, pathlib, time
+
+class Echo:
+    def load(self, signal):
+        if "doubled" in os.environ["NODE"] and signal:
+            pathlib.Path(signal).touch()
+            time.sleep(600)
+    def sample(self, shards):
+        for shard in shards:
+            time.sleep(600 * ("doubled" in os.environ["NODE"] and shard > 3))
+            yield shard
+"""
+
+
+def test_losing_a_node_with_several_replicas_costs_no_shard(nodes, monkeypatch, caplog):
+    from ratchet.run.cluster import _connected
+    from ratchet.workers.remote import RemoteProcesses
+    from ratchet.workers.seats import Seats
+
+    (nodes.folder / "echo.py").write_text(ECHO)
+
+    def add_node(name):
+        with monkeypatch.context() as patch:
+            patch.setenv("NODE", name)
+            nodes.add(name, gpus=2, cpus=0)
+
+    def start(index):
+        [claim] = seats.take([names[index]]).values()
+        processes = partial(RemoteProcesses, seats, [(claim, [])], lent={"NODE": ""}, pack=pickle.dumps)
+        where = {"environment": {"PYTHONPATH": str(nodes.folder)}, "launch": lambda _, given: processes(given)}
+        return Worker("sampler", "echo:Echo", **where)
+
+    def placed():
+        taken = seats.take(names, enough=any)
+        return [index for index, name in enumerate(names) if name in taken]
+
+    add_node("doubled")
+    names = [f"replica {index}" for index in range(4)]
+    with _connected(nodes.address), ThreadPoolExecutor(1) as beside:
+        seats = Seats(dict.fromkeys(names, 1), wait_minutes=2)
+        try:
+            replicas = Replicas(start, placed)
+            shards = replicas.sample(range(12))
+            first = [next(shards) for _ in range(4)]
+            nodes.kill("doubled")
+            assert [*first, *shards] == list(range(12))
+
+            add_node("doubled-again")
+            seats.take(names)
+            loading = beside.submit(replicas.load, str(signal := nodes.folder / "loading"))
+            wait_for(signal.exists)
+            nodes.kill("doubled-again")
+            loading.result()
+            assert list(replicas.sample(range(12))) == list(range(12))
+            assert caplog.text.count("are lost") == 2 and "was killed" not in caplog.text
+
+            shards = replicas.sample(range(12))
+            next(shards)
+            for claim in seats.take(names, enough=any).values():  # as the trainer would, had it seen them go first
+                seats.lose(claim)
+            assert not replicas.alive
+            for use in (lambda: list(shards), lambda: list(replicas.sample([0])), replicas.park):
+                with pytest.raises(NodeLost):
+                    use()
+        finally:
+            seats.leave()
 
 
 def flat(folder):

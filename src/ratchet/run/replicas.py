@@ -11,7 +11,7 @@ from typing import Any
 
 from ratchet.errors import TransientError
 from ratchet.records import Draw, Outcome, Sample
-from ratchet.workers.local import Worker
+from ratchet.workers.local import NodeLost, Worker
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +23,12 @@ class Replicas:
         self._start = start
         self._placed = placed
         self._workers: dict[int, Worker] = {}
+        self._last_warning = ""
         self._fill_up()
 
     @property
     def alive(self) -> bool:
-        return bool(self._living)
+        return any(worker.alive for worker in self._workers.values())
 
     def stop(self) -> None:
         for worker in self._workers.values():
@@ -63,9 +64,12 @@ class Replicas:
 
     @property
     def _living(self) -> list[Worker]:
-        return [worker for worker in self._workers.values() if worker.alive]
+        if living := [worker for worker in self._workers.values() if worker.alive]:
+            return living
+        raise NodeLost("All of the sampler's replicas are lost.")
 
     def _fill_up(self) -> None:
+        self._last_warning = ""
         for index in self._placed():
             if index not in self._workers or not self._workers[index].alive:
                 with self._surviving():
@@ -93,4 +97,6 @@ class Replicas:
         except TransientError as error:
             if not self.alive:
                 raise
-            log.warning("%s The sampler's other replicas take over its shards.", error)
+            if str(error) != self._last_warning or not isinstance(error, NodeLost):  # once for a node's replicas
+                log.warning("%s The sampler's other replicas take over its shards.", error)
+            self._last_warning = str(error)

@@ -40,7 +40,7 @@ class RemoteProcesses:
         self._pack = pack
         self._ranks = [_Rank(claim) for claim, _ in places]
         self._id = uuid.uuid4().hex
-        self._ended = self._packing = False
+        self._ended = self._stopped = self._packing = False
         group = {}
         if len(places) > 1:
             first = places[0][0]
@@ -61,6 +61,7 @@ class RemoteProcesses:
         return any(each.claim.is_lost for each in self._ranks)
 
     def send(self, message: Any) -> None:
+        self._require_nodes()
         self._packing = True
         content = self._pack(message)
         self._packing = False
@@ -73,6 +74,7 @@ class RemoteProcesses:
 
     def receive(self, ranks: Sequence[int], timeout: float | None) -> list[tuple[int, bytes]]:
         # Only a node's own word that a worker is silent counts, so that a lost node is never taken for a slow item.
+        self._require_nodes()
         started, silent = time.monotonic(), False
         while not (ready := [rank for rank in ranks if self._ranks[rank].said]):
             if silent:
@@ -89,6 +91,7 @@ class RemoteProcesses:
         return [psutil.Process()] if self._packing else []
 
     def ask(self, rank: int, question: str) -> Any:
+        self._require_nodes()
         if self._ended:  # as if it had been killed
             return {"exit_code": -9}.get(question)
         return self._results({rank: self._call(rank, "ask", question)})[rank]
@@ -98,7 +101,7 @@ class RemoteProcesses:
 
     def stop(self) -> None:
         self._ended = True
-        ranks, self._ranks = self._ranks, []
+        ranks, self._stopped = [] if self._stopped else self._ranks, True
         for claim, call in [(each.claim, each.claim.actor.stop.remote(self._name(n))) for n, each in enumerate(ranks)]:
             with suppress(RatchetError):  # what was on a lost node has stopped
                 self._seats.result(claim, call)
@@ -107,6 +110,12 @@ class RemoteProcesses:
     def _all(self) -> range:
         return range(len(self._ranks))
 
+    def _require_nodes(self) -> None:
+        """Another worker may have been the first to find this one's node lost."""
+        for each in self._ranks:
+            if each.claim.is_lost:
+                raise self._seats.lose(each.claim)
+
     def _listen(self, ranks: Sequence[int], seconds: float = _SECONDS_IN_A_POLL) -> None:
         """Until the node of one of these ranks has answered."""
         for rank in ranks:
@@ -114,6 +123,7 @@ class RemoteProcesses:
         polls = {self._ranks[rank].poll: self._ranks[rank] for rank in ranks}
         for _ in range(SECONDS_TO_ANSWER):
             answered, _ = ray.wait(list(polls), timeout=1)
+            self._require_nodes()
             if self._ended:
                 raise EOFError
             for poll in answered:

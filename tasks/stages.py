@@ -12,7 +12,7 @@ from prefect.client.schemas.objects import State
 from prefect.runtime import task_run as this_task
 
 from ratchet.errors import TransientError
-from ratchet.run import evaluation, stages, training
+from ratchet.run import evaluation, preemption, stages, training
 from ratchet.run.driver import Driver
 from ratchet.tasks.reporting import reported
 
@@ -28,7 +28,7 @@ _failures: WeakKeyDictionary[Driver, Counter[int]] = WeakKeyDictionary()
 def _is_worth_retrying(task: Any, task_run: Any, state: State[Any]) -> bool:
     """A long stage may meet many faults. It gives up only when several in a row come with nothing committed between."""
     error, driver = state.data, this_task.parameters["driver"]
-    if not isinstance(error, TransientError):
+    if not isinstance(error, TransientError) or preemption.is_noticed():
         return False
     failures = _failures.setdefault(driver, Counter())
     failures[len(driver.entries)] += 1

@@ -25,14 +25,23 @@ class TransientError(RatchetError):
 
 
 class DamagedError(RatchetError):
-    """A stored file is missing, or is not what the journal says."""
+    """A stored file of a run is missing, or is not what the journal says."""
 
-    @property
-    def fault(self) -> str:
-        return self.args[0]
+    def __init__(self, fault: str, run: str = "RUN") -> None:
+        super().__init__(fault, run)
+        self.fault, self.run = fault, run
 
     def __str__(self) -> str:
-        return f"{self.fault} Restore it from a copy, or start a new run. `ratchet verify RUN` checks the rest."
+        return f"{self.fault} Run `ratchet repair {self.run}` on this store, or restore the file from a copy."
+
+
+class Preempted(BaseException):
+    """SIGTERM has come. Like Ctrl-C it is no failure, and nothing is tried again."""
+
+    SAVED = "Finished work is saved."
+
+    def __str__(self) -> str:
+        return f"Stopped by SIGTERM. {self.args[0] if self.args else self.SAVED} Run the same command to go on."
 
 
 @contextmanager

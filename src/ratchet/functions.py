@@ -1,26 +1,56 @@
 """Functions in users' files, named as `file.py:name`. They are imported only in workers."""
 
+import ast
 import inspect
+import os
 import sys
 import traceback
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from itertools import accumulate
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
+from typing import Any, ClassVar
 
 from ratchet.errors import InputError, first_line, suggest
+
+
+class Frozen(str):
+    """A function's location, and its code as it was once read. It goes wherever the plain text would."""
+
+    sources: Mapping[str, bytes]
+    """Its file and those beside it that it imports, by their paths within its folder."""
+
+    @property
+    def file(self) -> Path:
+        return Path(self.rpartition(":")[0])
+
+    @property
+    def name(self) -> str:
+        return self.rpartition(":")[2]
+
+
+def freeze(location: str, sources: Mapping[str, bytes] | None = None) -> Frozen:
+    """Read the code now, unless that has been done. Nothing of it is run."""
+    if isinstance(location, Frozen):
+        return location
+    frozen = Frozen(location)
+    frozen.sources = sources or _read_with_imports(frozen.file)
+    return frozen
 
 
 class UserFunction:
     def __init__(self, location: str, offered: Collection[str]) -> None:
         """`offered` are the keywords that the function may declare."""
-        file, _, name = location.rpartition(":")
-        self._file = Path(file)
-        functions = {name: value for name, value in vars(self._import()).items() if callable(value)}
+        frozen = freeze(location)
+        self._file, name = frozen.file, frozen.name
+        functions = {name: value for name, value in vars(self._import(frozen.sources)).items() if callable(value)}
         if name not in functions:
             hint = suggest(name, functions) if functions else "Define it there."
-            raise InputError(f"{file} has no function '{name}'. {hint}")
-        self.call = functions[name]
-        parameters = inspect.signature(self.call).parameters
+            raise InputError(f"{self._file} has no function '{name}'. {hint}")
+        self.call = partial(_ending_forks, functions[name])
+        parameters = inspect.signature(functions[name]).parameters
         for each in parameters.values():
             optional = each.default is not each.empty or each.kind.name.startswith("VAR_")
             if not optional and (each.name not in offered or each.kind is each.POSITIONAL_ONLY):
@@ -35,15 +65,74 @@ class UserFunction:
         where = f" ({self._file.name}, line {lines[-1]})" if lines else ""
         return f"{type(error).__name__}: {first_line(error):.200}{where}"
 
-    def _import(self) -> ModuleType:
-        if not self._file.is_file():
-            raise InputError(f"The function's file {self._file} does not exist. Correct the path.")
+    def _import(self, sources: Mapping[str, bytes]) -> ModuleType:
         module = sys.modules["ratchet_user_file"] = ModuleType("ratchet_user_file")
         module.__file__ = str(self._file)
         sys.path.append(str(self._file.parent))  # so that it can import the files beside it
+        _FrozenImports.sources |= {str(self._file.parent / name): source for name, source in sources.items()}
+        if _FrozenImports not in sys.meta_path:
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), _FrozenImports)
         try:
-            # Compiled from the source: cached bytecode can miss an edit made within the same second.
-            exec(compile(self._file.read_bytes(), self._file, "exec"), vars(module))
+            exec(compile(sources[self._file.name], self._file, "exec"), vars(module))
         except Exception as error:
             raise InputError(f"Cannot import {self._file}: {self.describe(error)}.") from None
         return module
+
+
+class _FrozenImports(SourceFileLoader):
+    """Finds modules as Python does, but compiles a frozen one from the source that was kept."""
+
+    sources: ClassVar[dict[str, bytes]] = {}
+
+    @classmethod
+    def find_spec(cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        if not (spec and spec.origin in cls.sources):
+            return None
+        spec.loader = cls(name, str(spec.origin))
+        return spec
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.sources[self.path], self.path, "exec")
+
+
+def _read_with_imports(file: Path) -> dict[str, bytes]:
+    sources: dict[str, bytes] = {}
+    waiting = [Path(file.name)]
+    while waiting:
+        if str(path := waiting.pop()) not in sources:
+            try:
+                source = sources[str(path)] = (file.parent / path).read_bytes()
+            except OSError as error:
+                raise InputError(f"Cannot read {file.parent / path}: {error.strerror}. Correct the path.") from None
+            waiting += (each for each in _imported(source, path) if (file.parent / each).is_file())
+    return sources
+
+
+def _imported(source: bytes, path: Path) -> Iterator[Path]:
+    """The files that its import statements could mean, if they are in the function's folder."""
+    try:
+        nodes = ast.walk(ast.parse(source))
+    except (SyntaxError, ValueError):
+        return  # importing it says why
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            for alias in node.names:
+                parts = filter(None, [*(path.parts[:-level] if level else ()), *f"{module}.{alias.name}".split(".")])
+                for each in accumulate(map(Path, parts), Path.joinpath):
+                    yield from (each.with_suffix(".py"), each / "__init__.py")
+
+
+def _ending_forks(function: Callable[..., Any], /, **keywords: Any) -> Any:
+    """A child that the function forks ends when it leaves the function, or it would go on as a second worker."""
+    pid, status = os.getpid(), 1
+    try:
+        result, status = function(**keywords), 0
+        return result
+    except SystemExit as exit:
+        status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+        raise
+    finally:
+        if os.getpid() != pid:
+            os._exit(status)

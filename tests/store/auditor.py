@@ -7,7 +7,7 @@ import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-BOOKKEEPING = ("opened", "closed", "pruned")
+BOOKKEEPING = ("opened", "closed", "pruned", "repaired")
 
 
 @dataclass
@@ -19,6 +19,8 @@ class Ledger:
     has_worked: bool = False
     """Until then a rerun may still lose the race with a prune, and be refused."""
     work: set = field(default_factory=set)
+    made: dict = field(default_factory=dict)
+    """That work, by the number of its entry."""
     needs: dict = field(default_factory=dict)
     """By path within the store, what each file is part of."""
     best: int = 0
@@ -41,6 +43,16 @@ class Auditor:
         self._exists = exists
         self.runs = defaultdict(Ledger)
         self.seen = Counter()
+        self.journals = defaultdict(list)
+        self.harmed = set()
+        """The paths of the files that the history itself has damaged."""
+
+    def lose_last_entry(self, name):
+        """What it had committed may now be done again."""
+        self.journals[name][-1] = {"kind": "broken"}
+        run = self.runs[name] = Ledger()
+        for entry in self.journals[name]:
+            self._enter(name, run, entry)
 
     def changed(self, path, replaced, content):
         if content is None:
@@ -72,22 +84,44 @@ class Auditor:
         assert (table, record.iteration, record.draw, record.k) not in ledger.work, f"{run} made {table} again"
 
     def _committed(self, name, run, entry):
-        run.entries += 1
-        assert entry["number"] == run.entries
+        assert entry["number"] == run.entries + 1
         self.seen[entry["kind"]] += 1
-        if entry["kind"] == "opened":
+        assert entry["kind"] == "opened" or entry["writer_id"] in (run.writer, "prune", "repair"), (
+            f"two writers have committed to {name}"
+        )
+        assert not (set(entry.get("pruned", ())) & run.essential and run.has_worked), f"{name} pruned what it needs"
+        had_worked = run.has_worked
+        self.journals[name].append(entry)
+        self._enter(name, run, entry)
+        if run.has_worked:
+            new = [f"{name}/{file['key']}" for _, file in _files(entry)] if had_worked else run.needs
+            assert all(self._exists(path) or path in self.harmed for path in new), (
+                f"{name} names a file that is not there"
+            )
+        assert all(self._exists(f"{name}/{file['key']}") for file in entry.get("remade", {}).values())
+
+    def _enter(self, name, run, entry):
+        run.entries += 1
+        if entry["kind"] in ("opened", "repaired"):
             run.writer = entry["writer_id"]
-        assert entry["writer_id"] in (run.writer, "prune"), f"two writers have committed to {name}"
         for each in [*entry.get("inherited", ()), entry]:
             self._apply(name, run, each)
-        if gone := set(entry.get("pruned", ())):
-            assert not (gone & run.essential and run.has_worked), f"{name} pruned what it needs"
-            run.pruned |= gone
-            run.drop({("model", each) for each in gone})
-        if entry["kind"] not in BOOKKEEPING:
-            new = run.needs if not run.has_worked else [f"{name}/{file['key']}" for _, file in _files(entry)]
-            run.has_worked = True
-            assert all(map(self._exists, new)), f"{name} names a file that is not there"
+        run.pruned |= set(entry.get("pruned", ()))
+        run.drop({("model", each) for each in entry.get("pruned", ())})
+        run.has_worked |= entry["kind"] not in (*BOOKKEEPING, "broken")
+        if entry["kind"] == "repaired":
+            self._repair(name, run, entry)
+
+    def _repair(self, name, run, entry):
+        for key, file in entry["remade"].items():
+            [old] = [path for path in run.needs if path.endswith(f"/{key}")]
+            assert old in self.harmed, f"{old} was sound"
+            run.needs[f"{name}/{file['key']}"] = run.needs.pop(old)
+        for number in entry["set_aside"]:
+            assert any(part[1] == number and path in self.harmed for path, part in run.needs.items())
+            run.drop({(role, number) for role in ("file", "dropped_file")})
+            run.work -= run.made[number]
+        run.drop({("resume_state", number) for number in entry["released"]})
 
     def _apply(self, name, run, entry):
         kind, iteration = entry["kind"], entry.get("iteration")
@@ -99,6 +133,7 @@ class Auditor:
         work = _work(entry)
         assert not work & run.work, f"{name} committed {work} twice"
         run.work |= work
+        run.made[entry.get("number")] = work
         if kind == "trained":
             run.checkpoints.add(iteration)
         if kind in ("updated", "skipped"):

@@ -1,18 +1,22 @@
-"""One random history of a store: runs, reruns and prunes that overlap, crash and take over from each other."""
+"""One random history of a store: runs, reruns, prunes and repairs that overlap, crash and take over from each other."""
 
 import random
 from dataclasses import dataclass
 from functools import cache, partial
 
-from ratchet.errors import InputError, TransientError
+from greenlet import getcurrent
+
+from ratchet.errors import DamagedError, InputError, Preempted, TransientError
 from ratchet.flows.loop import loop
+from ratchet.flows.preemption import saved_on_notice
 from ratchet.recipe import load_recipe
 from ratchet.report.verify import verify
 from ratchet.run.driver import Busy, Stalled, drive
 from ratchet.run.pruning import prune
+from ratchet.run.repair import repair
 from ratchet.run.reruns import plan_rerun
 from ratchet.run.state import State
-from ratchet.store.journal import Journal, TakenOver
+from ratchet.store.journal import Journal, TakenOver, entry_key
 from tests.store.world import Killed, World
 
 SMALL = ["iterations=3", "data.prompts_per_iteration=2", "generate={n: 3, shard_size: 16}", "train.batch_size=2"]
@@ -62,7 +66,7 @@ class Lab:
         overrides = (*job.overrides, f"keep_checkpoints={'null' if keep is None else keep}")
         rerun = plan_rerun(parent, job.start, name, world.root, overrides) if job.parent else None
         recipe, branch = rerun or (self.recipe(overrides), None)
-        with drive(recipe, name, world.root, branch) as driver:
+        with drive(recipe, name, world.root, branch) as driver, saved_on_notice(driver, getcurrent().notice):
             loop(driver)
 
     def _unbroken(self, job):
@@ -84,7 +88,7 @@ def finish(process):
 
 def result(world, name):
     state = State().apply(Journal(world.store / name).entries)
-    shards = [each for each in state.numbered.values() if each.kind == "shard"]
+    shards = [each for each in state.counting if each.kind == "shard"]
     return {
         "tables": sorted((each.iteration, each.table, each.start, each.file.sha256) for each in shards),
         "weights": {iteration: (each.weights, each.steps) for iteration, each in state.trained.items()},
@@ -100,11 +104,12 @@ class History:
         self._store, self._runs = self._world.store, self._world.auditor.runs
         self._jobs = {"run0": (Job((*self._chance.choice(RECIPES), f"seed={self._chance.randrange(2)}")), None)}
         self._seen = self._world.auditor.seen
+        self._is_harmed = False
 
     def play(self):
         """Returns counts of what happened."""
         moves = {self._step: 10, self._fault: 4, self._write: 3, self._prune: 2, self._rerun: 1.5, self._race: 0.5}
-        moves |= {self._silence: 1, self._deliver: 1}
+        moves |= {self._silence: 1, self._deliver: 1, self._preempt: 1, self._harm: 0.6, self._repair: 0.5}
         self._write()
         for move in self._chance.choices(list(moves), list(moves.values()), k=self._chance.randrange(10, 50)):
             move()
@@ -191,6 +196,40 @@ class History:
             writer.is_silent = True
             self._advance(self._chance.choice([self._write, self._prune])(writer.label), 30)
 
+    def _preempt(self):
+        if writers := [each for each in self._alive if each.writer]:
+            self._chance.choice(writers).notice.is_given = True
+
+    def _harm(self):
+        """Between two attempts, the last entry breaks, or a table does. Others may meet that before a repair does."""
+        name, auditor = self._chance.choice(list(self._jobs)), self._world.auditor
+        for process in self._alive:
+            while not process.dead:
+                process.switch("kill")
+        while self._world.in_flight:
+            self._deliver()
+        if not (entries := auditor.journals[name]):
+            return
+        # One table of an iteration, so that it can be made again from the others.
+        spared = {path.split("/")[2] for path in auditor.harmed}
+        tables = [path for path, (role, _) in self._runs[name].needs.items() if role == "file"]
+        tables = [path for path in tables if path.split("/")[2] not in spared and "/train/" not in path]
+        if tables and self._chance.random() < 0.6:
+            auditor.harmed.add(path := self._chance.choice(tables))
+            self._store.remove([path]) if self._chance.random() < 0.5 else self._store.write(path, b"")
+            self._seen["table harmed"] += 1
+        elif entries[-1]["kind"] != "repaired":
+            self._store.write(f"{name}/{entry_key(len(entries))}", b"")
+            auditor.lose_last_entry(name)
+            self._seen["entry harmed"] += 1
+        self._is_harmed = True
+        if self._chance.random() < 0.8:
+            self._advance(self._repair(name), self._chance.choice([3, 10, 1000, 1000]))
+
+    def _repair(self, name=None):
+        name = name or self._chance.choice(list(self._jobs))
+        return self._world.start("repair", partial(_repair_fully, self._store, name))
+
     def _deliver(self):
         if self._world.in_flight:
             self._world.deliver(self._chance.randrange(len(self._world.in_flight)))
@@ -200,12 +239,16 @@ class History:
             error, rivals = process.error, [each for each in self._world.processes if each.label == process.label]
             self._seen[type(error).__name__] += 1
             if isinstance(error, TakenOver):
-                assert process.is_silent or len(rivals) > 1, "a prune stopped a live writer"
-            elif not isinstance(error, Killed | TransientError | Busy | Stalled | None):
+                assert process.is_silent or len(rivals) > 1 or self._is_harmed, "a prune stopped a live writer"
+            elif isinstance(error, DamagedError) or "has finished" in str(error):
+                assert self._is_harmed, repr(error)
+            elif not isinstance(error, Killed | Preempted | TransientError | Busy | Stalled | None):
                 assert _is_refused_rerun(error), repr(error)
 
     def _check_the_end(self):
         world, ended = self._world, []
+        for name in [name for name in self._jobs if self._runs[name].entries and self._is_harmed]:
+            assert not (error := finish(self._repair(name))), repr(error)
         for name, (job, _) in self._jobs.items():
             error = finish(self._write(name))
             if _is_refused_rerun(error):
@@ -216,7 +259,9 @@ class History:
             assert result(world, name) == self._lab.unbroken(job), f"{name} ends otherwise than unbroken"
             self._seen[f"ended at depth {_depth(job)}"] += 1
             ended.append(name)
-        written = [name for name in self._jobs if self._runs[name].entries]
+        written = [
+            name for name in self._jobs if any(each["kind"] == "opened" for each in world.auditor.journals[name])
+        ]
         for name in reversed(written):
             assert not finish(world.start("prune", partial(prune, self._store, name, 0, dry_run=False)))
         for name in written:
@@ -227,6 +272,11 @@ class History:
         stored = {f"{name}/{key}" for name in written for key in (self._store / name).sizes("iterations")}
         needed = {path for run in self._runs.values() for path in run.needs if world.content(path) is not None}
         assert stored == needed, "pruning left files that nothing needs"
+
+
+def _repair_fully(store, name):
+    result = repair(store, name, dry_run=False)
+    assert not (result.lost or result.differing), result
 
 
 def _is_refused_rerun(error):

@@ -14,10 +14,10 @@ from types import SimpleNamespace
 from greenlet import getcurrent, greenlet
 
 from ratchet import progress
-from ratchet.errors import RatchetError, TransientError
+from ratchet.errors import Preempted, RatchetError, TransientError
 from ratchet.flows import loop
-from ratchet.report import verify
-from ratchet.run import driver, evaluation, opening, reruns, stages, training
+from ratchet.run import damage, driver, evaluation, opening, reruns, stages, training
+from ratchet.run.preemption import Notice
 from ratchet.store import heartbeat, location, objects, packs, tables
 from tests.store.auditor import Auditor
 from tests.support.stand_in import Crew
@@ -36,12 +36,13 @@ class Process(greenlet):
         self.at = ("start", "", b"")
         """Where it is paused: `before` or `after` a change or at a `read`, the path, and what is written."""
         self.writer = self.error = None
+        self.notice = Notice(seconds=3600)
         self.is_killed = self.is_silent = False
 
     def run(self, fault):
         try:
             self._function()
-        except (RatchetError, Killed) as error:
+        except (RatchetError, Killed, Preempted) as error:
             self.error = error
 
     def pause(self, *at):
@@ -153,7 +154,7 @@ def _save_time(monkeypatch):
     """Histories make the same tables and read the same data over and over, which would be most of their cost."""
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(progress, "track", lambda *_: nullcontext())
-    monkeypatch.setattr(verify, "ThreadPoolExecutor", lambda _: nullcontext(SimpleNamespace(map=map)))
+    monkeypatch.setattr(damage, "ThreadPoolExecutor", lambda _: nullcontext(SimpleNamespace(map=map)))
     monkeypatch.setattr(opening, "version", cache(opening.version))
     monkeypatch.setattr(training, "from_parquet", cache(training.from_parquet))
     for module, name in [(tables, "encode"), (tables, "encode_drops"), (training, "to_parquet")]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import ceil
 
 from ratchet.records import Outcome, Sample, Step, Workload
-from ratchet.run import driver
+from ratchet.run import driver, remake
 from ratchet.run.check import Findings
 from tests.support.data import write_recipe, write_rows
 
@@ -17,7 +17,8 @@ BEST_THIRD_OF_FIVE = ["iterations=5", "evaluate.gate='off'", "data.prompts_per_i
 
 def install(monkeypatch, folder):
     """From now on runs have this crew. Returns a recipe for them."""
-    monkeypatch.setattr(driver, "hire", lambda recipe, *_: nullcontext(Crew(recipe, lambda *_: None)))
+    for module in (driver, remake):
+        monkeypatch.setattr(module, "hire", lambda recipe, *_: nullcontext(Crew(recipe, lambda *_: None)))
     monkeypatch.setattr(driver, "check", lambda *_, **__: Findings())
     (folder / "model").mkdir()
     for name in ("config.json", "model.safetensors"):
@@ -63,9 +64,6 @@ class Trainer:
         self._optimizer = mixed(self._optimizer, self._batch, index, self._reference)
         self.weights = mixed(self.weights, self._optimizer, self._settings.learning_rate)
         return Step(self._steps_before + index + 1, 0.5, 1.0, self._settings.learning_rate, 1, 1, {})
-
-    def probe(self):
-        return [0.0]
 
     def save_model(self, folder):
         return self.weights

@@ -1,15 +1,16 @@
 """The `ratchet` command. Commands import what they need when they run, so that `--help` answers at once."""
 
+import signal
 import sys
 from typing import Annotated
 
 import typer
 
 from ratchet.cli import dropin, inside, runs, service, stages, upkeep
-from ratchet.errors import RatchetError
+from ratchet.errors import Preempted, RatchetError
 
 app = typer.Typer(
-    help="Improve a language model in a loop that never loses finished work, and never keeps a worse model.",
+    help="Improve a language model in a loop that never loses finished work, and evaluates every checkpoint.",
     epilog="Start with: ratchet run quickstart",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -46,6 +47,7 @@ def _start(
 
 
 def main() -> None:
+    before = signal.signal(signal.SIGTERM, _unwind)
     try:
         app(prog_name="ratchet")
     except RatchetError as error:
@@ -53,3 +55,14 @@ def main() -> None:
 
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)
+    except Preempted:
+        signal.signal(signal.SIGTERM, before)
+        signal.raise_signal(signal.SIGTERM)  # so that whoever sent it sees that it ended the command
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _unwind(*_: object) -> None:
+    """As on Ctrl-C, so that no half-written output is left."""
+    raise Preempted

@@ -7,15 +7,17 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ratchet.cli.blocks import with_endpoint
 from ratchet.cli.options import AsJson, Overrides, RecipeName, RunName, Store, StoreAsGiven
+from ratchet.errors import DamagedError, RatchetError, TransientError
 
 if TYPE_CHECKING:
     from ratchet.report.run import Run
+    from ratchet.store.objects import Store as ObjectStore
 
 app = typer.Typer()
 
@@ -54,6 +56,7 @@ def check(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Find what would fail later, without loading weights, and show a prompt and the size of the job."""
     from ratchet.cli import show_check
     from ratchet.flows.launch import recipe_from
+    from ratchet.recipe.limits import require_workable_sizes
     from ratchet.run.check import check
     from ratchet.run.crew import hire
     from ratchet.run.gpus import ROLES
@@ -61,6 +64,7 @@ def check(recipe: RecipeName, overrides: Overrides = None) -> None:
     from ratchet.run.state import State
 
     loaded = with_endpoint(recipe_from(recipe, overrides or ()))
+    require_workable_sizes(loaded)
     inputs = Inputs(loaded, State(), weights=False)
     with hire(loaded, inputs.models, ROLES) as crew:
         show_check.findings(loaded, inputs, check(loaded, inputs, crew, weights=False))
@@ -75,14 +79,13 @@ def status(
     """List the store's runs, or show one run's iterations and stages."""
     with _no_collecting():
         from ratchet.cli import show
-        from ratchet.report.status import current_status
-        from ratchet.run.state import State
-        from ratchet.store.journal import existing_journal, run_names
+        from ratchet.store.journal import run_names
         from ratchet.store.location import open_store
 
         root = open_store(store)
-        journals = (existing_journal(root, each) for each in (run_names(root) if name is None else [name]))
-        statuses = [current_status(journal.folder, State().apply(journal.entries)) for journal in journals]
+        statuses = (
+            [each for run in run_names(root) for each in _listed(root, run)] if name is None else [_status(root, name)]
+        )
     if as_json:
         print(json.dumps(statuses if name is None else statuses[0], indent=2))
     elif name is None:
@@ -106,6 +109,33 @@ def export(
     print(f"Wrote {f'the model of iteration {exported}' if exported else 'the starting model'} to {to}")
     if exported and (condition := opened.status()["condition"]):
         print(f"It was trained with rewards in its prompts. Write each as {condition!r}.")
+
+
+def _status(root: "ObjectStore", name: str) -> dict[str, Any]:
+    from ratchet.report.status import current_status
+    from ratchet.run.state import State
+    from ratchet.store.journal import existing_journal
+
+    journal = existing_journal(root, name)
+    return current_status(journal.folder, State().apply(journal.entries))
+
+
+def _listed(root: "ObjectStore", name: str) -> Iterator[dict[str, Any]]:
+    """A run that cannot be read must not hide the others."""
+    from ratchet.store.journal import NoSuchRun
+
+    try:
+        yield _status(root, name)
+    except NoSuchRun:  # its only entry was broken, and has been set aside
+        pass
+    except TransientError:
+        raise
+    except RatchetError as error:
+        yield {
+            "run": name,
+            "state": "damaged" if isinstance(error, DamagedError) else "unreadable",
+            "message": str(error),
+        }
 
 
 @contextmanager

@@ -30,6 +30,24 @@ def verify(name: RunName, store: Store = None, as_json: AsJson = False) -> None:
 
 
 @app.command()
+def repair(
+    name: RunName,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")] = False,
+    store: Store = None,
+) -> None:
+    """Let a damaged run go on, giving up as little as it can. Nothing is deleted."""
+    from ratchet.cli import show_repair
+    from ratchet.cli.blocks import with_endpoint
+    from ratchet.run.repair import repair
+    from ratchet.store.location import open_store
+
+    root = open_store(store)
+    result = repair(root, name, dry_run, with_endpoint)
+    show_repair.show(result, root.url, dry_run)
+    raise typer.Exit(1 if result.needed else 0)
+
+
+@app.command()
 def prune(
     name: RunName,
     keep: Annotated[
@@ -63,7 +81,8 @@ def _show_verification(result: "Verification") -> None:
         print(f"{one_line(fault.problem)}\n  It holds:  {fault.holds}\n  Needed by: {'; '.join(uses)}\n")
     checked = f"{result.entries:,} journal entries and {counted(result.files, 'file')} ({decimal(result.bytes)})"
     if result.faults:
-        print(f"Run {result.run}: {counted(len(result.faults), 'fault')} in {checked}. Restore from a copy.")
+        print(f"Run {result.run}: {counted(len(result.faults), 'fault')} in {checked}.")
+        print(f"Run `ratchet repair {result.run}` on this store, or restore the files from a copy.")
     else:
         print(f"Run {result.run}: {checked} are intact.")
     if result.entries_without_checksum:

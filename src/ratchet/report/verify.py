@@ -3,16 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ratchet import progress
 from ratchet.errors import DamagedError, RatchetError, TransientError, first_line
 from ratchet.report.text import iterations, spans
+from ratchet.run.damage import failing
 from ratchet.run.pins import lost_in_starting, pins
-from ratchet.store.contents import Named, named_files, with_inherited
-from ratchet.store.entries import Entry, Evaluated, Shard, Trained
+from ratchet.store.contents import Named, locate, named_files, with_inherited
+from ratchet.store.entries import Broken, Entry, Evaluated, Shard, Trained
 from ratchet.store.journal import (
     LENGTH_KEY,
     NewerFormat,
@@ -20,15 +19,14 @@ from ratchet.store.journal import (
     entry_key,
     known_length,
     no_such_run,
-    parse_entry,
+    parse_entries,
     run_folder,
 )
 from ratchet.store.objects import Store
 from ratchet.store.packs import read_packs
 from ratchet.store.seal import is_intact
 
-_FILES_AT_ONCE = 8
-_NOTHING = ["nothing, so it can be deleted"]
+_NOTHING = ["nothing. A repair writes it again"]
 _CONTENTS = {"model": "model", "resume_state": "resume state", "steps_file": "training steps", "files": "image"}
 
 
@@ -75,7 +73,9 @@ def verify(store: Store, name: str) -> Verification:
         is_lost = named.field == "model" and isinstance(named.entry, Trained) and named.entry.iteration in lost
         if not (is_lost or (named.file.run, named.file.key) in deleted):
             reruns = [] if named.file.run else pinned.get(named.file.key, [])
-            result.faults.append(Fault(_locate(folder, named), problem, _holds(named), *descendants.of(named), reruns))
+            result.faults.append(
+                Fault(locate(folder, named.file), problem, _holds(named), *descendants.of(named), reruns)
+            )
     return result
 
 
@@ -100,19 +100,19 @@ def _check_journal(folder: Store, result: Verification) -> list[Entry]:
 
     contents = _read_entries(folder)
     result.entries, entries = max([length, *contents]), []
-    for number, content in contents.items():
-        if isinstance(content, RatchetError):
-            result.faults.append(_in_journal(folder, [number], _problem(folder.locate(entry_key(number)), content)))
-            continue
-        try:
-            entries.append(parse_entry(folder, number, content))
-            result.entries_without_checksum += not is_intact(content)
-        except (DamagedError, NewerFormat) as error:
-            if isinstance(error, NewerFormat) and not error.may_be_damage:
-                raise
-            problem = error.fault if isinstance(error, DamagedError) else str(error)
+    readable = {number: content for number, content in contents.items() if isinstance(content, bytes)}
+    found = dict(sorted((contents | parse_entries(folder, readable)).items()))
+    for number, entry in found.items():
+        if isinstance(entry, NewerFormat) and not entry.may_be_damage:
+            raise entry
+        if isinstance(entry, RatchetError):
+            path = folder.locate(entry_key(number))
+            problem = str(entry) if isinstance(entry, NewerFormat) else _problem(path, entry)
             result.faults.append(_in_journal(folder, [number], problem))
-    if missing := [number for number in range(1, result.entries + 1) if number not in contents]:
+        elif not isinstance(entry, bytes):
+            entries.append(entry)
+            result.entries_without_checksum += not (isinstance(entry, Broken) or is_intact(readable[number]))
+    if missing := [number for number in range(1, result.entries + 1) if number not in found]:
         more = f", as {'are' if missing[2:] else 'is'} {_entries(missing[1:])}" if missing[1:] else ""
         result.faults.append(_in_journal(folder, missing, f"{folder.locate(entry_key(missing[0]))} is missing{more}."))
     return entries
@@ -154,22 +154,7 @@ def _entries(numbers: Sequence[int]) -> str:
 
 
 def _check_files(folder: Store, files: Sequence[Named]) -> Iterator[tuple[Named, str]]:
-    def problem(named: Named) -> str | None:
-        try:
-            folder.check(named.file)
-        except RatchetError as error:
-            return _problem(_locate(folder, named), error)
-        return None
-
-    with ThreadPoolExecutor(_FILES_AT_ONCE) as threads, progress.track("verify", len(files)):
-        for named, found in zip(files, threads.map(problem, files), strict=True):
-            progress.advance(1)
-            if found:
-                yield named, found
-
-
-def _locate(folder: Store, named: Named) -> str:
-    return folder.parent.locate(f"{named.file.run or folder.name}/{named.file.key}")
+    return ((named, _problem(locate(folder, named.file), error)) for named, error in failing(folder, files))
 
 
 def _holds(named: Named) -> str:

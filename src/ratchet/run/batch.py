@@ -2,11 +2,13 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ratchet.blend.mix import Mix, draw
+from ratchet.blend.pool import Pool
 from ratchet.files.examples import fixed_examples
+from ratchet.recipe import Recipe
 from ratchet.recipe.select import Refill
 from ratchet.records import Outcome, Sample
 from ratchet.run import plan
@@ -23,19 +25,22 @@ log = logging.getLogger(__name__)
 
 
 def settle(driver: Driver, iteration: int) -> str | None:
-    """Commit whatever the batch still lacks. Returns why there is nothing to train on, if there is not."""
+    """Commit whatever the batch still lacks. Returns why it has no sampled answer of its own, if it has none."""
     settings, state = driver.recipe.select, driver.state
     samples, examples = state.shards(iteration, "samples"), state.shards(iteration, "examples")
     reason = too_many_cut_off(rows(samples), rows(samples) - int(total(samples, "finished")), settings)
     if settings.refill and iteration not in state.batches:
         driver.commit(_from_buffer_and_waves(driver, iteration, settings.refill, trains=reason is None))
-    if reason:
-        return reason
-    if not (driver.state.batches[iteration].groups if settings.refill else rows(examples)):
-        return nothing_kept(drops([*samples, *examples]))
+    elif reason and settings.fixed and iteration not in state.batches:  # it trains, but on none of its examples
+        dropped = {"mostly_cut_off": rows(examples)}
+        driver.commit(Batched(iteration=iteration, groups=[], waiting=[], dropped=dropped, inputs=numbers(examples)))
     if settings.fixed and not state.shards(iteration, "fixed"):
-        commit_each(driver, iteration, "fixed", [_next_fixed(driver, iteration)])
-    return None
+        draft = fixed_draft(driver.recipe, driver.inputs.fixed, iteration, state.cursors.get("fixed"))
+        draft.outcome.kept = stored(driver, iteration, draft.outcome.kept)
+        commit_each(driver, iteration, "fixed", [draft])
+    if reason or (driver.state.batches[iteration].groups if settings.refill else rows(examples)):
+        return reason
+    return nothing_kept(drops([*samples, *examples]))
 
 
 def gather(driver: Driver, iteration: int) -> tuple[list[Sample], list[int]]:
@@ -92,12 +97,11 @@ def _read_groups(driver: Driver, groups: Sequence[Group]) -> tuple[list[Sample],
     return [sample for sample in read(driver, shards) if (sample.iteration, sample.draw) in wanted], shards
 
 
-def _next_fixed(driver: Driver, iteration: int) -> Draft:
-    recipe = driver.recipe
-    mix = Mix(driver.inputs.fixed, derive_seed(recipe.seed, "fixed"), driver.state.cursors.get("fixed"))
+def fixed_draft(recipe: Recipe, pools: Sequence[Pool], iteration: int, cursor: Mapping[str, int] | None) -> Draft:
+    mix = Mix(pools, derive_seed(recipe.seed, "fixed"), cursor)
     span = range(recipe.select.fixed_per_iteration or recipe.data.prompts_per_iteration)
     draws = (asking_for_target(each, recipe.select) for each in draw(mix, iteration, span))
-    sources = {pool.source.name: pool.source for pool in driver.inputs.fixed}
+    sources = {pool.source.name: pool.source for pool in pools}
     examples = (fixed_examples(each, sources[each.source], recipe.train.trains_like) for each in draws)
     samples = [sample for each in examples for sample in each if isinstance(sample, Sample)]
-    return Draft(span, Outcome(stored(driver, iteration, samples)), cursor=dict(mix.cursor))
+    return Draft(span, Outcome(samples), cursor=dict(mix.cursor))

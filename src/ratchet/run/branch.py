@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeGuard
@@ -11,6 +11,7 @@ from ratchet.errors import InputError, suggest
 from ratchet.files.columns import identity
 from ratchet.recipe import Recipe
 from ratchet.recipe.evaluate import HELD_OUT
+from ratchet.run.fingerprints import graded_differently
 from ratchet.run.images import image_reader
 from ratchet.run.reach import (
     STAGES,
@@ -58,18 +59,6 @@ def parse_branch(run: str, start: str) -> Parent:
     return Parent(run=run, iteration=int(match[1]), stage=stage)
 
 
-def advice(state: State, keys: Collection[str]) -> str | None:
-    """The latest `N:STAGE` from which a rerun could make these changes and have something to do."""
-    stages = [first_stage(key) for key in keys]
-    if None in stages:
-        return None
-    assert state.opened
-    if any(shapes_an_adapter(key, Recipe.model_validate(state.opened.recipe)) for key in keys):
-        return f"1:{min(filter(None, stages), key=STAGES.index)}"
-    iteration = max([0, *(each for each in state.trained if each < state.started)]) + 1
-    return f"{iteration}:{min(filter(None, stages), key=STAGES.index)}"
-
-
 @dataclass
 class Branch:
     """A point in a parent's history, which is checked as it is made."""
@@ -90,19 +79,20 @@ class Branch:
                 f"'{run}' has its work before {older.iteration}:{older.stage} from '{older.run}', under that run's "
                 f"recipe. Rerun '{older.run}' instead."
             )
-        self._before = [entry for entry in self.state.numbered.values() if self._is_before(entry)]
-        self._then = State().apply(self._before)
-        if self._then.unsaved and iteration not in self._then.trained:
+        self._before = [entry for entry in self.state.counting if self._is_before(entry)]
+        self.then = State().apply(self._before)
+        """The parent at the branch."""
+        if self.then.unsaved and iteration not in self.then.trained:
             raise InputError(
                 f"Iteration {iteration} of '{run}' builds on updates that have no checkpoint. Start from iteration "
-                f"{self._then.unsaved[0]}, or from the one after a checkpoint."
+                f"{self.then.unsaved[0]}, or from the one after a checkpoint."
             )
 
     def past(self, after: Recipe) -> State:
         """The parent as it was at the branch, as far as it bears on reading the rerun's inputs."""
         moved = self._moved_sources(after).values()
-        joined = {name: entries for name, entries in self._then.joined.items() if name not in moved}
-        return replace(self._then, opened=self._opened, joined=joined)
+        joined = {name: entries for name, entries in self.then.joined.items() if name not in moved}
+        return replace(self.then, opened=self._opened, joined=joined)
 
     def begin(self, opening: Opened, changes: dict[str, str], held_out: Container[bytes]) -> None:
         """Make this the first entry of the rerun. `changes` are its differences from the parent's recipe."""
@@ -116,12 +106,16 @@ class Branch:
             self._refuse_to_measure_on_training_data(held_out)
         resamples = evaluation_sampling_differs(before, after, changes)
         rescores = resamples or evaluation_scoring_differs(before, after, changes)
-        remeasure = sorted({0, self._then.best}) if rescores and self._then.evaluated else self.state.stale
-        outdated = {"eval_scores", *(["eval_samples"] if resamples else [])} if rescores else set()
+        regrades = graded_differently(self._opened, opening)
+        compared = sorted({0, self.then.best}) if self.then.evaluated else []
+        remeasure = [each for each in compared if rescores or regrades or each in self.state.outdated]
+        outdated = {"eval_scores", *(["eval_samples"] if resamples else [])}
+        # A parent that is part of the way through measuring again has set its old scores aside.
+        redone = {0, self.then.best} if rescores or regrades else set(remeasure) - set(self.state.stale)
         kept = [
             entry.model_copy(deep=True)
             for entry in self._before
-            if not (isinstance(entry, Shard) and entry.table in outdated and entry.iteration in (0, self._then.best))
+            if not (isinstance(entry, Shard) and entry.table in outdated and entry.iteration in redone)
             and not (isinstance(entry, Joined) and entry.source in moved.values())
         ]
         numbers = {1: 1} | {entry.number: -place for place, entry in enumerate(kept, 1)}
@@ -129,7 +123,7 @@ class Branch:
             entry.number, entry.inputs = numbers[entry.number], [numbers[n] for n in entry.inputs if n in numbers]
             self._refer_to_parent(entry)
             _forget_what_changed(entry, changes)
-        if self._then.head or self.parent.iteration in self._then.trained:
+        if self.then.head or self.parent.iteration in self.then.trained:
             log.info("The rerun goes on from a checkpoint of '%s', with a fresh optimizer.", self.parent.run)
         batches = [entry for entry in kept if isinstance(entry, Batched)]
         if (
@@ -160,7 +154,7 @@ class Branch:
         sources = {key: each for key, each in self._opened.fingerprints.items() if each.rows is not None}
         trained_on = {key: each for key, each in sources.items() if under([key], *_TRAINING_DATA)}
         return [
-            each for key, each in trained_on.items() if self._then.started and (key in moved or each.digest not in now)
+            each for key, each in trained_on.items() if self.then.started and (key in moved or each.digest not in now)
         ]
 
     def _refuse_to_measure_on_training_data(self, held_out: Container[bytes]) -> None:
@@ -174,21 +168,10 @@ class Branch:
                     )
 
     def _is_before(self, entry: object) -> TypeGuard[Work]:
-        match entry:
-            case Shard() if not entry.table.startswith("test_"):
-                stage = LAYOUTS[entry.table].stage
-            case Images() | Joined():
-                stage = "blend"
-            case Batched() | Measured() | Updated() | Trained() | Skipped():
-                stage = "train"
-            case Evaluated(split="eval"):
-                stage = "evaluate"
-            case _:
-                return False
-        return (entry.iteration, STAGES.index(stage)) < _place(self.parent)
+        return (place := place_of(entry)) is not None and place < _place(self.parent)
 
     def _refuse_earlier_changes(self, before: Recipe, after: Recipe, changes: Mapping[str, str]) -> None:
-        iteration, then = self.parent.iteration, self._then
+        iteration, then = self.parent.iteration, self.then
         if after.iterations < iteration:
             raise InputError(f"The recipe ends before iteration {iteration}. Add --set iterations={iteration}.")
         starts: dict[str, tuple[int, Stage]] = {}
@@ -219,6 +202,22 @@ class Branch:
             entry.resume_state = []  # the parent deletes its own when it moves on
         for named in named_files([entry]):
             named.file.run = named.file.run or self.parent.run
+
+
+def place_of(entry: object) -> tuple[int, int] | None:
+    """The iteration, and the index of the stage, of work that a rerun can inherit."""
+    match entry:
+        case Shard() if not entry.table.startswith("test_"):
+            stage = LAYOUTS[entry.table].stage
+        case Images() | Joined():
+            stage = "blend"
+        case Batched() | Measured() | Updated() | Trained() | Skipped():
+            stage = "train"
+        case Evaluated(split="eval"):
+            stage = "evaluate"
+        case _:
+            return None
+    return entry.iteration, STAGES.index(stage)
 
 
 def _taken_from_training(opened: Opened) -> list[str]:

@@ -24,22 +24,20 @@ def save(driver: Driver, trainer: "Trainer", update: Update, skipped: str | None
     started, crew, store = time.monotonic(), driver.crew, driver.folder
     prefix = fresh_key(update.iteration, "train", "checkpoint")
     model_key, state_key = f"{prefix}/model", f"{prefix}/state"
-    digest, probe = trainer.save_model(folder := crew.new_folder()), trainer.probe()
+    digest = trainer.save_model(folder := crew.new_folder())
     crew.trained(update.iteration, folder)
 
     def commit(model: list[File], state: list[File]) -> None:
         fields = update.model_dump(exclude={"time"})
         fields["seconds"] = round(update.seconds + time.monotonic() - started, 3)
-        driver.commit(Trained(weights=digest, model=model, resume_state=state, probe=probe, skipped=skipped, **fields))
+        driver.commit(Trained(weights=digest, model=model, resume_state=state, skipped=skipped, **fields))
 
     if not crew.has_room_for_state(folder):
         commit(trainer.upload_model(folder, store, model_key), trainer.save_state(store, state_key))
         return
-    first = {0: update.probe_before} if update.probe_before else {}
-    weights = Weights(update.iteration, probes=driver.state.probes | first | {update.iteration: probe})
     with TemporaryDirectory(dir=folder.parent) as waiting:
         trainer.write_state(Path(waiting))
-        with _meanwhile(evaluation.head_start(driver, weights)):
+        with _meanwhile(evaluation.head_start(driver, Weights(update.iteration))):
             commit(store.upload_folder(folder, model_key), store.upload_folder(Path(waiting), state_key))
 
 

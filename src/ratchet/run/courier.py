@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ratchet.errors import DamagedError, InputError
+from ratchet.functions import freeze
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe.rewards import PythonReward
 from ratchet.store.entries import File
@@ -81,7 +82,8 @@ class Courier:
         if file not in self.parcels:
             files = [file, *self._beside(file.parent)]
             self._send(file, {str(each.relative_to(file.parent)): each for each in files if each.is_file()})
-        return _reward, (settings.model_dump(), self.parcels[file], f"{file.name}:{function}")
+        sources = freeze(settings.function).sources
+        return _reward, (settings.model_dump(), self.parcels[file], f"{file.name}:{function}", sources)
 
     def _beside(self, folder: Path) -> Iterator[Path]:
         yield from folder.glob("*.py")
@@ -107,5 +109,6 @@ def _model(name: str, parcel: Parcel, commit: str | None) -> ModelFolder:
     return ModelFolder(name, parcel.open(), commit)
 
 
-def _reward(settings: dict[str, Any], parcel: Parcel, function: str) -> PythonReward:
-    return PythonReward.model_validate(settings | {"function": str(parcel.open() / function)})
+def _reward(settings: dict[str, Any], parcel: Parcel, function: str, sources: Mapping[str, bytes]) -> PythonReward:
+    location = freeze(str(parcel.open() / function), sources)
+    return PythonReward.model_validate(settings).model_copy(update={"function": location})

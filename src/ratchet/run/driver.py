@@ -6,19 +6,35 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import TypeVar
 
-from ratchet.errors import DamagedError, InputError, RatchetError, first_line
+from ratchet.errors import DamagedError, InputError, Preempted, RatchetError, first_line
 from ratchet.recipe import Recipe
-from ratchet.run import pins, plan
+from ratchet.recipe.limits import require_workable_sizes
+from ratchet.run import pins, plan, preemption
 from ratchet.run.branch import Branch
 from ratchet.run.check import check
 from ratchet.run.crew import Crew, Weights, hire
+from ratchet.run.damage import require_sound
+from ratchet.run.fingerprints import with_frozen_functions
 from ratchet.run.gpus import ROLES
 from ratchet.run.inputs import Inputs
 from ratchet.run.opening import opening_entry
 from ratchet.run.pruning import prune_as_writer
 from ratchet.run.state import State
 from ratchet.store import heartbeat
-from ratchet.store.entries import Closed, Entry, Opened, Pruned, Released, Snapshot, Trained, Writer
+from ratchet.store.entries import (
+    Closed,
+    Entry,
+    Evaluated,
+    Measured,
+    Opened,
+    Pruned,
+    Released,
+    Shard,
+    Snapshot,
+    Trained,
+    Update,
+    Writer,
+)
 from ratchet.store.journal import Journal, TakenOver, known_length, run_folder
 from ratchet.store.location import open_store
 from ratchet.store.objects import Store
@@ -82,6 +98,8 @@ class Driver:
 
     def commit(self, entry: Entry) -> None:
         self._journal.append(entry, self.writer.id)
+        if isinstance(entry, Shard | Measured | Snapshot | Update | Evaluated):
+            preemption.stop_if_noticed()
 
     def catch_up(self) -> None:
         """Before a stage is tried again: a commit that reported an error may have gone through."""
@@ -92,13 +110,13 @@ class Driver:
         """Where the crew can find an iteration's weights."""
         state = self.state
         if iteration == 0:
-            return Weights(probes=state.probes)
+            return Weights()
         if iteration not in state.trained:
-            return Weights(iteration, steps=state.updates[iteration].steps, probes=state.probes)
+            return Weights(iteration, steps=state.updates[iteration].steps)
         entry = state.trained[iteration]
         resume_state = entry.resume_state if entry.number in state.resumable else []
         steps = entry.steps if resume_state else 0  # a fresh optimizer warms up again
-        return Weights(iteration, self.folder, entry.model, resume_state, steps, state.probes)
+        return Weights(iteration, self.folder, entry.model, resume_state, steps)
 
     def weights_entry(self, iteration: int) -> int:
         """The entry that names an iteration's weights. The journal's first names the starting model."""
@@ -142,16 +160,21 @@ def drive(
 
     A caller that has just read the run's `journal` with `open_journal` may pass it on.
     """
-    recipe = recipe.model_copy(update={"name": name or recipe.name})
+    recipe = with_frozen_functions(recipe).model_copy(update={"name": name or recipe.name})
     journal = journal or open_journal(run_folder(open_store(store), recipe.name or ""))
     state = State().apply(journal.entries)
     require_no_writer(journal, state)
+    if not state.opened:
+        require_workable_sizes(recipe)
+    recipe._clock = state.clock or (branch and branch.state.clock) or datetime.now().astimezone()
     inputs = Inputs(recipe, branch.past(recipe) if branch and not state.opened else state)
-    opening = opening_entry(recipe, inputs, state, branch)
+    opening = opening_entry(recipe, inputs, state, branch, journal.folder.parent.url)
+    if not (is_over := plan.is_over(state, recipe)):
+        require_sound(journal, opening, recipe)
 
     with hire(recipe, inputs.models, ROLES, journal.folder / f"handover/{opening.writer.id}") as crew:
         driver = Driver(recipe, journal, inputs, crew, opening.writer)
-        if plan.is_over(state, recipe):
+        if is_over:
             log.info("The run '%s' has nothing left to do.", recipe.name)
             yield driver
         else:
@@ -160,6 +183,8 @@ def drive(
             )
             for warning in _with_second_try(lambda: check(recipe, inputs, crew, weights=True)).warnings:
                 log.warning("%s", warning)
+            if opening.set_aside:
+                log.warning("A reward grades by newer rules than this run began with, so best is scored again first.")
             if not state.opened:
                 _with_second_try(lambda: crew.load_trainer(Weights()))
                 _with_second_try(lambda: crew.load_sampler(Weights()))
@@ -206,8 +231,8 @@ def require_no_writer(journal: Journal, state: State) -> None:
 def _writing(driver: Driver, opening: Opened, branch: Branch | None) -> Iterator[None]:
     opening.time = datetime.now(UTC)  # until its first heartbeat, a writer's age is this entry's
     driver.commit(opening)
-    try:
-        with heartbeat.beating(driver.folder, driver.writer):
+    with heartbeat.beating(driver.folder, driver.writer):
+        try:
             if lost := pins.lost_in_starting(driver.folder, driver.entries):
                 driver.commit(Pruned(pruned=lost))
             pins.require_checkpoints(driver.state, branch.state if branch else None)
@@ -222,17 +247,22 @@ def _writing(driver: Driver, opening: Opened, branch: Branch | None) -> Iterator
                 raise
             driver.release_unneeded()  # a stage that was tried again may have found its work done
             driver.prune()
-    except BaseException as error:
-        failed = isinstance(error, Exception)
-        message = str(error) if isinstance(error, RatchetError) else f"{type(error).__name__}: {first_line(error)}"
-        with suppress(RatchetError), impatience():
-            driver.commit(Closed(state="failed", message=message) if failed else Closed(state="interrupted"))
-        raise
-    ending = plan.ending(driver.state, driver.recipe)
-    if ending is None:
-        driver.commit(Closed(state="interrupted", message="It waits to be advanced."))
-    else:
-        driver.commit(Closed(state=ending, message=_why_stalled(driver.state) if ending == "stalled" else None))
+        except BaseException as error:
+            with suppress(RatchetError), impatience():
+                driver.commit(_closed_by(error))
+            raise
+        ending = plan.ending(driver.state, driver.recipe)
+        if ending is None:
+            driver.commit(Closed(state="interrupted", message="It waits to be advanced."))
+        else:
+            driver.commit(Closed(state=ending, message=_why_stalled(driver.state) if ending == "stalled" else None))
+
+
+def _closed_by(error: BaseException) -> Closed:
+    if not isinstance(error, Exception):
+        return Closed(state="interrupted", message=str(error) if isinstance(error, Preempted) else None)
+    message = str(error) if isinstance(error, RatchetError) else f"{type(error).__name__}: {first_line(error)}"
+    return Closed(state="failed", message=message)
 
 
 def _why_stalled(state: State) -> str:

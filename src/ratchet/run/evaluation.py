@@ -6,7 +6,7 @@ from itertools import chain, count
 
 from ratchet.blend.mix import draw
 from ratchet.evaluate.figures import evaluate as figures
-from ratchet.run import gate
+from ratchet.run import gate, plan
 from ratchet.run.crew import Weights
 from ratchet.run.driver import Driver
 from ratchet.run.images import stored
@@ -22,7 +22,7 @@ def evaluate(driver: Driver, iteration: int, split: Split = "eval") -> None:
     """Measure an iteration's checkpoint. On the `eval` split, the gate then decides what becomes of it."""
     state, recipe = driver.state, driver.recipe
     is_stale = split == "eval" and iteration in state.stale
-    if (split, iteration) in state.evaluated and not is_stale:
+    if plan.is_evaluated(state, split, iteration):
         return
     sampled, scored = SPLITS[split]
     if (job := _job(driver, iteration, split)).shards:
@@ -31,6 +31,8 @@ def evaluate(driver: Driver, iteration: int, split: Split = "eval") -> None:
     best = 0 if is_stale else state.best
     control = state.shards(best, scored) if is_candidate else []
     Scoring(driver, iteration, sampled).finish(control)
+    if plan.has_figures(driver.state, split, iteration):
+        return
 
     shards = driver.state.shards(iteration, scored)
     samples = read(driver, shards)
@@ -40,7 +42,7 @@ def evaluate(driver: Driver, iteration: int, split: Split = "eval") -> None:
     entry.again = is_stale
     if is_candidate:
         entry.verdict = gate.judge(samples, read(driver, control), best, recipe.evaluate)
-        entry.verdict.accepted |= is_stale  # the parent has built on it
+        entry.verdict.accepted |= is_stale  # training has built on it
         entry.inputs.append(state.evaluated[split, best].number)
     driver.commit(entry)
     driver.release_unneeded()

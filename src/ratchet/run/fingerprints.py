@@ -1,14 +1,17 @@
 """Fingerprints of rewards and of users' functions."""
 
+import hashlib
 from collections.abc import Mapping
-from pathlib import Path
 
 from ratchet.errors import InputError
+from ratchet.functions import freeze
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
 from ratchet.recipe.rewards import AnyReward, JudgeReward, PythonReward
-from ratchet.store.entries import Fingerprint
-from ratchet.store.objects import digest
+from ratchet.store.entries import Fingerprint, Opened
+
+GRADING_RULES = {"math": 2}
+"""By kind, raised whenever a reward of ours comes to score some answer differently. Every kind began at 1."""
 
 
 def rewards_by_key(recipe: Recipe) -> dict[str, AnyReward]:
@@ -24,12 +27,46 @@ def reward_fingerprints(recipe: Recipe, models: Mapping[str, ModelFolder]) -> di
         elif isinstance(reward, JudgeReward):
             found[key] = Fingerprint(location=f"the endpoint's {reward.model}", digest=reward.model)
         elif isinstance(reward, PythonReward):
-            found[key] = function_fingerprint(key, reward.function)
+            found |= function_fingerprints(key, reward.function)
+        elif reward.kind in GRADING_RULES:
+            found[key] = Fingerprint(location=reward.kind, digest=reward.kind)
+        if key in found:
+            found[key].rules = GRADING_RULES.get(reward.kind, 1)
     return found
 
 
+def function_fingerprints(key: str, function: str) -> dict[str, Fingerprint]:
+    """Of its file, and of each file beside that which it imports."""
+    frozen = freeze(function)
+    digests = {name: hashlib.sha256(source).hexdigest() for name, source in frozen.sources.items()}
+    own = Fingerprint(location=str(function), digest=f"{digests.pop(frozen.file.name)}:{frozen.name}")
+    return {key: own} | {
+        f"{key}.imports.{name}": Fingerprint(location=str(frozen.file.parent / name), digest=digest)
+        for name, digest in digests.items()
+    }
+
+
+def with_frozen_functions(recipe: Recipe) -> Recipe:
+    """A copy whose functions stay the code that is fingerprinted, whatever becomes of their files."""
+    recipe = recipe.model_copy(deep=True)
+    for key, section, name, _ in recipe.walk():
+        if name in ("function", "filter", "order") and isinstance(location := getattr(section, name), str):
+            try:
+                setattr(section, name, freeze(location))
+            except InputError as error:
+                raise InputError(f"{key}: {error}") from None
+    return recipe
+
+
+def graded_differently(before: Opened, now: Opened) -> bool:
+    """Whether a reward that scores the held-out answers has other rules now."""
+    section = "evaluate" if now.recipe["evaluate"].get("rewards") else "score"
+    return any(
+        each.rules != (before.fingerprints[key].rules if key in before.fingerprints else 1)
+        for key, each in now.fingerprints.items()
+        if key.startswith(f"{section}.rewards.")
+    )
+
+
 def function_fingerprint(key: str, function: str) -> Fingerprint:
-    file, _, name = function.rpartition(":")
-    if not Path(file).is_file():
-        raise InputError(f"{key}: {file} is not a file on this machine. Correct the path.")
-    return Fingerprint(location=function, digest=f"{digest(Path(file))}:{name}")
+    return function_fingerprints(key, function)[key]

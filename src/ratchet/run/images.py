@@ -40,7 +40,7 @@ def stored(driver: "Driver", iteration: int, prompts: Sequence[AnyPrompt]) -> li
 
 def image_reader(folder: Store, files: Mapping[str, File], sha256: str) -> Callable[[], bytes]:
     if sha256 not in files:
-        raise DamagedError(f"The journal of {folder.url} does not name the image {sha256}.")
+        raise DamagedError(f"The journal of {folder.url} does not name the image {sha256}.", folder.name)
     return partial(folder.read_checked, files[sha256])
 
 

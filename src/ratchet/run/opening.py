@@ -7,24 +7,29 @@ from ratchet.recipe import Recipe
 from ratchet.recipe.changes import changed_settings
 from ratchet.recipe.evaluate import HELD_OUT
 from ratchet.run import pins
-from ratchet.run.branch import Branch, advice
+from ratchet.run.advice import rerun_for_changes
+from ratchet.run.branch import Branch
+from ratchet.run.fingerprints import graded_differently
 from ratchet.run.inputs import Inputs
 from ratchet.run.state import State
 from ratchet.store import heartbeat
-from ratchet.store.entries import Opened
+from ratchet.store.entries import Evaluated, Opened, Shard
 
 
-def opening_entry(recipe: Recipe, inputs: Inputs, state: State, branch: Branch | None) -> Opened:
+def opening_entry(recipe: Recipe, inputs: Inputs, state: State, branch: Branch | None, store: str) -> Opened:
     """Refuses changes that the stored work does not allow."""
     opening = Opened(
         version=version("ratchet-llm"),
         writer=heartbeat.new_writer(),
         recipe=recipe.model_dump(mode="json"),
         fingerprints=inputs.fingerprints(),
+        clock=recipe._clock,
     )
     if state.opened:
-        _refuse_changes(state, recipe, _changes(state.opened, opening))
+        _refuse_changes(state, opening, _changes(state.opened, opening), store)
         opening.parent = state.opened.parent
+        if graded_differently(state.opened, opening):
+            _score_again(state, opening)
     elif branch and branch.state.opened:
         branch.begin(opening, _changes(branch.state.opened, opening), inputs.reserved)
         opening.pruned = sorted(branch.state.pruned & State().apply([opening]).trained.keys())
@@ -41,14 +46,28 @@ def _changes(old: Opened, new: Opened) -> dict[str, str]:
     return changes
 
 
-def _refuse_changes(state: State, recipe: Recipe, changes: dict[str, str]) -> None:
-    if not (state.shards(0, "eval_scores") or state.shards(1, "scores")):  # so a broken reward can still be mended
+def _score_again(state: State, opening: Opened) -> None:
+    """The stored answers that the next verdict and the test rest on, so that each compares like with like."""
+    compared = {0, state.best, state.finished + 1}
+    opening.remeasure = sorted({0, state.best}) if state.evaluated else []
+    opening.set_aside = [
+        entry.number
+        for entry in state.counting
+        if (isinstance(entry, Shard) and entry.table == "eval_scores" and entry.iteration in compared)
+        or (isinstance(entry, Shard) and entry.table == "test_scores")
+        or (isinstance(entry, Evaluated) and entry.split == "test")
+    ]
+
+
+def _refuse_changes(state: State, opening: Opened, changes: dict[str, str], store: str) -> None:
+    if not (state.evaluated or state.shards(0, "eval_scores") or state.shards(1, "scores")):
+        # Nothing has been scored, so a broken reward can still be mended.
         changes = {key: change for key, change in changes.items() if ".rewards" not in key}
     if changes:
         listed = "".join(f"\n  {key}: {change}" for key, change in changes.items())
-        start = advice(state, changes)
-        rerun = f" To keep the work before them: ratchet rerun {recipe.name} --from {start} --name NEW --set KEY=VALUE"
+        rerun = rerun_for_changes(state, opening, changes, store)
         raise InputError(
-            f"The run '{recipe.name}' cannot be resumed with changes that shape its results:{listed}\n"
-            f"Undo them to resume it, or give another --name to start a new run beside it.{rerun if start else ''}"
+            f"The run '{opening.recipe['name']}' cannot be resumed with changes that shape its results:{listed}\n"
+            "Undo them to resume it, or give another --name to start a new run beside it."
+            + (f" To go on from the work so far:\n  {rerun}" if rerun else "")
         )

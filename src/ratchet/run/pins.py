@@ -10,7 +10,7 @@ from ratchet.errors import DamagedError, InputError
 from ratchet.run import plan
 from ratchet.run.state import State
 from ratchet.store.contents import named_files
-from ratchet.store.entries import Closed, Entry, Evaluated, Opened, Pruned
+from ratchet.store.entries import Broken, Closed, Entry, Evaluated, Opened, Pruned, Repaired
 from ratchet.store.journal import Journal, entry_contents, first_entries, parse_entry
 from ratchet.store.objects import Store
 
@@ -25,7 +25,7 @@ def pins(folder: Store) -> dict[str, list[str]]:
                     found.setdefault(named.file.key, []).append(rerun.name)
     except DamagedError as error:
         raise DamagedError(
-            f"Another run may need files of '{folder.name}', but cannot be read. {error.fault}"
+            f"Another run may need files of '{folder.name}', but cannot be read. {error.fault}", error.run
         ) from None
     return found
 
@@ -33,20 +33,27 @@ def pins(folder: Store) -> dict[str, list[str]]:
 def _reruns(folder: Store) -> Iterator[Store]:
     for name, first in first_entries(folder.parent).items():
         other = folder.parent / name
-        if first is None and entry_contents(other, {}):  # it has begun just now, or has lost its first entry
+        if first is None:
+            yield from [other] if entry_contents(other, {}) else []  # it has begun just now, or has lost that entry
+        elif name != folder.name and _may_inherit(other, first, folder.name):
             yield other
-        elif first is not None and name != folder.name:
-            inherited = named_files([parse_entry(other, 1, first)])
-            yield from [other] if any(named.file.run == folder.name for named in inherited) else []
+
+
+def _may_inherit(folder: Store, first: bytes, parent: str) -> bool:
+    try:
+        return any(named.file.run == parent for named in named_files([parse_entry(folder, 1, first)]))
+    except DamagedError:
+        return True  # its whole journal tells, if it has been repaired
 
 
 def lost_in_starting(folder: Store, entries: Sequence[Entry]) -> list[int]:
     """Of a rerun that has done no work yet, the inherited checkpoints that their own run has pruned meanwhile."""
-    if not all(isinstance(entry, Opened | Pruned | Closed) for entry in entries):
+    if not all(isinstance(entry, Opened | Pruned | Repaired | Broken | Closed) for entry in entries):
         return []
     state = State().apply(entries)
     homes = {each: entry.model[0].run for each, entry in state.trained.items() if each not in state.pruned}
-    pruned = {run: State().apply(Journal(folder.parent / run).entries).pruned for run in set(homes.values()) if run}
+    journals = {run: Journal(folder.parent / run, up_to_damage=True) for run in set(homes.values()) if run}
+    pruned = {run: State().apply(journal.entries).pruned for run, journal in journals.items()}
     return [iteration for iteration, run in homes.items() if run and iteration in pruned[run]]
 
 

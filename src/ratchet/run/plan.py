@@ -5,9 +5,10 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from ratchet.recipe import Recipe
+from ratchet.recipe.evaluate import HELD_OUT
 from ratchet.recipe.select import Refill
 from ratchet.run.state import State
-from ratchet.store.entries import Ending, Group, Snapshot, Table, Trained
+from ratchet.store.entries import Ending, Evaluated, Group, Measured, Shard, Snapshot, Split, Table, Trained
 
 
 class Round(NamedTuple):
@@ -33,7 +34,8 @@ def ending(state: State, recipe: Recipe) -> Ending | None:
 
 def is_over(state: State, recipe: Recipe) -> bool:
     """Whether a new writer would have nothing to do, not even to say how the run ended."""
-    return bool(state.closed and state.closed.state == ending(state, recipe) and not untested(state, recipe))
+    has_ended = bool(state.closed and state.closed.state == ending(state, recipe))
+    return has_ended and not (unevaluated(state) or untested(state, recipe))
 
 
 def checkpoint_is_due(state: State, recipe: Recipe, trains: bool) -> bool:
@@ -95,14 +97,28 @@ def why_unusable(state: State, refill: Refill, group: Group, iteration: int) -> 
 
 
 def unevaluated(state: State) -> list[int]:
-    """The checkpoints whose figures the gate needs before any candidate's."""
-    return list(state.stale) if ("eval", 0) in state.evaluated else [0]
+    """The checkpoints whose figures and scores the gate needs before any candidate's."""
+    return [each for each in sorted({0, state.best}) if not is_evaluated(state, "eval", each)]
 
 
 def untested(state: State, recipe: Recipe) -> list[int]:
     """The checkpoints that need their figures on `evaluate.test`, once the loop is over."""
     wanted = dict.fromkeys([state.best, 0]) if recipe.evaluate.test and state.trained and ending(state, recipe) else {}
-    return [iteration for iteration in wanted if ("test", iteration) not in state.evaluated]
+    return [iteration for iteration in wanted if not is_evaluated(state, "test", iteration)]
+
+
+def is_evaluated(state: State, split: Split, iteration: int) -> bool:
+    """Whether it has figures that are current, and the scores behind them, which a repair may have set aside."""
+    if not has_figures(state, split, iteration):
+        return False
+    assert state.opened
+    keys = ("evaluate.test",) if split == "test" else ("evaluate.sources", HELD_OUT)
+    prompts = sum(each.rows or 0 for key, each in state.opened.fingerprints.items() if key.startswith(keys))
+    return state.covered(iteration, "test_scores" if split == "test" else "eval_scores") >= prompts
+
+
+def has_figures(state: State, split: Split, iteration: int) -> bool:
+    return (split, iteration) in state.evaluated and not (split == "eval" and iteration in state.stale)
 
 
 def unneeded_resume_states(state: State) -> list[Trained | Snapshot]:
@@ -112,8 +128,14 @@ def unneeded_resume_states(state: State) -> list[Trained | Snapshot]:
     """
     current = state.finished + 1
     needed = [state.trained.get(state.head), state.trained.get(current)]
-    snapshots = [] if current in state.trained else state.snapshots(current)[:2]
+    snapshots = [] if current in state.trained else [*state.snapshots(current)[:2], *snapshots_of_updates(state)[:1]]
     return [each for each in state.resumable.values() if each not in [*needed, *snapshots]]
+
+
+def snapshots_of_updates(state: State) -> list[Snapshot]:
+    """Those that hold the weights at the end of an iteration with no checkpoint, the newest first."""
+    snapshots = (each for iteration in reversed(state.unsaved) for each in state.snapshots(iteration))
+    return [each for each in snapshots if each.steps == state.updates[each.iteration].steps]
 
 
 def needed_checkpoints(state: State) -> set[int]:
@@ -124,6 +146,29 @@ def needed_checkpoints(state: State) -> set[int]:
 def unneeded_checkpoints(state: State, keep: int) -> set[int]:
     """Those still stored that are not among the `keep` latest either."""
     return set(sorted(state.trained, reverse=True)[keep:]) - needed_checkpoints(state) - state.pruned
+
+
+def can_be_done_again(state: State, lost: set[int]) -> set[int]:
+    """Of these entries, those that the next writer would make anew if they were set aside.
+
+    That is work on which nothing else rests yet, and the held-out answers that every verdict is made against.
+    """
+    current, found, used = state.finished + 1, set[int](), set[int]()
+    for entry in reversed(state.counting):
+        match entry:
+            case Shard(table="samples" | "scores" | "examples"):
+                is_open = entry.iteration == current and current not in {*state.updates, *state.batches}
+            case Shard() if entry.table.startswith(("eval_", "test_")):
+                is_open = entry.iteration in (0, state.best, current)
+            case Measured():
+                is_open = entry.iteration in {*state.unsaved, current} - state.trained.keys()
+            case _:
+                is_open = isinstance(entry, Snapshot)
+        if entry.number in lost and is_open and (entry.number not in used or isinstance(entry, Measured)):
+            found.add(entry.number)
+        elif not isinstance(entry, Evaluated):
+            used.update(getattr(entry, "inputs", ()))
+    return found | (lost & state.set_aside)
 
 
 def missing(state: State, iteration: int, table: Table, draws: range, size: int) -> Iterator[range]:

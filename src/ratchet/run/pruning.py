@@ -11,7 +11,7 @@ from ratchet.run.state import State
 from ratchet.store import heartbeat
 from ratchet.store.contents import named_files
 from ratchet.store.entries import FORMAT, PRUNER, Opened, Pruned
-from ratchet.store.journal import LENGTH_KEY, Journal, existing_journal, known_length, run_folder
+from ratchet.store.journal import Journal, existing_journal, known_length, run_folder
 from ratchet.store.objects import Store
 
 
@@ -43,7 +43,8 @@ def prune(store: Store, name: str, keep: int | None, dry_run: bool) -> Pruning:
     if len(journal.entries) < length:
         raise DamagedError(
             f"The journal of '{name}' has {len(journal.entries)} entries, and has had {length}, so their files would "
-            f"pass for leftovers. To prune all the same, delete {folder.locate(LENGTH_KEY)}."
+            f"pass for leftovers. A repair gives the lost entries up.",
+            name,
         )
     state, pinned = State().apply(journal.entries), pins(folder)
     while True:

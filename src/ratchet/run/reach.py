@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import get_args
 
+from ratchet.evaluate.conditions import sampling_conditions
 from ratchet.recipe import Recipe
 from ratchet.select.conditional import condition
 from ratchet.store.entries import Stage
@@ -42,15 +43,10 @@ def shapes_an_adapter(key: str, recipe: Recipe) -> bool:
 
 
 def evaluation_sampling_differs(before: Recipe, after: Recipe, changes: Mapping[str, str]) -> bool:
-    old, new = before.evaluation_sampling, after.evaluation_sampling
-    only_if_random = ["seed", "generate.top_p", "generate.top_k"] if new.temperature else []
-    templates = ["data.system", "data.format", "data.template", "data.chat_template", "data.chat_template_args"]
-    lengths = ["generate.max_prompt_tokens", "generate.truncate_prompts", "generate.max_total_tokens"]
-    decoding = [f"generate.{name}" for name in ("stop", "repetition_penalty", "prompt_suffix", "skip_special_tokens")]
-    prompts = ["evaluate.sources", "image_processor", *templates, *lengths]
+    """Whether the stored held-out answers are not the ones that the new recipe would give."""
     return (
-        (old.n, old.temperature, old.max_new_tokens) != (new.n, new.temperature, new.max_new_tokens)
-        or under(changes, *prompts, *only_if_random, *decoding)
+        sampling_conditions(before) != sampling_conditions(after)
+        or under(changes, "evaluate.sources", *(["seed"] if after.evaluation_sampling.temperature else []))
         or condition(before.select) != condition(after.select)
     )
 

@@ -1,5 +1,6 @@
 """From the arguments of a rerun to its recipe and its place in the parent."""
 
+import logging
 from collections.abc import Sequence
 
 from ratchet.errors import InputError
@@ -10,11 +11,15 @@ from ratchet.run.state import State
 from ratchet.store.journal import Journal, existing_journal, run_folder
 from ratchet.store.location import open_store
 
+log = logging.getLogger(__name__)
+
 
 def plan_rerun(run: str, start: str, name: str, store: str | None, overrides: Sequence[str]) -> tuple[Recipe, Branch]:
     """A rerun that has begun keeps its own recipe, whatever has become of its parent's since."""
     root, parent = open_store(store), parse_branch(run, start)
-    journal = existing_journal(root, run)
+    journal = existing_journal(root, run, up_to_damage=True)
+    for error in list(journal.damage.values())[:1]:
+        log.warning("%s Only the work before it is taken over.", error.fault)
     branch = Branch(parent, State().apply(journal.entries), journal.folder)
     own = State().apply(Journal(run_folder(root, name)).entries).opened
     if own and own.parent != parent:

@@ -6,12 +6,12 @@ from itertools import groupby
 
 from ratchet.records import Outcome, Sample
 from ratchet.run.driver import Driver
-from ratchet.run.shards import Draft, read
+from ratchet.run.shards import Draft, StoredRun, read
 from ratchet.select.stage import keeps_any
 from ratchet.store.entries import Shard
 
 
-def whole_groups(driver: Driver, first: Shard) -> tuple[list[Sample], list[Shard]]:
+def whole_groups(driver: StoredRun, first: Shard) -> tuple[list[Sample], list[Shard]]:
     """The scored answers to the draws of a shard of the first round, and the shards that hold them."""
     shards = [first, *driver.state.later_rounds(first)]
     samples = (sample for sample in read(driver, shards) if sample.draw in first.draws)

@@ -7,7 +7,7 @@ from ratchet import progress
 from ratchet.errors import TransientError
 from ratchet.run.driver import Driver
 from ratchet.run.rounds import scored_draft
-from ratchet.run.shards import Draft, commit_each, label, pending, read
+from ratchet.run.shards import Draft, commit_each, label, read
 from ratchet.run.sums import rows
 from ratchet.score.stage import Failures
 from ratchet.store.entries import Shard, Table
@@ -83,7 +83,7 @@ class Scoring:
             log.warning("%s", self._failures)
 
     def pending(self) -> list[Shard]:
-        return pending(self._driver, self._iteration, self._source, self._table)
+        return self._driver.state.unmatched(self._iteration, self._source, self._table)
 
     def _score(self, shard: Shard) -> Draft:
         return scored_draft(self._driver, shard, self._driver.crew.score(read(self._driver, [shard]), self._rewards))

@@ -5,13 +5,30 @@ import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from pathlib import PurePosixPath
+from typing import Any, Protocol
 
+from ratchet.recipe import Recipe
 from ratchet.records import Outcome, Sample
 from ratchet.run.driver import Driver
 from ratchet.run.images import image_reader
+from ratchet.run.state import State
 from ratchet.store import tables
 from ratchet.store.entries import Group, Shard, Table
+from ratchet.store.objects import Store
+
+
+class StoredRun(Protocol):
+    """All that it takes to read a run's tables. A driver is one."""
+
+    @property
+    def folder(self) -> Store: ...
+
+    @property
+    def state(self) -> State: ...
+
+    @property
+    def recipe(self) -> Recipe: ...
 
 
 @dataclass(frozen=True)
@@ -34,6 +51,12 @@ def fresh_key(iteration: int, *steps: str) -> str:
     return f"iterations/{iteration:04d}/{'/'.join(steps)}-{uuid.uuid4().hex[:12]}"
 
 
+def another_key(key: str) -> str:
+    """A fresh key beside this one."""
+    path = PurePosixPath(key)
+    return str(path.with_stem(f"{path.stem.partition('-')[0]}-{uuid.uuid4().hex[:12]}"))
+
+
 def commit_each(driver: Driver, iteration: int, table: Table, drafts: Iterable[Draft]) -> None:
     """Upload and commit drafts one by one, as they are made."""
     started = time.monotonic()
@@ -52,7 +75,7 @@ def commit_each(driver: Driver, iteration: int, table: Table, drafts: Iterable[D
             rows=len(kept),
             dropped=draft.outcome.drop_counts,
             dropped_file=dropped_file,
-            counts=_counts(kept) | draft.counts,
+            counts=sums_of(kept) | draft.counts,
             first_k=draft.first_k,
             wanting=list(draft.wanting),
             groups=list(draft.groups),
@@ -64,13 +87,7 @@ def commit_each(driver: Driver, iteration: int, table: Table, drafts: Iterable[D
         driver.commit(shard)
 
 
-def pending(driver: Driver, iteration: int, source: Table, target: Table) -> list[Shard]:
-    """The shards of `source` that have no shard of `target` yet."""
-    done = {(shard.first_k, shard.start) for shard in driver.state.shards(iteration, target)}
-    return [shard for shard in driver.state.shards(iteration, source) if (shard.first_k, shard.start) not in done]
-
-
-def read(driver: Driver, shards: Iterable[Shard]) -> list[Any]:
+def read(driver: StoredRun, shards: Iterable[Shard]) -> list[Any]:
     images = partial(image_reader, driver.folder, driver.state.images)
     return [record for shard in shards for record in tables.decode(driver.folder.read_checked(shard.file), images)]
 
@@ -83,7 +100,7 @@ def numbers(shards: Iterable[Shard]) -> list[int]:
     return [shard.number for shard in shards]
 
 
-def _counts(records: Sequence[Any]) -> dict[str, float]:
+def sums_of(records: Sequence[Any]) -> dict[str, float]:
     samples = [record for record in records if isinstance(record, Sample)]
     counts = {
         "tokens": sum(len(sample.token_ids or ()) for sample in samples),

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
 from ratchet import progress
@@ -15,11 +15,11 @@ from ratchet.run.images import stored
 from ratchet.run.rounds import whole_groups
 from ratchet.run.sampling import Job, sample, unsampled
 from ratchet.run.scoring import Scoring
-from ratchet.run.shards import Draft, commit_each, label, numbers, pending, read
+from ratchet.run.shards import Draft, StoredRun, commit_each, label, numbers, read
 from ratchet.run.sums import rows
 from ratchet.select.normalize import Normalizer
 from ratchet.select.stage import select as select_samples
-from ratchet.store.entries import Group, Joined
+from ratchet.store.entries import Group, Joined, Shard
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,7 @@ def blend(driver: Driver, iteration: int, wave: range) -> None:
         _join_new_files(driver, iteration)
 
     def drafts() -> Iterator[Draft]:
-        growth = {pool.source.name: _growth(driver, pool) for pool in driver.inputs.training if pool.source.growing}
-        mix = Mix(driver.inputs.training, driver.recipe.seed, driver.state.cursors.get("prompts"), growth)
+        mix = prompt_mix(driver, driver.inputs.training, driver.state.cursors.get("prompts"))
         for span in plan.missing(driver.state, iteration, "prompts", wave, size=len(wave)):
             draws = stored(driver, iteration, list(draw(mix, iteration, span)))
             yield Draft(span, Outcome(draws), cursor=dict(mix.cursor))
@@ -62,29 +61,39 @@ def score(driver: Driver, iteration: int) -> None:
 
 
 def select(driver: Driver, iteration: int) -> None:
-    recipe, waves = driver.recipe, [shard.draws for shard in driver.state.shards(iteration, "prompts")]
-    todo = [shard for shard in pending(driver, iteration, "scores", "examples") if not shard.first_k]
-    if recipe.generate.adaptive and any(plan.next_round(driver.state, recipe, iteration, wave) for wave in waves):
+    state, recipe = driver.state, driver.recipe
+    todo, waves = state.unmatched(iteration, "scores", "examples"), state.shards(iteration, "prompts")
+    if recipe.generate.adaptive and any(plan.next_round(state, recipe, iteration, wave.draws) for wave in waves):
         return
+    with progress.track(label(iteration, "examples"), rows(todo)):
+        commit_each(
+            driver, iteration, "examples", selected(driver, iteration, [each for each in todo if not each.first_k])
+        )
+
+
+def selected(run: StoredRun, iteration: int, scores: Sequence[Shard]) -> Iterator[Draft]:
+    """The examples from each of these shards of the first round."""
+    recipe, waves = run.recipe, [shard.draws for shard in run.state.shards(iteration, "prompts")]
 
     @cache
     def normalizer(wave: range) -> Normalizer:
-        table = (shard for shard in driver.state.shards(iteration, "scores") if shard.start in wave)
-        return Normalizer(sample for shard in table for sample in read(driver, [shard]))
+        table = (shard for shard in run.state.shards(iteration, "scores") if shard.start in wave)
+        return Normalizer(sample for shard in table for sample in read(run, [shard]))
 
-    def drafts() -> Iterator[Draft]:
-        for shard in todo:
-            samples, sources = whole_groups(driver, shard)
-            if recipe.score.normalize:
-                samples = list(map(normalizer(next(wave for wave in waves if shard.start in wave)), samples))
-            outcome = select_samples(samples, recipe.select, recipe.seed)
-            sizes = Counter(sample.draw for sample in outcome.kept) if recipe.select.refill else {}
-            weights = driver.state.latest
-            groups = [Group(iteration=iteration, draw=each, rows=sizes[each], weights_from=weights) for each in sizes]
-            yield Draft(shard.draws, outcome, numbers(sources), groups=groups)
+    for shard in scores:
+        samples, sources = whole_groups(run, shard)
+        if recipe.score.normalize:
+            samples = list(map(normalizer(next(wave for wave in waves if shard.start in wave)), samples))
+        outcome = select_samples(samples, recipe.select, recipe.seed)
+        sizes = Counter(sample.draw for sample in outcome.kept) if recipe.select.refill else {}
+        weights = run.state.latest
+        groups = [Group(iteration=iteration, draw=each, rows=sizes[each], weights_from=weights) for each in sizes]
+        yield Draft(shard.draws, outcome, numbers(sources), groups=groups)
 
-    with progress.track(label(iteration, "examples"), rows(pending(driver, iteration, "scores", "examples"))):
-        commit_each(driver, iteration, "examples", drafts())
+
+def prompt_mix(run: StoredRun, pools: Sequence[Pool], cursor: Mapping[str, int] | None) -> Mix:
+    growth = {pool.source.name: _growth(run, pool) for pool in pools if pool.source.growing}
+    return Mix(pools, run.recipe.seed, cursor, growth)
 
 
 def _join_new_files(driver: Driver, iteration: int) -> None:
@@ -97,7 +106,7 @@ def _join_new_files(driver: Driver, iteration: int) -> None:
             log.info("'%s' grows by %d prompts, in %d new files.", name, sum(each.rows for each in files), len(files))
 
 
-def _growth(driver: Driver, pool: Pool) -> Growth:
+def _growth(run: StoredRun, pool: Pool) -> Growth:
     rows = {part.file: part.rows for part in pool.parts}  # a rerun may hold out other prompts than its parent did
-    joined = driver.state.joined[pool.source.name]
+    joined = run.state.joined[pool.source.name]
     return [(entry.position, sum(rows[part.file] for part in entry.files)) for entry in joined]

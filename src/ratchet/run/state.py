@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from ratchet.records import Part
 from ratchet.store.entries import (
@@ -18,6 +19,7 @@ from ratchet.store.entries import (
     Opened,
     Pruned,
     Released,
+    Repaired,
     Shard,
     Skipped,
     Snapshot,
@@ -36,6 +38,8 @@ class State:
     """By the latest writer."""
     closed: Closed | None = None
     """None until that writer has left."""
+    clock: datetime | None = None
+    """What chat templates take for the present: the start of the run, or of the first that it was branched from."""
     cursors: dict[Table, dict[str, int]] = field(default_factory=dict)
     images: dict[str, File] = field(default_factory=dict)
     """By hash."""
@@ -70,13 +74,13 @@ class State:
     buffer: list[Group] = field(default_factory=list)
     measured: dict[int, dict[int, Measured]] = field(default_factory=dict)
     """By iteration and start."""
-    probes: dict[int, list[float]] = field(default_factory=dict)
-    """Of the starting model and the checkpoints."""
     resumable: dict[int, Trained | Snapshot] = field(default_factory=dict)
     """The entries whose resume state is still kept, by number."""
     released: list[Trained | Snapshot] = field(default_factory=list)
     numbered: dict[int, Entry] = field(default_factory=dict)
     """Every entry, by the number that `inputs` name it by."""
+    set_aside: set[int] = field(default_factory=set)
+    """The numbers of those that no longer count."""
     _shards: dict[tuple[int, Table], list[Shard]] = field(default_factory=dict)
 
     def apply(self, entries: Iterable[Entry]) -> "State":
@@ -95,9 +99,19 @@ class State:
         """The first iteration that the run did not wholly inherit."""
         return self.opened.parent.iteration if self.opened and self.opened.parent else 1
 
+    @property
+    def counting(self) -> list[Entry]:
+        """Every entry that is not set aside, in order."""
+        return [entry for number, entry in self.numbered.items() if number not in self.set_aside]
+
     def shards(self, iteration: int, table: Table) -> list[Shard]:
         """In the order of their rounds, and then of their draws."""
         return sorted(self._shards.get((iteration, table), ()), key=lambda shard: (shard.first_k, shard.start))
+
+    def unmatched(self, iteration: int, source: Table, target: Table) -> list[Shard]:
+        """The shards of `source` that have no shard of `target` yet."""
+        done = {(shard.first_k, shard.start) for shard in self.shards(iteration, target)}
+        return [shard for shard in self.shards(iteration, source) if (shard.first_k, shard.start) not in done]
 
     def newest_shard(self, iteration: int, table: Table) -> Shard:
         return self._shards[iteration, table][-1]
@@ -124,6 +138,7 @@ class State:
         match entry:
             case Opened():
                 self.opened, self.closed = entry, None
+                self.clock = self.clock or entry.clock or entry.time.astimezone()
                 for inherited in entry.inherited:
                     self._apply(inherited)
                 self.earlier_data += entry.earlier_data
@@ -131,6 +146,7 @@ class State:
                 if 0 in entry.remeasure:
                     self._outdate()
                 self.pruned.update(entry.pruned)
+                self._set_aside(entry.set_aside)
             case Shard():
                 self._shards.setdefault((entry.iteration, entry.table), []).append(entry)
                 self.cursors |= {entry.table: entry.cursor} if entry.cursor else {}
@@ -155,16 +171,30 @@ class State:
                 self.released.append(self.resumable.pop(entry.entry))
             case Pruned():
                 self.pruned.update(entry.pruned)
+            case Repaired():
+                self.pruned.update(entry.pruned)
+                self._set_aside(entry.set_aside)
+                for number in entry.released:
+                    del self.resumable[number]
             case Closed():
                 self.closed = entry
+
+    def _set_aside(self, numbers: Iterable[int]) -> None:
+        for entry in (self.numbered[number] for number in numbers if number not in self.set_aside):
+            self.set_aside.add(entry.number)
+            match entry:
+                case Shard():
+                    self._shards[entry.iteration, entry.table].remove(entry)
+                case Measured():
+                    del self.measured[entry.iteration][entry.start]
+                case Evaluated():
+                    del self.evaluated[entry.split, entry.iteration]
 
     def _outdate(self) -> None:
         self.outdated = {iteration for split, iteration in self.evaluated if split == "eval"}
 
     def _apply_update(self, entry: Updated | Trained) -> None:
         self.updates[entry.iteration] = entry
-        if entry.probe_before:
-            self.probes[0] = entry.probe_before
         if isinstance(entry, Updated):
             self.unsaved.append(entry.iteration)
             self.finished = entry.iteration
@@ -172,7 +202,6 @@ class State:
         self.trained[entry.iteration] = entry
         if entry.resume_state:
             self.resumable[entry.number] = entry
-        self.probes[entry.iteration] = entry.probe
         if entry.skipped:
             self.skipped[entry.iteration] = entry.skipped
 

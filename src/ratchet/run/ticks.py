@@ -7,7 +7,7 @@ from ratchet.recipe.load import stored_recipe
 from ratchet.run import plan
 from ratchet.run.driver import Busy, require_no_writer
 from ratchet.run.state import State
-from ratchet.store.entries import Pruned
+from ratchet.store.entries import Broken, Pruned, Repaired
 from ratchet.store.journal import Journal, no_such_run
 
 
@@ -32,6 +32,8 @@ def recipe_to_advance(journal: Journal, given: Recipe | None, due: datetime | No
         raise NothingToDo(f"The run '{run}' is being written by another process.") from None
     if state.closed and plan.is_over(state, recipe):
         raise NothingToDo(f"The run '{run}' is {state.closed.state}, after iteration {state.finished}.")
-    if due and due < next(entry.time for entry in reversed(journal.entries) if not isinstance(entry, Pruned)):
+    if due and due < next(
+        entry.time for entry in reversed(journal.entries) if not isinstance(entry, Pruned | Repaired | Broken)
+    ):
         raise NothingToDo(f"The run '{run}' has been worked on since this tick was due.")
     return recipe

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ratchet import progress
 from ratchet.errors import DamagedError
 from ratchet.records import Row, Workload
-from ratchet.run import batch, checkpoints, plan
+from ratchet.run import batch, checkpoints, plan, preemption
 from ratchet.run.crew import Weights
 from ratchet.run.driver import Driver
 from ratchet.run.shards import fresh_key, numbers
@@ -29,7 +29,10 @@ def train(driver: Driver, iteration: int) -> None:
     state = driver.state
     if iteration in state.updates or iteration in state.skipped:
         return
-    reason = batch.settle(driver, iteration)
+    reason, fixed_only = batch.settle(driver, iteration), None
+    if reason and driver.recipe.select.fixed:
+        log.warning("Iteration %d trains on select.fixed alone. %s", iteration, reason)
+        reason, fixed_only = None, reason
     is_due = plan.checkpoint_is_due(driver.state, driver.goal, trains=reason is None)
     examples = numbers(state.shards(iteration, "examples"))
     if reason and not is_due:
@@ -42,11 +45,12 @@ def train(driver: Driver, iteration: int) -> None:
         update = Update(iteration=iteration, steps_file=_save(driver, iteration, []), steps=latest.steps, inputs=inputs)
     else:
         trainer, update = _take_steps(driver, iteration)
+        update.fixed_only = fixed_only
     if is_due:
         checkpoints.save(driver, trainer, update, reason)
     else:
-        driver.commit(Updated(**update.model_dump(exclude={"time"})))
         driver.crew.trained(iteration)
+        driver.commit(Updated(**update.model_dump(exclude={"time"})))
     driver.release_unneeded()
 
 
@@ -55,16 +59,43 @@ def recover(driver: Driver) -> None:
     state, restart = driver.state, driver.recipe.train.restart
     if not state.unsaved or driver.crew.trainer_holds(state.latest):
         return
-    replayed = state.unsaved[-1:] if restart else state.unsaved
-    log.info("Training again on the examples of iteration %s, which had no checkpoint.", ", ".join(map(str, replayed)))
-    base = 0 if restart else state.head
+    base, replayed = (0, state.unsaved[-1:]) if restart else (state.head, state.unsaved)
+    for snapshot in plan.snapshots_of_updates(state):
+        if _load_snapshot(driver, snapshot):
+            driver.crew.trained(snapshot.iteration)
+            base, replayed = (
+                0 if restart else snapshot.iteration,
+                [each for each in replayed if each > snapshot.iteration],
+            )
+            break
+    if replayed:
+        log.info(
+            "Training again on the examples of iteration %s, which had no checkpoint.", ", ".join(map(str, replayed))
+        )
     for iteration in replayed:
         trainer = driver.crew.load_trainer(driver.weights(base), to_change=True)
         work, _ = _begin(driver, trainer, iteration, base)
         with progress.track(f"iteration {iteration} train", work.examples * driver.recipe.train.epochs):
             for index in range(work.steps):
                 trainer.step(index)
+                preemption.stop_if_noticed()
         driver.crew.trained(base := iteration)
+
+
+def save_updates(driver: Driver) -> None:
+    """Before the run is stopped: a snapshot of the updates since the last checkpoint, which spares their replay."""
+    state = driver.state
+    is_saved = state.latest in (each.iteration for each in plan.snapshots_of_updates(state))
+    if state.unsaved and not is_saved and driver.crew.trainer_holds(state.latest):
+        update, trainer = state.updates[state.latest], driver.crew.load_trainer(driver.weights(state.latest))
+        snapshot = Snapshot(
+            iteration=update.iteration,
+            inputs=[update.number],
+            steps=update.steps,
+            steps_file=_save(driver, update.iteration, _load(driver, update.steps_file)),
+            resume_state=_save_state(driver, trainer, update.iteration),
+        )
+        driver.commit(snapshot)
 
 
 def spans_to_measure(work: Workload) -> Iterator[range]:
@@ -75,7 +106,6 @@ def spans_to_measure(work: Workload) -> Iterator[range]:
 def _take_steps(driver: Driver, iteration: int) -> tuple["Trainer", Update]:
     state, settings = driver.state, driver.recipe.train
     base = 0 if settings.restart else state.latest
-    probe_before = None if state.updates else driver.crew.load_trainer(Weights()).probe()
     trainer, steps, seconds_before = _resume(driver, iteration, base)
     started = last_saved = time.monotonic()
     work, inputs = _begin(driver, trainer, iteration, base)
@@ -89,9 +119,9 @@ def _take_steps(driver: Driver, iteration: int) -> tuple["Trainer", Update]:
     with progress.track(f"iteration {iteration} train", work.examples * settings.epochs, done):
         while len(steps) < work.steps:
             steps.append(trainer.step(len(steps)).row)
-            if len(steps) < work.steps and time.monotonic() - last_saved >= 60 * settings.snapshot_minutes:
-                files = trainer.save_state(driver.folder, f"{fresh_key(iteration, 'train', 'snapshot')}/state")
-                driver.commit(Snapshot(resume_state=files, **so_far()))
+            is_due = len(steps) < work.steps and time.monotonic() - last_saved >= 60 * settings.snapshot_minutes
+            if is_due or preemption.is_noticed():
+                driver.commit(Snapshot(resume_state=_save_state(driver, trainer, iteration), **so_far()))
                 driver.release_unneeded()
                 last_saved = time.monotonic()
 
@@ -105,7 +135,6 @@ def _take_steps(driver: Driver, iteration: int) -> tuple["Trainer", Update]:
         loss=means.pop("loss"),
         figures=means,
         reference=(base if settings.reference == "previous" else 0) if settings.uses_reference else None,
-        probe_before=probe_before,
         **so_far(),
     )
 
@@ -132,21 +161,31 @@ def _begin(driver: Driver, trainer: "Trainer", iteration: int, base: int) -> tup
 def _resume(driver: Driver, iteration: int, base: int) -> tuple["Trainer", list[Row], float]:
     """The trainer at the newest snapshot that can be read, else at `base`; with the steps and seconds behind it."""
     for snapshot in driver.state.snapshots(iteration):
-        try:
-            steps = _load(driver, snapshot.steps_file)
-            weights = Weights(None, driver.folder, resume_state=snapshot.resume_state, steps=snapshot.steps)
-            trainer = driver.crew.load_trainer(weights, to_change=True)
-        except DamagedError as error:
-            log.warning(
-                "The snapshot at step %d cannot be used, so training goes further back: %s", snapshot.steps, error.fault
-            )
-            driver.release(snapshot)
-        else:
-            log.info("Training resumes from the snapshot at step %d.", snapshot.steps)
-            return trainer, steps, snapshot.seconds
+        if loaded := _load_snapshot(driver, snapshot):
+            return *loaded, snapshot.seconds
     if base:
         recover(driver)
     return driver.crew.load_trainer(driver.weights(base), to_change=True), [], 0.0
+
+
+def _load_snapshot(driver: Driver, snapshot: Snapshot) -> tuple["Trainer", list[Row]] | None:
+    """With its iteration's steps so far. A damaged one is released."""
+    try:
+        steps = _load(driver, snapshot.steps_file)
+        weights = Weights(None, driver.folder, resume_state=snapshot.resume_state, steps=snapshot.steps)
+        trainer = driver.crew.load_trainer(weights, to_change=True)
+    except DamagedError as error:
+        log.warning(
+            "The snapshot at step %d cannot be used, so training goes further back: %s", snapshot.steps, error.fault
+        )
+        driver.release(snapshot)
+        return None
+    log.info("Training resumes from the snapshot at step %d.", snapshot.steps)
+    return trainer, steps
+
+
+def _save_state(driver: Driver, trainer: "Trainer", iteration: int) -> list[File]:
+    return trainer.save_state(driver.folder, f"{fresh_key(iteration, 'train', 'snapshot')}/state")
 
 
 def _save(driver: Driver, iteration: int, steps: list[Row]) -> File:

@@ -8,9 +8,10 @@ from typing import Any
 
 from ratchet import progress
 from ratchet.errors import RatchetError
+from ratchet.functions import freeze
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
-from ratchet.recipe.rewards import AnyReward, NeuralReward
+from ratchet.recipe.rewards import AnyReward, NeuralReward, PythonReward
 from ratchet.records import LARGEST_REWARD, Sample
 from ratchet.score.card import NO_REWARD_APPLIES, Scorecard
 from ratchet.score.reward import KINDS, Reward, Score
@@ -24,6 +25,8 @@ class Scorer:
 
     def __init__(self, settings: AnyReward, recipe: Recipe, models: Mapping[str, ModelFolder], **where: Any) -> None:
         """`where` holds `Worker`'s options for where it runs."""
+        if isinstance(settings, PythonReward):  # a worker that is started again must run the same code
+            settings = settings.model_copy(update={"function": freeze(settings.function)})
         self._where = where
         self.settings = settings
         self._timeout = getattr(settings, "timeout", None)

@@ -7,9 +7,11 @@ from pydantic import AfterValidator, BaseModel, Field, field_validator
 
 from ratchet.records import Evaluation, Part, Place
 
-FORMAT = 2
+FORMAT = 3
 PRUNER = "prune"
 """The `writer_id` of `ratchet prune`."""
+REPAIRER = "repair"
+"""The `writer_id` of `ratchet repair`."""
 RUN_NAME = r"\w[\w.+=-]{0,127}"
 
 Table = Literal[
@@ -196,8 +198,8 @@ class Update(_Steps):
     """Means over the steps."""
     reference: int | None = None
     """The iteration whose weights were the loss's reference."""
-    probe_before: list[float] | None = None
-    """In a run's first update, the `probe` of the starting model."""
+    fixed_only: str | None = None
+    """Why none of its own iteration's answers was trained on, if it trained all the same, on `select.fixed`."""
 
 
 class Updated(Update):
@@ -214,8 +216,6 @@ class Trained(Update):
     """A SHA-256 of the model's tensors."""
     model: list[File]
     resume_state: list[File]
-    probe: list[float]
-    """The log-probs of a fixed text, by which a server is seen to have loaded these weights."""
     skipped: str | None = None
     """Why its own iteration trained nothing, if it only saves the updates before it."""
 
@@ -233,7 +233,8 @@ class Evaluated(_Work):
     evaluation: Evaluation
     verdict: Verdict | None = None
     again: bool = False
-    """A rerun's own figures for an inherited checkpoint. Best is then compared with the starting model."""
+    """New figures for a checkpoint, because the run now measures in another way. Best is then compared with the
+    starting model."""
 
 
 Work = Annotated[
@@ -263,7 +264,11 @@ class Opened(_Entry):
     inherited: list[Work] = []
     """In a rerun's first entry: what its parent had done before the branch, numbered from -1 down."""
     remeasure: list[int] = []
-    """The inherited checkpoints to evaluate again, because the rerun measures in another way."""
+    """The checkpoints to evaluate again, because this writer measures in another way."""
+    set_aside: list[int] = []
+    """The entries that no longer count, because a reward's rules have changed since they were scored."""
+    clock: datetime | None = None
+    """What chat templates take for the present."""
     earlier_data: list[Fingerprint] = []
     """What the inherited iterations drew from, and the rerun's recipe no longer names."""
     pruned: list[int] = []
@@ -290,6 +295,29 @@ class Pruned(_Entry):
     """The writer that seemed dead, and whose uploads may be among the leftovers."""
 
 
+class Repaired(_Entry):
+    """`ratchet repair` has dealt with damage. It deletes nothing, and no earlier writer can commit after it."""
+
+    kind: Literal["repaired"] = "repaired"
+    format: int = FORMAT
+    broken: list[int] = []
+    """The entries just before it that could not be read. They stay where they are, and never count."""
+    remade: dict[str, File] = {}
+    """By the key of a damaged file, the one that takes its place."""
+    set_aside: list[int] = []
+    """The entries whose files are damaged, and whose work the next writer does again."""
+    released: list[int] = []
+    """The entries whose resume state is damaged, and can be done without."""
+    pruned: list[int] = []
+    """The iterations whose models are gone, and are needed no more."""
+
+
+class Broken(_Entry):
+    """Never stored. It keeps the place of an entry that a repair has found `broken`."""
+
+    kind: Literal["broken"] = "broken"
+
+
 class Closed(_Entry):
     """The writer leaves."""
 
@@ -312,6 +340,8 @@ Entry = Annotated[
     | Evaluated
     | Released
     | Pruned
+    | Repaired
+    | Broken
     | Closed,
     Field(discriminator="kind"),
 ]

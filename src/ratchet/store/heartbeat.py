@@ -29,10 +29,14 @@ def new_writer() -> Writer:
 def beating(folder: Store, writer: Writer) -> Iterator[None]:
     done = threading.Event()
 
+    def write(seconds: float) -> None:
+        with suppress(RatchetError), impatience():  # a beat that was waited with would be stale
+            folder.write(_KEY, f"{writer.id} {seconds:.0f}\n".encode())
+
     def beat() -> None:
         while not done.wait(SECONDS_BETWEEN_BEATS):
-            with suppress(RatchetError), impatience():  # a beat that was waited with would be stale
-                folder.write(_KEY, f"{writer.id} {time.time():.0f}\n".encode())
+            write(time.time())
+        write(0)  # so that it is seen to have left, even if its last entry is lost or damaged
 
     thread = threading.Thread(target=beat, name="heartbeat", daemon=True)
     thread.start()

@@ -10,7 +10,21 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from ratchet.errors import DamagedError, InputError, RatchetError, suggest
 from ratchet.store import packs
-from ratchet.store.entries import FORMAT, PRUNER, RUN_NAME, Closed, Entry, Evaluated, Pruned, Trained, Updated
+from ratchet.store.contents import replace_files
+from ratchet.store.entries import (
+    FORMAT,
+    PRUNER,
+    RUN_NAME,
+    Broken,
+    Closed,
+    Entry,
+    Evaluated,
+    Opened,
+    Pruned,
+    Repaired,
+    Trained,
+    Updated,
+)
 from ratchet.store.objects import Store
 from ratchet.store.seal import is_intact, sealed
 
@@ -24,6 +38,10 @@ class _Versioned(BaseModel):
 
 class TakenOver(RatchetError):
     """Another writer has appended to the journal, so this one never can again."""
+
+
+class NoSuchRun(InputError):
+    pass
 
 
 class NewerFormat(InputError):
@@ -45,15 +63,40 @@ def require_run_name(name: str) -> None:
 
 
 class Journal:
-    def __init__(self, folder: Store) -> None:
+    def __init__(self, folder: Store, up_to_damage: bool = False) -> None:
+        """With `up_to_damage`, an entry that cannot be read is no error, and `entries` end before it."""
         self.folder = folder
         self.entries: list[Entry] = []
         self._contents: list[bytes] = []
         self._unconfirmed: Entry | None = None
         known = self._from_packs() if folder.is_remote else {}
         self._packed = next(number for number in count() if number + 1 not in known)
-        for number, content in entry_contents(folder, known).items():
-            self._add(parse_entry(folder, number, content), content or b"")
+        contents = entry_contents(folder, known)
+        self.stored = len(contents)
+        """How many entries there were when it was read, damaged ones included."""
+        self.damage: dict[int, DamagedError] = {}
+        for number, entry in parse_entries(folder, contents).items():
+            if isinstance(entry, DamagedError) and up_to_damage:
+                self.damage[number] = entry
+            elif isinstance(entry, RatchetError):
+                raise entry
+            elif not self.damage:
+                self.entries.append(entry)
+                self._contents.append(b"" if isinstance(entry, Broken) else contents[number] or b"")
+
+    def pass_over_broken_end(self) -> bool:
+        """For a repair, whose entry must come next. Not if a sound entry follows a damaged one."""
+        if len(self.entries) + len(self.damage) < self.stored:
+            return False
+        for number in self.damage:
+            self._add(Broken(number=number), b"")
+        return True
+
+    def differing_from_packs(self) -> dict[int, tuple[bytes | None, bytes]]:
+        """The entries whose own objects are damaged, though a pack stands in for them: as stored, and as packed."""
+        packed = [each.number for each in self.entries[: self._packed] if not isinstance(each, Broken)]
+        found = zip(packed, self.folder.read(list(map(entry_key, packed))), strict=True)
+        return {number: (own, copy) for number, own in found if own != (copy := self._contents[number - 1])}
 
     def append(self, entry: Entry, writer_id: str) -> None:
         """Commit an entry. `entries` may also gain an earlier append that went through unconfirmed, or a prune's."""
@@ -80,6 +123,9 @@ class Journal:
         while self._adopt(writer_id):
             pass
 
+    def has_grown(self) -> bool:
+        return self.folder.read([entry_key(len(self.entries) + 1)]) != [None]
+
     def refresh(self) -> None:
         """Read the entries that others have appended."""
         while following := self._following():
@@ -101,6 +147,8 @@ class Journal:
         return None if content is None else (parse_entry(self.folder, number, content), content)
 
     def _add(self, entry: Entry, content: bytes) -> None:
+        if isinstance(entry, Repaired):
+            replace_files(self.entries, entry.remade)
         self.entries.append(entry)
         self._contents.append(content)
 
@@ -113,9 +161,11 @@ class Journal:
 
     def _write_length_and_packs(self) -> None:
         length = len(self.entries)
-        if isinstance(self.entries[-1], Updated | Trained | Evaluated | Pruned | Closed):
+        if is_repair := isinstance(self.entries[-1], Repaired):
+            self._packed = 0  # packs may be damaged too
+        if isinstance(self.entries[-1], Updated | Trained | Evaluated | Pruned | Repaired | Closed):
             self.folder.write(LENGTH_KEY, sealed(json.dumps({"entries": length}).encode()))
-        if self.folder.is_remote and length - self._packed >= packs.ENTRIES_BETWEEN_PACKINGS:
+        if self.folder.is_remote and (is_repair or length - self._packed >= packs.ENTRIES_BETWEEN_PACKINGS):
             packs.write_packs(self.folder, self._contents, self._packed)
             self._packed = length
 
@@ -131,13 +181,28 @@ def entry_contents(folder: Store, known: Mapping[int, bytes]) -> dict[int, bytes
     numbers = range(1, max([0, *known, *listed]) + 1)
     wanted = [number for number in numbers if number not in known]
     read = dict(zip(wanted, folder.read([entry_key(number) for number in wanted]), strict=True))
-    return {number: known.get(number) or read[number] for number in numbers}
+    return {number: read[number] if number in read else known[number] for number in numbers}
+
+
+def parse_entries(folder: Store, contents: Mapping[int, bytes | None]) -> dict[int, Entry | RatchetError]:
+    """By number, each entry as the repairs after it have left it, or why it cannot be read."""
+    found: dict[int, Entry | RatchetError] = {}
+    for number, content in contents.items():
+        try:
+            entry = found[number] = parse_entry(folder, number, content)
+        except (DamagedError, NewerFormat) as error:
+            found[number] = error
+            continue
+        if isinstance(entry, Repaired):
+            found |= {each: Broken(number=each, time=entry.time) for each in entry.broken}
+            replace_files([each for each in found.values() if not isinstance(each, RatchetError)], entry.remade)
+    return found
 
 
 def parse_entry(folder: Store, number: int, content: bytes | None) -> Entry:
     where = f"The journal entry {folder.locate(entry_key(number))}"
     if content is None:
-        raise DamagedError(f"{where} is missing.")
+        raise DamagedError(f"{where} is missing.", folder.name)
     # In format 1 an entry has no checksum, and begins with its number.
     is_sound = is_intact(content) or content.removeprefix(b"{").lstrip().startswith(b'"number"')
     if b'"format"' in content and (stated := _stated_format(content)) > FORMAT:
@@ -147,16 +212,16 @@ def parse_entry(folder: Store, number: int, content: bytes | None) -> Entry:
             may_be_damage=not is_sound,
         )
     if not is_sound:
-        raise DamagedError(f"{where} is damaged: its checksum is wrong.")
+        raise DamagedError(f"{where} is damaged: its checksum is wrong.", folder.name)
     try:
         entry = _ENTRY.validate_json(content)
     except ValidationError as error:
         [problem, *_] = error.errors()
         if problem["type"] == "union_tag_invalid" and is_intact(content):
             raise NewerFormat(f"{where} is of a kind that this Ratchet does not know. Upgrade Ratchet.") from None
-        raise DamagedError(f"{where} is damaged: {problem['msg']}.") from error
+        raise DamagedError(f"{where} is damaged: {problem['msg']}.", folder.name) from error
     if entry.number != number:
-        raise DamagedError(f"{where} is damaged: it holds entry {entry.number}.")
+        raise DamagedError(f"{where} is damaged: it holds entry {entry.number}.", folder.name)
     return entry
 
 
@@ -171,21 +236,21 @@ def known_length(folder: Store) -> int:
     """How many entries the journal has at least had. Ask before reading them, since a writer may add more."""
     [content] = folder.read([LENGTH_KEY])
     if content is not None and not is_intact(content):
-        raise DamagedError(f"{folder.locate(LENGTH_KEY)} is damaged: its checksum is wrong.")
+        raise DamagedError(f"{folder.locate(LENGTH_KEY)} is damaged: its checksum is wrong.", folder.name)
     return json.loads(content)["entries"] if content else 0
 
 
-def existing_journal(store: Store, name: str) -> Journal:
-    journal = Journal(run_folder(store, name))
-    if not journal.entries:
-        raise no_such_run(store, name)
+def existing_journal(store: Store, name: str, up_to_damage: bool = False) -> Journal:
+    journal = Journal(run_folder(store, name), up_to_damage)
+    if not any(isinstance(entry, Opened) for entry in journal.entries):
+        raise next(iter(journal.damage.values()), None) or no_such_run(store, name)
     return journal
 
 
 def no_such_run(store: Store, name: str) -> InputError:
-    names = run_names(store)
+    names = [each for each in run_names(store) if each != name]
     hint = suggest(name, names) if names else "It holds no runs; is --store right?"
-    return InputError(f"There is no run '{name}' in {store.url}. {hint}")
+    return NoSuchRun(f"There is no run '{name}' in {store.url}. {hint}")
 
 
 def run_names(store: Store) -> list[str]:

@@ -1,0 +1,46 @@
+"""What `ratchet repair` has done, or would do, for people to read."""
+
+import shlex
+
+from ratchet.report.text import counted, one_line, spans
+from ratchet.run.advice import store_option
+from ratchet.run.repair import Repair
+
+
+def show(result: Repair, store: str, dry_run: bool) -> None:
+    def say(done: str, planned: str, rest: str) -> None:
+        print(one_line(f"{planned if dry_run else done} {rest}"))
+
+    def short(location: str) -> str:
+        return location.removeprefix(f"{store}/")
+
+    if result.broken:
+        entries = f"{'entries' if result.broken[1:] else 'entry'} {spans(result.broken)}"
+        say("Set aside", "Would set aside", f"the journal's last {entries}. The next resume does that work again.")
+    for location in result.restored:
+        say("Restored", "Would restore", f"{short(location)}.")
+    for location, how in result.remade.items():
+        differs = " Its bytes differ from the lost file's." * (location in result.differing)
+        say("Made", "Would make", f"{short(location)} again, {how}.{differs}")
+    for location in result.redone:
+        say("Set aside", "Would set aside", f"{short(location)}. The next resume does its work again.")
+    for location in result.unneeded:
+        say("Gave up", "Would give up", f"{short(location)}, which the run was done with.")
+    for location, why in result.lost.items():
+        need = "The run needs it to go on." if location in result.needed else "The run does not need it to go on."
+        print(one_line(f"{short(location)} is lost. {why} {need}"))
+    for name in result.reruns:
+        print(
+            f"The rerun {name} inherits damaged files: {shlex.join(['ratchet', 'repair', name, *store_option(store)])}"
+        )
+    print(_conclusion(result, dry_run))
+
+
+def _conclusion(result: Repair, dry_run: bool) -> str:
+    if result.needed:
+        instead = f"this rerun gives up least:\n  {result.rerun}" if result.rerun else "start a new run."
+        files = counted(len(result.needed), "file")
+        return f"Run {result.run} cannot go on. Restore {files} from a copy, or else {instead}"
+    if not (result.broken or result.restored or result.remade or result.redone or result.unneeded):
+        return f"Run {result.run} {'can go on as it is' if result.lost else 'has nothing to repair'}."
+    return f"Run {result.run} {'could then go on. Nothing was changed' if dry_run else 'is repaired, and can go on'}."

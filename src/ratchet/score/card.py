@@ -1,5 +1,6 @@
 """One answer's scores: which rewards get to see it, and what they add up to."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 from ratchet.recipe.rewards import AnyReward
@@ -33,13 +34,13 @@ class Scorecard:
         return False
 
     def enter(self, reward: AnyReward, score: Score) -> None:
-        term = reward.weight * (score.value or 0.0)
+        term = math.nan if score.value is None else reward.weight * score.value
         self._scores[reward.name] = score
         self._terms[reward.name] = max(term, reward.lowest) if reward.only_if else term
 
     def total(self) -> Sample:
         scores = self._scores.values()
-        failures = (score.unscored for score in scores if score.value is None)
+        failures = (score.unscored or "declined" for score in scores if score.value is None)
         unscored = next(failures, None) if scores else NO_REWARD_APPLIES
         return replace(
             self.sample,

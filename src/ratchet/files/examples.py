@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from ratchet.errors import InputError
-from ratchet.files import columns
+from ratchet.files import columns, run_examples
 from ratchet.files.cells import Line, cell, has, number, spellings
 from ratchet.files.layouts import SIDES, verdict
 from ratchet.files.read import read_rows
+from ratchet.files.run_rows import is_runs_answer
 from ratchet.recipe.sources import Source
 from ratchet.recipe.train import LossName
 from ratchet.records import Draw, Prompt, Row, Sample
@@ -24,6 +25,8 @@ ABOUT_A_RESPONSE = ("token_ids", "logprobs", TEMPERATURE, "reward", "rewards", "
 def loss_for(source: Source) -> LossName:
     """The loss that a file's columns ask for."""
     first = next(read_rows(source))
+    if is_runs_answer(first.row):
+        return run_examples.loss_for(source)
     if all(has(first, side) for side in SIDES):
         if has(first, source.columns.response or "response"):
             raise InputError(
@@ -45,6 +48,26 @@ def read_examples(
     dropped: Counter[str],
     recognised: columns.Recognised | None = None,
 ) -> Iterator[Sample]:
+    """The rows are all a run's own answers, or none is."""
+    first = next(rest := iter(lines))
+    is_from_run = is_runs_answer(first[1].row)
+
+    def all_alike() -> Iterator[tuple[int, Line]]:
+        for index, line in chain([first], rest):
+            if is_runs_answer(line.row) != is_from_run:
+                raise InputError(f"{source.path} holds a run's answers and other rows. Train on them separately.")
+            yield index, line
+
+    return (run_examples.read_examples if is_from_run else _read)(all_alike(), source, loss, dropped, recognised)
+
+
+def _read(
+    lines: Iterable[tuple[int, Line]],
+    source: Source,
+    loss: str,
+    dropped: Counter[str],
+    recognised: columns.Recognised | None,
+) -> Iterator[Sample]:
     """Neighbouring rows with one prompt are a group, in which an answer that is in several pairs comes once."""
     temperature = sampling_temperature(source) if loss == "grpo" else None
     rows = ((columns.to_labelled_prompt(line, source, index, recognised), line) for index, line in lines)
@@ -58,6 +81,8 @@ def read_examples(
             sample = Sample(**vars(draw), k=k, **columns.answer_fields(line, source))
             if loss == "sft" and verdict(line) is False:
                 dropped["undesirable"] += 1
+            elif loss == "sft" and run_examples.is_disadvantaged(line):
+                dropped["disadvantaged"] += 1
             elif loss == "sft":
                 yield sample
             elif (advantage := number(line, "advantage", "Run `ratchet select --method groups` first.")) is None:
@@ -72,6 +97,11 @@ def fixed_examples(prompt: Prompt, source: Source, loss: str, place: str = "") -
     An answer gets the advantage 1, under which `grpo` imitates it as `sft` does.
     """
     line, sides = Line(place, prompt.row), SIDES if loss == "dpo" else [None]
+    if loss != "dpo" and source.columns.rules > 1:
+        if is_runs_answer(line.row) and (reason := run_examples.why_not_fixed(line)):
+            return reason
+        if run_examples.is_disadvantaged(line):
+            return "disadvantaged"
     as_text: Row = {"prompt_token_ids": None, "token_ids": None}
     good, *bad = (
         Sample(**vars(prompt), **columns.answer_fields(line, source, side) | as_text, k=k)

@@ -24,6 +24,11 @@ def is_runs_answer(row: Row) -> bool:
     return is_from_run(row) and row.get("k") is not None and row.get("outcome") != _SELECTED
 
 
+def draw_of(row: Row) -> list[object]:
+    """What the answers of one group share. A prompt may be drawn several times."""
+    return [row[name] for name in ("iteration", "draw", "prompt_id")]
+
+
 def was_never_sampled(row: Row) -> bool:
     return is_runs_answer(row) and row.get("outcome") == "dropped" and row.get("response") is None
 

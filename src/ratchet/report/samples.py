@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from ratchet.files.run_rows import CONDITIONED
 from ratchet.records import Row
 from ratchet.report.fates import Fate, Fates
 from ratchet.report.query import Query
@@ -26,6 +27,7 @@ _ADDED = {
     "advantage": pa.float64(),
     "beats": pa.list_(pa.int32()),
     "beaten_by": pa.list_(pa.int32()),
+    CONDITIONED: pa.string(),
 }
 SCHEMA = pa.schema(_STORED | _ADDED)
 
@@ -63,6 +65,8 @@ class Samples:
             keys = list(zip(stored["draw"].to_pylist(), stored["k"].to_pylist(), strict=True))
             selected = {"train": examples.get(shard.start), "fixed": shard}.get(split)
             added = self._decisions(selected, keys, schema.names) if selected else {}
+            if selected and CONDITIONED in schema.names:
+                added[CONDITIONED] = self._conditioned(selected, keys, stored["prompt"].to_pylist())
             if split == "train" and not selected:
                 added = {"outcome": ["pending"] * len(keys)}
             present = dict(zip(stored.column_names, stored.columns, strict=True)) | added
@@ -104,6 +108,12 @@ class Samples:
         for name in ("advantage", "beats", "beaten_by"):
             decisions[name] = [kept[key][name] if key in kept else None for key in keys]
         return decisions
+
+    def _conditioned(self, shard: Shard, keys: list[tuple[int, int]], prompts: list[str]) -> list[str | None]:
+        """Each kept answer's prompt, where the selector has changed it."""
+        table = read_columns(self._folder, shard.file, ["draw", "k", "prompt"])
+        kept = {(row["draw"], row["k"]): row["prompt"] for row in table.to_pylist()}
+        return [None if kept.get(key) == prompt else kept.get(key) for key, prompt in zip(keys, prompts, strict=True)]
 
     def _never_sampled(self, shard: Shard, prompts: pa.Table | None) -> list[Row]:
         """Held-out prompts are stored only with their answers, so of those only the id is known."""

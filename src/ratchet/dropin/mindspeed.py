@@ -16,8 +16,8 @@ from ratchet.dropin.sampling import log_sampling, sampling_flags, sampling_setti
 from ratchet.dropin.task import Task
 from ratchet.errors import InputError, RatchetError, suggest
 from ratchet.files import cells, columns
-from ratchet.files.answers import find_answer
 from ratchet.files.cells import Line
+from ratchet.files.references import find_reference
 from ratchet.files.spool import Spool
 from ratchet.files.write import Output
 from ratchet.recipe import Recipe
@@ -70,7 +70,8 @@ def _generate(flags: MindSpeedFlags, recipe: Recipe, output: Output) -> Result:
     draws = Spool[Draw]()
     for number, (line, source, index) in sliced(flags, blended(flags, recipe)):
         prompt = read_prompt(line, source, index, flags.prompt_key, "--map-keys")
-        prompt = replace(columns.with_system(prompt, recipe.data.system), row={"gt_answer": _reference(flags, line)})
+        reference = _reference(flags, line, source.columns, prompt.question)
+        prompt = replace(columns.with_system(prompt, recipe.data.system), row={"gt_answer": reference})
         draws.append(Draw(**vars(prompt), draw=number))
     log_sampling(recipe)
     with sampled(recipe, draws, output.path) as (samples, dropped):
@@ -78,13 +79,13 @@ def _generate(flags: MindSpeedFlags, recipe: Recipe, output: Output) -> Result:
         return Result(output.write(rows), dropped)
 
 
-def _reference(flags: MindSpeedFlags, line: Line) -> Any:
+def _reference(flags: MindSpeedFlags, line: Line, named: Columns, question: str) -> Any:
     """A mapped column as it is, or else the answer that Ratchet recognises. One that is mapped to "" gives none."""
     if "gt_answer" in flags.map_keys or cells.has(line, "gt_answer"):
         name = flags.map_keys.get("gt_answer", "gt_answer")
         return column(line, [name], "--map-keys") if name else None
     try:
-        return find_answer(line, Columns())[0]
+        return find_reference(line, named.model_copy(update={"answer": None, "no_answer": None})).given(question)
     except InputError as error:
         raise InputError(f'{line.place} has no one reference answer. Map "gt_answer" in --map-keys.') from error
 

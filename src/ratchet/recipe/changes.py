@@ -23,6 +23,8 @@ def shaping_settings(recipe: Recipe) -> dict[str, Any]:
         value = getattr(section, name)
         if name == "filter":  # its file is fingerprinted, but only while there is one
             settings[key] = value and "set"
+        if name == "revision":  # as with a path, a resume compares the rows that are there
+            continue
         if HOW_TO_RUN in declared.metadata or LOCATION in declared.metadata:
             continue
         if not sections_in(declared.annotation) or value is None:

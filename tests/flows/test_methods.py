@@ -175,7 +175,7 @@ def test_check_refuses_what_does_not_fit_and_says_what_does(cli, recipe, overrid
 def test_check_warns_of_settings_that_do_nothing(cli, recipe):
     overrides = [*GRPO, "select.top_k=2", "train.dpo.beta=1", "generate.top_p=0.9", "train.grpo.importance_cap=null"]
     shown = cli("check", recipe, *(f"--set={each}" for each in overrides)).out
-    assert [line for line in shown.splitlines() if "Warning" in line] == [
+    assert [line for line in shown.splitlines() if "ignored" in line] == [
         "Warning: select.top_k is ignored with the method groups.",
         "Warning: train.dpo is ignored with the loss grpo.",
     ]

@@ -29,7 +29,9 @@ def findings(recipe: Recipe, inputs: Inputs, found: Findings) -> None:
     line(_size(recipe, sum(len(pool.prompts) for pool in inputs.held_out["eval"])))
     for warning in found.warnings:
         line(f"Warning: {warning}")
-    line("The recipe is ready to run.")
+    line(
+        "The recipe can start, but may fail. See the last warning." if found.may_fail else "The recipe is ready to run."
+    )
 
 
 def _size(recipe: Recipe, held_out: int) -> str:

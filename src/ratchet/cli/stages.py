@@ -1,6 +1,7 @@
 """Commands that run one stage over plain files."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +15,7 @@ from ratchet.errors import InputError
 if TYPE_CHECKING:
     from ratchet.recipe import Recipe
     from ratchet.run.standalone.result import Result
+    from ratchet.run.unused import Command
 
 app = typer.Typer()
 
@@ -35,7 +37,7 @@ def blend(
     if weights and len(weights) != len(files):
         raise InputError(f"Give one --weight for each of the {len(files)} files, not {len(weights)}.")
     shares = [f"data.sources.{index}.weight={weight}" for index, weight in enumerate(weights or ())]
-    _report(blend_files(_recipe(files, [*shares, *(overrides or ())]), output), f"written to {output}")
+    _report(blend_files(_recipe("blend", files, [*shares, *(overrides or ())]), output), f"written to {output}")
 
 
 @app.command()
@@ -43,7 +45,7 @@ def generate(file: InputFile, model: Model, output: OutputFile, overrides: Overr
     """Sample answers to a file's prompts."""
     from ratchet.run.standalone.generate import generate_file
 
-    _report(generate_file(_recipe([file], overrides, model=model), output), f"written to {output}")
+    _report(generate_file(_recipe("generate", [file], overrides, model=model), output), f"written to {output}")
 
 
 @app.command()
@@ -51,7 +53,7 @@ def score(file: InputFile, output: OutputFile, rewards: Rewards = None, override
     """Give a file's answers their rewards."""
     from ratchet.run.standalone.score import score_file
 
-    _report(score_file(_recipe([file], overrides, score=_score(rewards)), output), f"written to {output}")
+    _report(score_file(_recipe("score", [file], overrides, score=_score(rewards)), output), f"written to {output}")
 
 
 @app.command()
@@ -66,7 +68,9 @@ def select(
     """Keep the scored answers that are worth training on."""
     from ratchet.run.standalone.select import select_file
 
-    _report(select_file(_recipe([file], overrides, select={"method": method}), output), f"written to {output}")
+    _report(
+        select_file(_recipe("select", [file], overrides, select={"method": method}), output), f"written to {output}"
+    )
 
 
 @app.command()
@@ -79,7 +83,9 @@ def train(
     """Train a model on a file's answers, pairs or advantages."""
     from ratchet.run.standalone.train import train_file
 
-    _report(train_file(_recipe([file], overrides, model=model), output), f"trained into {output}")
+    _report(
+        train_file(_recipe("train", [file], overrides, model=model), output, overrides or ()), f"trained into {output}"
+    )
 
 
 @app.command()
@@ -90,21 +96,32 @@ def evaluate(
     from ratchet.cli import show
     from ratchet.run.standalone.evaluate import evaluate_files
 
-    figures = asdict(evaluate_files(_recipe([file], overrides, model=model, score=_score(rewards))))
+    recipe = _recipe(
+        "evaluate", [file], overrides, ["score.rewards"] * bool(rewards), model=model, score=_score(rewards)
+    )
+    figures = asdict(evaluate_files(recipe))
     if as_json:
         print(json.dumps(figures, indent=2))
     else:
         show.evaluation(figures)
 
 
-def _recipe(files: list[str], overrides: list[str] | None, **settings: Any) -> "Recipe":
+def _recipe(
+    command: "Command", files: list[str], overrides: list[str] | None, flagged: Sequence[str] = (), **settings: Any
+) -> "Recipe":
+    """`flagged` are keys that the user has set by another option than --set."""
     from ratchet.recipe import load_settings
+    from ratchet.recipe.limits import require_workable_sizes
+    from ratchet.run.unused import warn_of_unused
 
     recipe = load_settings({"data": {"sources": [{"path": file} for file in files]}, **settings}, overrides or ())
     if len(recipe.data.sources) != len(files):
         raise InputError("Give the files as arguments. --set can change a source, as in data.sources.0.limit=100.")
     if "model" in settings and not recipe.model:
         raise InputError("--model is empty. Give a Hugging Face hub name, or a folder.")
+    require_workable_sizes(recipe, is_loop=False)
+    if command != "train":  # which must first see the file's loss
+        warn_of_unused(recipe, command, [*flagged, *(overrides or ())])
     return with_endpoint(recipe) if settings.keys() & {"model", "score"} else recipe
 
 

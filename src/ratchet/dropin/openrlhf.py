@@ -25,6 +25,7 @@ from ratchet.records import Draw, Row, Sample
 from ratchet.run.standalone.generate import sampled
 from ratchet.run.standalone.result import Result
 from ratchet.run.standalone.score import scored
+from ratchet.run.unused import TEMPLATES
 from ratchet.select.normalize import Normalizer, mean_and_deviation
 from ratchet.workers.local import Worker
 
@@ -62,7 +63,8 @@ def _scoring(flags: OpenRlhfFlags) -> Task[OpenRlhfFlags]:
     reward = {"kind": "model", "model": flags.pretrain, "reads": "rendered", "truncate_to": flags.max_len}
     settings = {"score": {"rewards": [reward | {"value_head_prefix": flags.value_head_prefix}]}}
     uses = ["input_key", "output_key", "max_len", "value_head_prefix", "post_processor", "apply_chat_template"]
-    return Task(settings, _score, uses + ["reward_template", "normalize_reward"] * flags.is_conditional)
+    uses += ["reward_template", "normalize_reward"] * flags.is_conditional
+    return Task(settings, _score, uses, reads=f"data.chat_template {TEMPLATES}" * flags.apply_chat_template)
 
 
 def _score(flags: OpenRlhfFlags, recipe: Recipe, output: Output) -> Result:

@@ -68,11 +68,13 @@ def sliced(flags: Flags, rows: Iterable[Found]) -> Iterator[tuple[int, Found]]:
 
 def read_prompt(line: Line, source: Source, index: int, name: str | None, flag: str) -> Prompt:
     """From the column that `flag` named, or else from `input`, or else as Ratchet recognises it. With no answer."""
-    if name or (cells.has(line, "input") and not cells.has(line, "instruction")):
+    if name or (cells.has(line, "input") and not cells.has(line, "instruction") and not source.columns.prompt):
         name = name or "input"
         if (value := column(line, [name], flag)) in (None, ""):
             raise InputError(f"{line.place}: '{name}' is empty. Remove the row, or name another column in {flag}.")
-        line = Line(line.place, {"prompt": value})
+        named = [each for role in columns.NAMED_ROLES if (each := getattr(source.columns, role))]
+        beside = {each: cells.cell(line, each) for each in named}
+        line = line._replace(row=beside | {"prompt": value})
     unanswered = source.model_copy(update={"columns": source.columns.model_copy(update={"answer": ""})})
     try:
         return replace(columns.to_prompt(line, unanswered, index), row={})

@@ -32,7 +32,7 @@ def sampling_flags(flags: Flags) -> list[str]:
     """Those that `sampling_settings` and the slicing of rows give a meaning."""
     return [
         *("best_of_n", "greedy_sampling", "repetition_penalty", "prompt_max_len", "max_new_tokens"),
-        *([] if flags.greedy_sampling else ["temperature", "top_p"]),
+        *([] if flags.greedy_sampling else ["temperature", *["top_p"] * (flags.temperature > 0)]),
         *([] if flags.iter is None else ["iter", "rollout_batch_size"]),
         "apply_chat_template" if flags.apply_chat_template else "input_template",
     ]

@@ -12,7 +12,9 @@ from ratchet.dropin.flags import Flags
 from ratchet.dropin.rows import sources
 from ratchet.files.write import Output
 from ratchet.recipe import Recipe, load_settings
+from ratchet.recipe.limits import require_workable_sizes
 from ratchet.run.standalone.result import Result
+from ratchet.run.unused import Command, warn_of_unused
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +32,20 @@ class Task(Generic[AnyFlags]):
     uses: Collection[str]
     """The flags that mean something to it, beside those that always do."""
     prefers_vllm: bool = False
+    reads: str = ""
+    """Keys of the recipe that it reads, and other tasks of its kind do not."""
 
     def run(self, flags: AnyFlags, attach_endpoints: Callable[[Recipe], Recipe]) -> Result:
         shared = {"seed": flags.seed, "trust_remote_code": flags.trust_remote_code}
         data = self.settings.get("data", {}) | {"sources": sources(flags)}
         recipe = attach_endpoints(load_settings(self.settings | shared | {"data": data}, flags.set))
+        require_workable_sizes(recipe, is_loop=False)
         output = Output(Path(flags.output_path).expanduser(), recipe.data.sources, any_ending=True)
         for_vllm = choose_engine(flags, recipe) if self.prefers_vllm else ()
         if unused := flags.model_fields_set.difference(_ALWAYS_USED, self.uses, for_vllm):
             log.info("These flags have no effect here: %s.", ", ".join(map(flags.flag, sorted(unused))))
+        command: Command = "drop-in generate" if "model" in self.settings else "drop-in score"
+        warn_of_unused(recipe, command, ["data.sources", *flags.set], reads=self.reads)
         return self.stages(flags, recipe, output)
 
 

@@ -1,21 +1,10 @@
-"""Settings of different stages that must fit together, and those that others make idle."""
+"""Settings of different stages that must fit together."""
 
 from ratchet.errors import InputError
 from ratchet.recipe.sections import Recipe
 
 LOSS_FOR = {"best_of_n": "sft", "conditional": "sft", "pairs": "dpo", "groups": "grpo"}
 """The loss that trains on what each selector gives."""
-
-_METHODS_THAT_USE = {
-    "min_reward": ("best_of_n", "pairs"),
-    "top_k": ("best_of_n",),
-    "keep_duplicates": ("best_of_n",),
-    "reward_template": ("conditional",),
-    "target_reward": ("conditional",),
-    "pairing": ("pairs",),
-    "min_margin": ("pairs",),
-    "scale_advantages": ("groups",),
-}
 
 
 def require_fit(recipe: Recipe) -> None:
@@ -63,23 +52,3 @@ def require_growth_to_fit(recipe: Recipe) -> None:
             raise InputError(
                 f"The source '{source.name}' is growing, so its size cannot be its share. Give it a weight."
             )
-
-
-def ignored_settings(recipe: Recipe) -> list[str]:
-    """A sentence for each setting that is not at its default, and has no effect."""
-    select, train, vllm = recipe.select, recipe.train, recipe.generate.vllm
-    method, loss, engine = f"with the method {select.method}", f"with the loss {train.loss}", "with this engine"
-    idle = {f"select.{name}": (select.method not in users, method) for name, users in _METHODS_THAT_USE.items()} | {
-        "select.fixed_per_iteration": (not select.fixed, "without select.fixed"),
-        "evaluate.hold_out": (bool(recipe.evaluate.sources), "with evaluate.sources"),
-        "evaluate.hold_out_at_most": (bool(recipe.evaluate.sources), "with evaluate.sources"),
-        "train.dpo": (train.trains_like != "dpo", loss),
-        "train.grpo": (train.trains_like != "grpo", loss),
-        "train.reference": (not train.uses_reference or train.restart, "with these settings of train"),
-        "train.zero_stage": (train.backend != "deepspeed", "with this backend"),
-        "train.offload": (train.backend == "single", "with this backend"),
-        "generate.vllm.url": (recipe.generate.engine != "vllm", engine),
-        "generate.vllm.args": (recipe.generate.engine == "vllm" and vllm.url is not None, "with an attached server"),
-    }
-    changed = [key for key, section, name, declared in recipe.walk() if getattr(section, name) != declared.default]
-    return [f"{key} is ignored {idle[key][1]}." for key in changed if key in idle and idle[key][0]]

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ratchet.blend.pool import Pool
+from ratchet.blend.pool import Pool, identities
 from ratchet.errors import InputError, suggest
+from ratchet.files.columns import identity
 from ratchet.progress import tally
 from ratchet.recipe import Recipe
 from ratchet.recipe.evaluate import HELD_OUT
-from ratchet.recipe.fit import ignored_settings
 from ratchet.recipe.generate import Sampling
 from ratchet.recipe.rewards import AnyReward, RuleReward
 from ratchet.recipe.trackers import require_trackers
@@ -17,6 +17,11 @@ from ratchet.records import Preview
 from ratchet.run.crew import Crew
 from ratchet.run.images import previewed
 from ratchet.run.inputs import Inputs
+from ratchet.run.trial import try_functions
+from ratchet.run.unused import unused_settings
+
+FEW_PROMPTS = 30
+"""Below this, the gate's normal interval is not to be trusted, and one prompt moves the mean by over 3 points."""
 
 
 @dataclass
@@ -24,10 +29,15 @@ class Findings:
     previews: dict[str, Preview] = field(default_factory=dict)
     """Of each source's first prompts, by its key in the recipe."""
     warnings: list[str] = field(default_factory=list)
+    may_fail: bool = False
+    """Whether one of the warnings is of something that can keep the run from training."""
 
 
 def check(recipe: Recipe, inputs: Inputs, crew: Crew, weights: bool) -> Findings:
-    """Raises `InputError` for what cannot work, and warns of what may be a mistake."""
+    """Raises `InputError` for what cannot work, and warns of what may be a mistake.
+
+    Without `weights`, as under `ratchet check`, it also calls each of the user's functions once.
+    """
     require_trackers(recipe.trackers)
     findings = Findings()
     names = sorted({pool.source.name for _, pool in inputs.pools()})
@@ -42,6 +52,7 @@ def check(recipe: Recipe, inputs: Inputs, crew: Crew, weights: bool) -> Findings
     for key, pool in inputs.pools():
         sampling = recipe.generate if _trains(key) else recipe.evaluation_sampling
         preview = findings.previews[key] = crew.sampler.preview(previewed(pool.prompts), sampling)
+        findings.warnings += preview.warnings
         if preview.skipped:
             findings.warnings.append(
                 f"{preview.skipped:,} of the first {preview.prompts:,} prompts of '{pool.source.name}' are too long "
@@ -54,8 +65,6 @@ def check(recipe: Recipe, inputs: Inputs, crew: Crew, weights: bool) -> Findings
             )
             continue
         findings.warnings += pool.doubts
-        if pool.source.weight and not _trains(key):
-            findings.warnings.append(f"{key}.weight is ignored: every evaluation prompt counts once.")
 
     taken = Counter({pool.source.name: len(pool.prompts) for key, pool in inputs.pools() if key.startswith(HELD_OUT)})
     for pool in (*inputs.training, *inputs.fixed):
@@ -69,11 +78,62 @@ def check(recipe: Recipe, inputs: Inputs, crew: Crew, weights: bool) -> Findings
         findings.warnings += pool.doubts
         if useless := pool.dropped - Counter(in_evaluation=pool.dropped["in_evaluation"]):
             findings.warnings.append(f"Rows of '{pool.source.name}' are left out: {tally(useless)}.")
-        crew.sampler.preview(previewed(pool.prompts), Sampling(max_new_tokens=1))
+        findings.warnings += crew.sampler.preview(previewed(pool.prompts), Sampling(max_new_tokens=1)).warnings
     if recipe.select.refill and recipe.select.refill.order:
         crew.order.priorities([], 0)
-    findings.warnings += [*_doubts(recipe), *ignored_settings(recipe)]
+    findings.warnings += [*_about_the_gate(inputs), *_doubts(recipe), *unused_settings(recipe)]
+    findings.warnings += idle_rewards(recipe.score.rewards, _sources_scored(recipe, inputs, "score"))
+    findings.warnings += idle_rewards(recipe.evaluate.rewards or [], _sources_scored(recipe, inputs, "evaluate"))
+    threats = [*_out_of_reach(recipe), *(() if weights else try_functions(recipe, inputs, crew))]
+    findings.warnings, findings.may_fail = list(dict.fromkeys(findings.warnings + threats)), bool(threats)
     return findings
+
+
+def _about_the_gate(inputs: Inputs) -> Iterator[str]:
+    gate = identities(inputs.held_out["eval"])
+    different = {identity(prompt) for pool in inputs.held_out["eval"] for prompt in pool.prompts}
+    if len(different) < FEW_PROMPTS:
+        yield (
+            f"The gate decides on only {len(different)} {'prompt' if len(different) == 1 else 'prompts'}. Chance can "
+            f"then make a worse model the best. Give it at least {FEW_PROMPTS}, and some hundreds if you can."
+        )
+    for pool in inputs.held_out["test"]:
+        if shared := sum(identity(prompt, loosely=True) in gate for prompt in pool.prompts):
+            yield (
+                f"{shared:,} of the test prompts of '{pool.source.name}' are also in evaluate.sources. The gate "
+                "chooses on them, so they flatter the test figure. Remove them from one of the two."
+            )
+
+
+def _out_of_reach(recipe: Recipe) -> Iterator[str]:
+    """Thresholds that no answer can pass, where the rewards have known bounds."""
+    select, rewards = recipe.select, recipe.score.rewards
+    if recipe.score.normalize or not all(reward.bounds for reward in rewards):
+        return
+    # A reward adds nothing where it does not apply, and its floor where it is held back.
+    terms = [
+        [*(each.weight * bound for bound in each.bounds), each.lowest, *[0.0] * (each.sources is not None)]
+        for each in rewards
+    ]
+    highest, lowest = sum(map(max, terms)), sum(map(min, terms))
+    if select.method in ("best_of_n", "pairs") and select.min_reward is not None and select.min_reward > highest:
+        yield f"select.min_reward is above the highest possible reward, {highest:g}, so no answer will be kept."
+    if select.method == "pairs" and select.min_margin > highest - lowest:
+        yield f"select.min_margin is above the widest possible gap, {highest - lowest:g}, so no answer will be kept."
+
+
+def _sources_scored(recipe: Recipe, inputs: Inputs, section: str) -> list[str]:
+    """The sources that a section's rewards are used on."""
+    held_out = "evaluate" if recipe.evaluate.rewards else "score"
+    return [pool.source.name for key, pool in inputs.pools() if section == ("score" if _trains(key) else held_out)]
+
+
+def idle_rewards(rewards: list[AnyReward], sources: list[str]) -> list[str]:
+    return [
+        f"The reward '{reward.name}' applies to none of the sources that it could score: {', '.join(sources)}."
+        for reward in rewards
+        if not any(map(reward.applies_to, sources))
+    ]
 
 
 def _doubts(recipe: Recipe) -> Iterator[str]:

@@ -2,6 +2,8 @@
 
 import asyncio
 import inspect
+import reprlib
+from contextlib import suppress
 from typing import SupportsFloat
 
 from ratchet.functions import UserFunction
@@ -30,10 +32,11 @@ class FunctionReward(Reward):
             value = self._function.call(**{name: getattr(sample, _KEYWORDS[name]) for name in self._function.keywords})
             if inspect.iscoroutine(value):
                 value = self._runner.run(value)
-            if value is None:
-                return Score(None, "declined")
-            if not isinstance(value, SupportsFloat):
-                return Score(None, f"not_a_number: the function returned {value!r:.60}")
-            return Score(float(value))
         except Exception as error:
             return Score(None, f"error: {self._function.describe(error)}")
+        if value is None:
+            return Score(None, "declined")
+        with suppress(Exception):  # an array of several numbers supports `float`, and refuses it
+            if isinstance(value, SupportsFloat):
+                return Score(float(value))
+        return Score(None, f"not_a_number: the function returned {reprlib.repr(value):.60}")

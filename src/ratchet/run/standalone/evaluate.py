@@ -10,7 +10,7 @@ from ratchet.blend.pool import read_pools
 from ratchet.evaluate.figures import evaluate
 from ratchet.recipe import Recipe
 from ratchet.records import Evaluation, batched
-from ratchet.run.check import check_rewards
+from ratchet.run.check import check_rewards, idle_rewards
 from ratchet.run.crew import Weights, hire
 from ratchet.run.images import previewed
 from ratchet.run.inputs import locate_models
@@ -28,10 +28,13 @@ def evaluate_files(recipe: Recipe) -> Evaluation:
         dropped += pool.dropped
         for warning in [*pool.doubts, *check_rewards(pool, rewards)]:
             log.warning("%s", warning)
+    for warning in idle_rewards(rewards, [pool.source.name for pool in pools]):
+        log.warning("%s", warning)
     draws = list(draw(chain.from_iterable(pool.prompts for pool in pools), 0, count()))
     with hire(recipe, locate_models(recipe.model, rewards, {}), ["sampler", "scorer"]) as crew:
         crew.prepare(rewards, weights=True)
-        crew.sampler.preview(previewed(draws), sampling)
+        for warning in crew.sampler.preview(previewed(draws), sampling).warnings:
+            log.warning("%s", warning)
         crew.load_sampler(Weights())
         with progress.track("generate", len(draws) * sampling.n):
             shards = batched(draws, recipe.generate.draws_in_a_shard(sampling))

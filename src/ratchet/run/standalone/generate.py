@@ -9,10 +9,9 @@ from itertools import count
 from pathlib import Path
 
 from ratchet import progress
-from ratchet.blend.filter import wanted_rows
 from ratchet.blend.mix import draw
 from ratchet.blend.pool import is_duplicate
-from ratchet.files import cells, columns, examples
+from ratchet.files import cells, columns, examples, run_rows
 from ratchet.files.spool import Spool
 from ratchet.files.write import Output
 from ratchet.recipe import Recipe
@@ -22,6 +21,7 @@ from ratchet.run.crew import Crew, Weights, hire
 from ratchet.run.images import previewed
 from ratchet.run.inputs import locate_models
 from ratchet.run.standalone.result import Result, prompt_columns
+from ratchet.run.standalone.rows import stage_rows
 from ratchet.run.standalone.shelf import job_key, shelf_beside
 from ratchet.select.conditional import asking_for_target
 
@@ -43,7 +43,7 @@ def generate_file(recipe: Recipe, path: Path) -> Result:
             sampled_with = sample.logprobs and not recipe.generate.reshaped_by
             written[examples.TEMPERATURE] = (recipe.generate.temperature or None) if sampled_with else None
         stale = dict.fromkeys(cells.spellings(sample.row, ("prompt_token_ids", *examples.ABOUT_A_RESPONSE)))
-        return output.merge(sample.row, stale | prompt_columns(sample) | written)
+        return output.merge(sample.row, stale | run_rows.resampled(sample.row) | prompt_columns(sample) | written)
 
     with sampled(recipe, draws, path) as (samples, dropped):
         return Result(output.write(map(row, samples)), left_out + dropped)
@@ -52,7 +52,7 @@ def generate_file(recipe: Recipe, path: Path) -> Result:
 def _prompts(recipe: Recipe, dropped: Counter[str]) -> Iterator[Prompt]:
     [source], seen = recipe.data.sources, set[bytes]()
     recognised: columns.Recognised = defaultdict(set)
-    for index, line in wanted_rows(source, dropped):
+    for index, line in stage_rows(source, dropped):
         prompt = columns.to_labelled_prompt(line, source, index, recognised)
         if recipe.data.deduplicate and is_duplicate(prompt, seen):
             dropped["duplicate"] += 1
@@ -82,7 +82,8 @@ def sampled(recipe: Recipe, draws: Spool[Draw], output: Path) -> Iterator[tuple[
     with shelf_beside(output, job_key(recipe, models, draws, _WRITTEN), len(draws)) as shelf:
         if spans := list(shelf.missing(recipe.generate.draws_in_a_shard(sampling))):
             with hire(recipe, models, ["sampler"]) as crew:
-                crew.sampler.preview(previewed(draws), sampling)
+                for warning in crew.sampler.preview(previewed(draws), sampling).warnings:
+                    log.warning("%s", warning)
                 crew.load_sampler(Weights())
                 with progress.track("generate", len(draws) * sampling.n, shelf.done * sampling.n):
                     shards = ([draws[index] for index in span] for span in spans)

@@ -11,9 +11,8 @@ from pathlib import Path
 from statistics import fmean
 
 from ratchet import progress
-from ratchet.blend.filter import wanted_rows
 from ratchet.errors import InputError
-from ratchet.files import columns
+from ratchet.files import columns, run_rows
 from ratchet.files.spool import Spool
 from ratchet.files.write import Output
 from ratchet.recipe import Recipe
@@ -22,6 +21,7 @@ from ratchet.records import Row, Sample
 from ratchet.run.crew import hire
 from ratchet.run.inputs import locate_models
 from ratchet.run.standalone.result import Result
+from ratchet.run.standalone.rows import stage_rows
 from ratchet.run.standalone.shelf import job_key, shelf_beside
 from ratchet.score.card import NO_REWARD_APPLIES
 from ratchet.score.stage import Failures
@@ -35,7 +35,7 @@ _WRITTEN = ["reward", "rewards", "unscored", "final_answer", "reasoning", "promp
 def score_file(recipe: Recipe, path: Path) -> Result:
     output = Output(path, recipe.data.sources)
     [source], dropped = recipe.data.sources, Counter[str]()
-    read = (columns.to_sample(line, source, index) for index, line in wanted_rows(source, dropped))
+    read = (columns.to_sample(line, source, index) for index, line in stage_rows(source, dropped))
     samples = Spool(columns.with_system(sample, recipe.data.system) for sample in read)
     rewards = array("d")
 
@@ -71,7 +71,7 @@ def scored(recipe: Recipe, samples: Spool[Sample], output: Path) -> Iterator[Spo
         if spans := list(shelf.missing(shard_size)):
             with hire(recipe, models, ["scorer"]) as crew, progress.track("score", len(samples), shelf.done):
                 for span in spans:
-                    results = crew.score([samples[index] for index in span], rewards)
+                    results = crew.score([_for_rewards(samples[index]) for index in span], rewards)
                     shelf.put(span, [{name: getattr(sample, name) for name in _WRITTEN} for sample in results])
         table, failures, truncated = Spool[Sample](), Failures(), 0
         for sample, entry in zip(samples, shelf, strict=True):
@@ -84,6 +84,10 @@ def scored(recipe: Recipe, samples: Spool[Sample], output: Path) -> Iterator[Spo
         if truncated:
             log.warning("%s of %s texts were too long, and were truncated.", f"{truncated:,}", f"{len(samples):,}")
         yield table
+
+
+def _for_rewards(sample: Sample) -> Sample:
+    return replace(sample, row=run_rows.for_rewards(sample.row))
 
 
 def _is_failure(entry: Row) -> bool:

@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from ratchet import progress
-from ratchet.blend.filter import wanted_rows
 from ratchet.errors import InputError, RatchetError
-from ratchet.files import cells, columns, examples
+from ratchet.files import cells, columns, examples, run_rows
 from ratchet.files.spool import Spool
 from ratchet.files.write import Output
 from ratchet.recipe import Recipe
 from ratchet.records import Row, Sample
 from ratchet.run.standalone.result import Result
+from ratchet.run.standalone.rows import stage_rows
 from ratchet.select.normalize import Normalizer
 from ratchet.select.stage import nothing_kept, select, too_many_cut_off
 
@@ -32,18 +32,21 @@ def select_file(recipe: Recipe, path: Path) -> Result:
     [source] = recipe.data.sources
     samples, keys, cut_off = Spool[Sample](), bytearray(), 0
     dropped = Counter[str]()
-    for index, line in wanted_rows(source, dropped):
+    for index, line in stage_rows(source, dropped):
         fields = columns.sample_fields(line, source, index)
         reward = cells.number(line, "reward", "Run `ratchet score` on the file first.")
         samples.append(sample := Sample(**fields, reward=reward))
-        keys += columns.identity(sample) if cells.cell(line, "prompt_id") is None else group_key(sample.prompt_id)
+        if cells.cell(line, "prompt_id") is None:
+            keys += columns.identity(sample)
+        else:
+            keys += group_key(run_rows.draw_of(line.row) if run_rows.is_from_run(line.row) else sample.prompt_id)
         cut_off += not sample.finished
     normalize = Normalizer(samples) if recipe.score.normalize else lambda sample: sample
 
     def rows(kept: Mapping[int, Sample], sample: Sample) -> list[Row]:
         if recipe.select.method == "pairs":
-            return [examples.pair_row(sample, kept[k]) for k in sample.beats]
-        written: Row = dict.fromkeys(cells.spellings(sample.row, ["advantage"]))
+            return [examples.pair_row(sample, kept[k]) | run_rows.reselected(sample.row) for k in sample.beats]
+        written: Row = dict.fromkeys(cells.spellings(sample.row, ["advantage"])) | run_rows.reselected(sample.row)
         written |= {"reward": sample.reward} if recipe.score.normalize else {}
         written |= {} if sample.advantage is None else {"advantage": sample.advantage}
         if recipe.select.method == "conditional":

@@ -1,0 +1,131 @@
+"""`ratchet check` does not call a recipe ready that cannot run."""
+
+from pathlib import Path
+
+import pytest
+
+from ratchet import run_recipe
+from tests.support.data import write_rows
+
+pytestmark = pytest.mark.usefixtures("bare")
+
+READY = "The recipe is ready to run.\n"
+OWN_REWARD = "score.rewards=[{kind: python, function: 'r.py:value'}]"
+
+
+@pytest.fixture
+def check(cli, recipe, monkeypatch):
+    """Without a model: what is tested here does not depend on one."""
+    from ratchet.records import Preview
+    from ratchet.run.crew import Crew
+
+    class Sampler:
+        def preview(self, prompts, sampling):
+            return Preview("", 1, len(prompts), 0, ["The template drops the tools."] * bool(prompts[0].tools))
+
+    monkeypatch.setattr(Crew, "sampler", Sampler())
+    monkeypatch.setattr(Crew, "prepare", lambda *_: None)
+    write_rows("valid.jsonl", [{"prompt": f"Pick {number}", "answer": "2"} for number in range(200, 230)])
+    return lambda *overrides, code=0: cli("check", recipe, *(f"--set={each}" for each in overrides), code=code)
+
+
+@pytest.mark.parametrize("returned", ["'1'", "{'score': 1}", "[1.0]", "(1, 'why')", "numpy.ones(2)"])
+@pytest.mark.parametrize("override", [OWN_REWARD, OWN_REWARD.replace("score", "evaluate")])
+def test_a_reward_that_returns_no_number_is_refused(check, returned, override):
+    Path("r.py").write_text(f"import numpy\ndef value(response): return {returned}")
+    assert "The reward 'python' should return a number" in check(override, code=2).err
+
+
+@pytest.mark.parametrize(
+    ("body", "said"), [("return row['tests']", "KeyError"), ("pass", "declined"), ("return float('nan')", "not_finite")]
+)
+def test_a_reward_that_fails_on_a_made_up_answer_is_a_warning(check, body, said):
+    Path("r.py").write_text(f"def value(row): {body}")
+    shown = check(OWN_REWARD).out
+    assert said in shown
+    assert not shown.endswith(READY)
+
+
+def test_check_calls_a_reward_once_with_a_row_that_it_applies_to(check):
+    Path("r.py").write_text("def value(row, response): return open('calls', 'a').write(row['tests'] + response)")
+    write_rows("code.jsonl", [{"prompt": "Write it", "answer": "B", "tests": "A"}])
+    rewards = "[{kind: math}, {kind: python, function: 'r.py:value', sources: code, only_if: math, floor: 0}]"
+    assert check(f"score.rewards={rewards}", "data.sources.1=code.jsonl").out.endswith(READY)
+    assert Path("calls").read_text() == "AB"
+
+
+def test_a_run_calls_its_reward_on_real_answers_only(recipe):
+    Path("r.py").write_text("def value(response): return open('calls', 'a').write('.')")
+    run = run_recipe(recipe, overrides=[OWN_REWARD, "iterations=1", "data.prompts_per_iteration=1"])
+    assert len(Path("calls").read_text()) == len(run.table("scores")) + len(run.table("eval_scores"))
+
+
+def test_a_buffer_order_that_gives_no_number_is_found(check):
+    Path("order.py").write_text("def first(rewards): return rewards")
+    assert "gave no number" in check("select.refill={groups: 2, order: 'order.py:first'}").out
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "generate.n=1000000",
+        "generate.adaptive.max_answers=1000000",
+        "evaluate.n=1000000",
+        "evaluate.pass_at=[1000000]",
+        "data.prompts_per_iteration=1000000000",
+        "select.refill.groups=1000000000",
+        "select.fixed_per_iteration=1000000000",
+        "train.epochs=1000000",
+        "train.lora.rank=1000000",
+        "train={backend: fsdp, processes: 1000}",
+        "generate.vllm.replicas=1000",
+        "score.rewards=[{kind: judge, model: m, url: 'http://127.0.0.1:1', votes: 1000000}]",
+    ],
+)
+def test_a_size_that_cannot_work_is_refused_with_its_limit(check, override):
+    assert "and the limit is" in check(override, code=2).err
+
+
+def test_a_single_stage_refuses_such_a_size_too(cli):
+    write_rows("in.jsonl", [{"prompt": "Q"}])
+    refusal = cli("generate", "in.jsonl", "--model=./absent", "-o", "out.jsonl", "--set=generate.n=1000000", code=2).err
+    assert "generate.n is 1,000,000, and the limit is 16,384" in refusal
+
+
+def test_such_a_size_starts_no_run_and_locks_no_stored_run_out(cli, stand_in_recipe, monkeypatch):
+    cli("run", stand_in_recipe, "--set=iterations=1")
+    monkeypatch.setattr("ratchet.recipe.limits.ANSWERS_TO_A_PROMPT", 3)
+    assert "the limit is 3" in cli("run", stand_in_recipe, "--name=new", code=2).err
+    assert not Path("runs/new").exists()
+    assert "Resuming" in cli("run", stand_in_recipe).err
+
+
+def test_a_sound_recipe_has_no_warning(check):
+    assert "Warning" not in check().out
+
+
+def test_a_gate_on_a_handful_of_prompts_is_a_warning(check):
+    assert "The gate decides on only 5 prompts" in check("evaluate.sources.0.limit=5").out
+    assert "The gate decides on only 3 prompts" in check("evaluate.sources=[]").out
+    write_rows("same.jsonl", [{"prompt": "Pick 200", "answer": "2"}] * 40)
+    assert "The gate decides on only 1 prompt." in check("evaluate.sources=[same.jsonl]").out
+
+
+def test_a_test_prompt_that_the_gate_sees_is_a_warning(check):
+    write_rows("test.jsonl", [{"prompt": prompt, "answer": "2"} for prompt in ("Pick  200", "Pick 300")])
+    assert "1 of the test prompts of 'test' are also in evaluate.sources" in check("evaluate.test=[test.jsonl]").out
+
+
+@pytest.mark.parametrize(
+    "overrides", [["select.min_reward=2"], ["select={method: pairs, min_margin: 1.5}", "train.loss=dpo"]]
+)
+def test_a_threshold_that_no_reward_can_reach_is_a_warning(check, overrides):
+    shown = check(*overrides).out
+    assert "no answer will be kept" in shown
+    assert not shown.endswith(READY)
+
+
+def test_what_a_preview_warns_of_is_shown_once(check):
+    for name in "ab":
+        write_rows(f"{name}.jsonl", [{"prompt": name, "answer": "2", "tools": [{"name": "add"}]}])
+    assert check("data.sources=[a.jsonl, b.jsonl]").out.count("The template drops the tools.") == 1

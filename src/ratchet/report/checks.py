@@ -200,7 +200,8 @@ def _overlap(run: Overview) -> Check | None:
 
 
 def _with_interval(gain: Gain) -> str:
-    return "{:+z.3f} (95% interval {:+z.2f} to {:+z.2f})".format(gain.mean, *gain.interval)
+    low, high = gain.interval
+    return f"{gain.mean:+z.3f} (95% interval {low:+z.2f} to {high:+z.2f})"
 
 
 def _solved(run: Overview) -> bool:

@@ -46,7 +46,8 @@ def grading(run: Overview, section: str) -> dict[str, str]:
 
 def unlike(runs: Sequence[Overview]) -> tuple[list[str], Differences]:
     """Which figures were measured in different ways, `held-out` or `test`, and what differs."""
-    names, table = [], {}
+    names = []
+    table: Differences = {}
     for split, name in SPLIT_NAMES.items():
         known = {run: conditions(run, split) for run in runs if (split, 0) in run.state.evaluated}
         if keys := differences(list(known.values())):

@@ -27,9 +27,14 @@ class TransientError(RatchetError):
 class DamagedError(RatchetError):
     """A stored file of a run is missing, or is not what the journal says."""
 
-    def __init__(self, fault: str, run: str = "RUN") -> None:
-        super().__init__(fault, run)
-        self.fault, self.run = fault, run
+    @property
+    def fault(self) -> str:
+        return self.args[0]
+
+    @property
+    def run(self) -> str:
+        """Its name is the second argument, where it is known."""
+        return self.args[1] if self.args[1:] else "RUN"
 
     def __str__(self) -> str:
         return f"{self.fault} Run `ratchet repair {self.run}` on this store, or restore the file from a copy."

@@ -27,7 +27,7 @@ def needed_files(state: State, recipe: Recipe, trains: bool = True) -> list[Name
     Snapshots are not among them, since training goes further back without one.
     """
     checkpoints = plan.needed_checkpoints(state) if trains else {state.best} & state.trained.keys()
-    models = [state.trained[each] for each in sorted(checkpoints)]
+    models = [state.trained[each] for each in sorted(checkpoints - state.pruned)]
     tables = [*_to_evaluate(state, recipe, trains), *(_to_train(state, recipe) if trains else ())]
     return [
         each

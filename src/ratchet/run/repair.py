@@ -81,6 +81,7 @@ class _Repairer:
             return Repair(result.run, lost={where: "Later entries rest on it."}, needed=[where], rerun=rerun)
 
         require_no_writer(journal, self._state)
+        self._restore_from_packs()
         entry.broken = list(journal.damage)
         result.broken = [*entry.broken, *range(journal.stored + 1, self._length + 1)]
         with suppress(RatchetError):  # another run's damage is for its own repair
@@ -89,7 +90,6 @@ class _Repairer:
         lost = self._remake(found)
         self._give_up(lost)
         lost = [each for each in lost if self._where(each) in result.lost]
-        self._restore_from_packs()
         # After another's entry these uploads may be a prune's leftovers, so there is no second try to commit them.
         has_work = result.broken or result.restored or len(lost) < len(found)
         if has_work and not self._dry_run and not journal.append_next(entry, REPAIRER):
@@ -112,9 +112,9 @@ class _Repairer:
         for number, (own, copy) in self._journal.differing_from_packs().items():
             self._result.restored.append(self._folder.locate(entry_key(number)))
             if not self._dry_run:
+                self._folder.write(entry_key(number), copy)  # first, since no other write passes a damaged entry 1
                 if own:
                     self._folder.write(another_key(f"damaged/{number:06d}.json"), own)
-                self._folder.write(entry_key(number), copy)
 
     def _damaged_files(self) -> list[Named]:
         kept = [each for each in named_files(self._journal.entries) if not each.is_deleted]

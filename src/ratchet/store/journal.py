@@ -81,15 +81,14 @@ class Journal:
             elif isinstance(entry, RatchetError):
                 raise entry
             elif not self.damage:
-                self.entries.append(entry)
-                self._contents.append(b"" if isinstance(entry, Broken) else contents[number] or b"")
+                self._keep(entry, b"" if isinstance(entry, Broken) else contents[number] or b"")
 
     def pass_over_broken_end(self) -> bool:
         """For a repair, whose entry must come next. Not if a sound entry follows a damaged one."""
         if len(self.entries) + len(self.damage) < self.stored:
             return False
         for number in self.damage:
-            self._add(Broken(number=number), b"")
+            self._keep(Broken(number=number), b"")
         return True
 
     def differing_from_packs(self) -> dict[int, tuple[bytes | None, bytes]]:
@@ -149,6 +148,11 @@ class Journal:
     def _add(self, entry: Entry, content: bytes) -> None:
         if isinstance(entry, Repaired):
             replace_files(self.entries, entry.remade)
+        self._keep(entry, content)
+
+    def _keep(self, entry: Entry, content: bytes) -> None:
+        if not self.entries:
+            self.folder.anchor(entry_key(1), content)
         self.entries.append(entry)
         self._contents.append(content)
 

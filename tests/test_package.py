@@ -32,7 +32,7 @@ def test_a_changed_default_counts_as_a_break_and_a_new_flag_does_not():
 
 
 def test_what_is_imported_is_what_is_declared():
-    imported = {"s3fs", "vllm"}  # by fsspec, and as a program
+    imported = {"s3fs"}  # by fsspec
     for path in (path for folder in ("src", "flows", "tasks", "blocks") for path in (ROOT / folder).rglob("*.py")):
         imported |= set(re.findall(r"^ *(?:from|import) (\w+)[\w.]*(?: import | as |$|  #)", path.read_text(), re.M))
     distributions = {"PIL": "pillow", "mlflow": "mlflow-skinny", "pydantic_core": "pydantic", "yaml": "pyyaml"}

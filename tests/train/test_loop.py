@@ -124,7 +124,7 @@ def test_token_ids_that_do_not_spell_the_text_are_refused(tiny_model, edit):
 def test_a_loss_that_is_not_finite_fails_the_stage():
     model = models.random_model()
     model.lm_head.weight.data[0, 0] = torch.nan
-    with pytest.raises(RatchetError, match=r"diverged at step 1.*train\.learning_rate"):
+    with pytest.raises(RatchetError, match=r"diverged at step 1.*the model itself"):
         run(model, SHORT_AND_LONG)
 
 

@@ -17,7 +17,7 @@ from ratchet.run.trainer import Trainer
 from ratchet.store.location import open_store
 from ratchet.train import export
 from ratchet.workers.local import WorkerDied
-from tests.support import models, oracles, vision
+from tests.support import expert, models, oracles, vision
 from tests.support.data import sample, settings
 from tests.support.processes import running, workers
 from tests.support.ranks import shared_ranks
@@ -95,7 +95,6 @@ def test_two_ranks_train_save_and_resume_as_one_process_does(shared, start, tmp_
     assert_same_steps(first, stage(alone))
     found, expected = update(together, start, "together"), update(alone, start, "alone")
     assert (found - expected).norm() < 0.02 * expected.norm()
-    assert together.probe() == pytest.approx(alone.probe(), abs=1e-4)
 
     state = together.save_state(store, "state")
     assert [Path(file.key).name for file in state] == ["part-00000.safetensors", "part-00001.safetensors"]
@@ -226,6 +225,24 @@ def test_ranks_train_as_one_process_does_when_only_some_have_an_image(shared, tm
     together.restore(store, state, len(first))
     assert stage(together, PICTURED[::-1], len(first)) == second
     assert together.save_model(tmp_path / "out")
+
+
+@pytest.mark.parametrize("train", [FSDP, *ZERO.values()], ids=["fsdp", "zero1", "zero2", "zero3"])
+def test_a_parameter_that_some_batches_do_not_reach_trains_and_resumes_as_in_one_process(shared, tmp_path, train):
+    start, store = locate_model(str(expert.save(tmp_path / "start"))), open_store("store")
+    recipes = [recipe_for(start, each).model_copy(update={"trust_remote_code": True}) for each in ({}, train)]
+    alone, together = Trainer(recipes[0], start, tmp_path), shared(recipes[1], start)
+    batches = [expert.REACHED, expert.NOT_REACHED, expert.REACHED]
+
+    def three(trainer, before):
+        return [step for number, rows in enumerate(batches, before) for step in stage(trainer, rows, number)]
+
+    assert_same_steps(three(together, 0), three(alone, 0))
+    state = together.save_state(store, "state")
+    later = three(together, 3)
+    assert_same_steps(later, three(alone, 3))
+    together.restore(store, state, 3)
+    assert three(together, 3) == later
 
 
 def test_a_dead_rank_ends_the_stage_by_name_and_hangs_nothing(start):

@@ -39,10 +39,13 @@ class Placement:
 
 
 def choose_placement(recipe: Recipe) -> Placement:
+    """Every process that computes with a model calls this first, so it also sets torch up."""
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     kind = next(kind for kind, there in available.items() if there) if recipe.device == "auto" else recipe.device
     if not available[kind]:
         raise InputError(f"The recipe asks for the device {kind}, which torch does not find here. Set device to auto.")
+    # cuDNN's attention, which torch prefers on an H100, makes a plan for each new shape. Most of our batches have one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if kind == "cpu":
         _keep_freed_memory()
     if recipe.precision != "auto":

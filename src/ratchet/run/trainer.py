@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from ratchet import progress
-from ratchet.errors import InputError
+from ratchet.errors import InputError, RatchetError
 from ratchet.generate.embedded import EmbeddedEngine
 from ratchet.generate.stage import generate, preview
 from ratchet.models.chat import ChatFormat
 from ratchet.models.device import choose_placement, out_of_memory_advice, release_memory
+from ratchet.models.hybrid import warn_of_missing_kernels
 from ratchet.models.load import load_weights, require_language_model
 from ratchet.models.locate import ModelFolder
 from ratchet.progress import tally
@@ -25,6 +26,7 @@ from ratchet.store.objects import Store
 from ratchet.train import export, lora, state
 from ratchet.train.backend import SHARD_MORE, Backend, backend_class
 from ratchet.train.converted import mappable
+from ratchet.train.divergence import Diverged, blame_reward, require_finite, with_huge_reward
 from ratchet.train.examples import to_examples
 from ratchet.train.logprobs import answer_logprobs, measure, recompute_activations
 from ratchet.train.loop import SMALLER_MICRO_BATCHES, TrainingLoop
@@ -47,6 +49,7 @@ class Trainer:
 
     def check(self, given_gpus: bool) -> None:
         self._placement.warn_if_unplanned(given_gpus)
+        warn_of_missing_kernels(self._start.name, self._chat.config)
         if self._recipe.train.lora:
             with torch.device("meta"):
                 for_training(self._empty_model(), self._chat, self._recipe)
@@ -71,6 +74,7 @@ class Trainer:
     def begin(self, samples: Sequence[Sample], seed: int, steps_before: int) -> Workload:
         """Take a stage's samples."""
         examples, left_out = to_examples(samples, self._chat)
+        self._suspect = with_huge_reward(samples) if self._recipe.train.trains_like == "grpo" else None
         temperature = self._recipe.generate.temperature or 1.0
         loop = self._loop = TrainingLoop(examples, self._backend, seed, steps_before, temperature)
         if unpaired := set(examples) - set(loop.examples):
@@ -109,7 +113,13 @@ class Trainer:
             example.old_logprobs, example.reference_logprobs = row["old"], row["reference"]
 
     def step(self, index: int) -> Step:
-        return self._loop.step(index)
+        try:
+            return self._loop.step(index)
+        except Diverged:
+            if self._suspect:
+                raise blame_reward(self._suspect) from None
+            require_finite(self._start)
+            raise
 
     @out_of_memory_advice(SHARD_MORE)
     def probe(self) -> list[float]:
@@ -133,7 +143,11 @@ class Trainer:
         if self._recipe.train.lora:
             model = lora.merge(model, folder / "adapter", self._start.name)
         export.save(model, self._chat, folder)
-        return export.seal(folder) if seal else ""
+        try:
+            return export.seal(folder) if seal else ""
+        except RatchetError:
+            require_finite(self._start)
+            raise
 
     def upload_model(self, folder: Path, store: Store, prefix: str) -> list[File]:
         return [] if self._backend.ranks.rank else store.upload_folder(folder, prefix)

@@ -9,12 +9,12 @@ from pkgutil import resolve_name
 import torch
 
 from ratchet import progress
-from ratchet.errors import RatchetError
 from ratchet.models.device import out_of_memory_advice
 from ratchet.recipe.train import LOSSES, Train
 from ratchet.records import Example, Step
 from ratchet.seeds import derive_seed
 from ratchet.train.backend import SHARD_MORE, Backend
+from ratchet.train.divergence import Diverged, cause
 from ratchet.train.logprobs import FILLER, answer_logprobs, measure, outputs
 from ratchet.train.loss import Case, Loss, Output
 from ratchet.train.pieces import Budget, Piece, cut, deal
@@ -52,9 +52,10 @@ class TrainingLoop:
         with out_of_memory_advice(SHARD_MORE):  # the optimizer's moments are made here
             norm = self._backend.step(learning_rate)
         if not (math.isfinite(loss) and math.isfinite(norm)):
-            raise RatchetError(
+            why = cause([each for case in batch for each in case], self._settings, self.temperature, number > 1)
+            raise Diverged(
                 f"Training diverged at step {number}: the loss is {loss:g} and the gradient's norm {norm:g}. "
-                "No model was saved. Start anew with a lower train.learning_rate."
+                f"No model was saved. {why}"
             )
         progress.advance(len(batch))
         tokens = sum(len(example) for piece in pieces for example in piece.examples)

@@ -25,6 +25,11 @@ class SingleBackend(Backend):
         loss.backward()
 
     def step(self, learning_rate: float) -> float:
+        # AdamW would skip a parameter that the batch did not reach, and keep another count of steps for it or no
+        # moments at all. A resume could restore neither.
+        for parameter in self.parameters.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.max_grad_norm or math.inf)
         self.set_learning_rate(learning_rate)
         self.optimizer.step()
@@ -35,7 +40,7 @@ class SingleBackend(Backend):
         if kind == "weight":
             return parameter.detach()
         state = self.optimizer.state.get(parameter)
-        return state[kind] if state else torch.zeros_like(parameter)  # one that never got a gradient has no state
+        return state[kind] if state else torch.zeros_like(parameter)  # there is none before the first step
 
     def write(self, parameter: Any, kind: Kind, whole: torch.Tensor) -> None:
         SingleBackend.read(self, parameter, kind).copy_(whole)

@@ -1,5 +1,5 @@
 # Rejection sampling on GSM8K with eight 80 GB GPUs: eight vLLM replicas and eight FSDP ranks take turns on them.
-# By estimate it needs 250 GB of host memory and 150 GB under TMPDIR.
+# By estimate it needs 150 GB under TMPDIR, and 125 GB of host memory plus a few GB for each replica and rank.
 model: Qwen/Qwen2.5-7B-Instruct
 iterations: 4  # about one pass over the training set
 

@@ -11,9 +11,6 @@ if TYPE_CHECKING:
     from ratchet.models.chat import Rendered
     from ratchet.models.locate import ModelFolder
 
-Probe = list[float] | None
-"""A fixed text's log-probs under some weights, if they are known."""
-
 
 @dataclass(frozen=True)
 class Request:
@@ -38,8 +35,8 @@ class Completion:
 
 
 class Engine(Protocol):
-    def load(self, weights: "ModelFolder", old_probe: Probe = None, new_probe: Probe = None) -> None:
-        """Answer from these weights from now on. The probes are the trainer's, for those held now and for these."""
+    def load(self, weights: "ModelFolder") -> None:
+        """Answer from these weights from now on."""
 
     def park(self) -> None:
         """Leave the GPU to another role."""

@@ -34,7 +34,7 @@ def broken(tiny_model, monkeypatch):
         ("score.rewards=[{kind: python, function: 'absent.py:f'}]", "absent.py"),
         ("score.rewards.0.sources=[trian]", "Did you mean 'train'"),
         ("score.rewards.0.sources=[train]", "No reward applies to the source 'valid'"),
-        ("generate={engine: vllm, vllm: {command: no-such-vllm}}", "pip install '.[vllm]'"),
+        ("generate={engine: vllm, vllm: {command: no-such-vllm}}", "export RATCHET_VLLM="),
         ("generate={engine: vllm, vllm: {url: 'http://127.0.0.1:1'}}", "correct generate.vllm.url"),
         ("generate={engine: vllm, vllm: {block: absent}}", "Cannot load the block 'absent'"),
         ("train.lora.target_modules=[absent]", "train.lora does not fit the model"),

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import httpx
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from ratchet import InputError, RatchetError, open_run, run_recipe
 from ratchet.blocks.endpoint import InferenceEndpoint
 from ratchet.models.locate import locate_model
 from ratchet.recipe.generate import Sampling
 from ratchet.run.sampler import Sampler
-from ratchet.run.trainer import Trainer
 from tests.support import models, vllm
 from tests.support.data import draw, read_rows, sample, settings, snapshot
 from tests.support.rewards import scored
@@ -55,7 +56,7 @@ def attach(served, tmp_path, monkeypatch):
     def attach(url, start=served, in_loop=True, **options):
         generate = {"engine": "vllm", "vllm": {"url": url, "start_timeout": 10, **options}} if url else {}
         sampler = Sampler(settings(device="cpu", generate=generate), start, tmp_path, 1, False, in_loop)
-        sampler.load(start, None, None)
+        sampler.load(start)
         return sampler
 
     return attach
@@ -75,9 +76,21 @@ def assert_same(found, expected):
         assert one.logprobs == pytest.approx(other.logprobs, abs=1e-3)
 
 
-def probe(model, tmp_path):
-    trainer = Trainer(settings(device="cpu"), model, tmp_path)
-    return trainer.probe()
+def changed(model, folder, change):
+    """A copy of a model, whose tensors `change` may edit."""
+    change(tensors := load_file(model.path / "model.safetensors"))
+    save_file(tensors, shutil.copytree(model.path, folder) / "model.safetensors")
+    return locate_model(str(folder))
+
+
+def nudged(model, folder):
+    """One value moves to the next float32, which no log-prob shows."""
+
+    def nudge(tensors):
+        norm = tensors["model.layers.0.input_layernorm.weight"]
+        norm[0] = norm[0].nextafter(torch.tensor(9.0))
+
+    return changed(model, folder, nudge)
 
 
 def test_greedy_tokens_and_logprobs_are_the_embedded_engines_before_and_after_new_weights(
@@ -85,34 +98,73 @@ def test_greedy_tokens_and_logprobs_are_the_embedded_engines_before_and_after_ne
 ):
     sampler, old, new = attach(server), samples(attach(None)), samples(attach(None, other))
     assert_same(samples(sampler), old)
-    sampler.load(other, None, None)
+    sampler.load(other)
     assert_same(samples(sampler), new)
     assert [each.token_ids for each in old] != [each.token_ids for each in new]
     sampler.close()
     assert_same(samples(attach(server, in_loop=False)), old)
 
 
-def test_the_servers_probe_agrees_with_the_new_weights_and_not_with_the_old(server, attach, served, other, tmp_path):
-    sampler, old, new = attach(server), probe(served, tmp_path), probe(other, tmp_path)
-    sampler.load(other, old, new)
-    found = sampler._engine._servers[0].logprobs_of(sampler._chat.probe())
-    assert found == pytest.approx(new, abs=1e-3)
-    assert found != pytest.approx(old, abs=0.1)
-
-
-def test_a_server_that_only_claims_to_have_loaded_weights_is_caught(server, attach, served, other, tmp_path):
-    attach(server)
-    with vllm.proxy(server, lambda path, body: 200 if path == "/collective_rpc" else None) as url:
+def test_the_smallest_update_is_accepted_if_it_was_loaded_and_else_caught(server, attach, served, tmp_path):
+    ignored, new = [], nudged(served, tmp_path / "new")
+    with vllm.proxy(server, lambda path, body: 200 if path in ignored else None) as url:
         sampler = attach(url)
-        with pytest.raises(RatchetError, match="does not answer as the new weights"):
-            sampler.load(other, probe(served, tmp_path), probe(other, tmp_path))
+        sampler.load(new)
+        ignored.append("/collective_rpc")
+        with pytest.raises(RatchetError, match="checksums show other values"):
+            sampler.load(served)
 
 
-def test_a_server_that_loaded_only_some_of_the_weights_is_caught(server, attach, served, other, tmp_path, monkeypatch):
+def test_a_server_that_reads_another_folder_is_caught(server, attach, served, tmp_path, monkeypatch):
     sampler = attach(server)
+    [real] = sampler._engine._servers
+    read = real.read_weights
+    monkeypatch.setattr(real, "read_weights", lambda _: read(str(served.path)))
+    with pytest.raises(RatchetError, match=r"other values in model\.layers\.0\.input_layernorm"):
+        sampler.load(nudged(served, tmp_path / "new"))
+
+
+def test_a_tensor_that_was_not_loaded_is_named_and_one_of_zeros_is_not(server, attach, served, tmp_path):
+    sampler, name = attach(server), "model.layers.1.post_attention_layernorm.weight"
+    sampler.load(changed(served, tmp_path / "zeros", lambda tensors: tensors[name].zero_()))
+    with pytest.raises(RatchetError, match=f"other values in {name}"):
+        sampler.load(changed(served, tmp_path / "without", lambda tensors: tensors.pop(name)))
+
+
+def test_a_server_that_keeps_its_packed_copy_of_tied_embeddings_is_caught(server, attach, monkeypatch):
     monkeypatch.setattr("ratchet.generate.vllm.handover._add_tied_head", lambda *_: None)
-    with pytest.raises(RatchetError, match="does not answer as the new weights"):
-        sampler.load(other, probe(served, tmp_path), probe(other, tmp_path))
+    with pytest.raises(RatchetError, match="output layer does not change"):
+        attach(server)
+
+
+def test_a_server_without_checksums_gets_a_warning_and_a_check_of_its_answers(server, attach, served, other, caplog):
+    answers = dict.fromkeys(["/weight_checker", "/weight_info", "/update_weight_version"], 404)
+    with vllm.proxy(server, lambda path, body: answers.get(path)) as url:
+        sampler = attach(url)
+        sampler.load(other)
+        assert caplog.text.count("has no /weight_checker") == 1
+        attach(server)  # as a restart would, this puts the starting model back
+        assert_same(samples(sampler), samples(attach(None, other)))
+        answers["/collective_rpc"] = 200
+        with pytest.raises(RatchetError, match="output layer does not change"):
+            sampler.load(served)
+
+
+def test_the_loss_of_the_smallest_update_is_noticed(server, attach, served, tmp_path):
+    sampler = attach(server)
+    sampler.load(nudged(served, tmp_path / "new"))
+    [real] = sampler._engine._servers
+    held = real.checksums()
+    attach(server)
+    assert real.checksums() != held
+    samples(sampler)
+    assert real.checksums() == held
+
+
+def test_a_single_stage_refuses_a_server_that_a_run_left_its_weights_in(server, attach, other):
+    attach(server).load(other)
+    with pytest.raises(InputError, match="holds the weights of a run"):
+        attach(server, in_loop=False)
 
 
 def test_a_load_that_fails_names_the_setting(server, attach):
@@ -125,14 +177,14 @@ def test_a_load_that_fails_names_the_setting(server, attach):
 
 def test_a_server_that_lost_its_weights_gets_them_again(server, attach, served, other):
     sampler = attach(server)
-    sampler.load(other, None, None)
+    sampler.load(other)
     attach(server)  # as a restart would, this puts the starting model back
     assert_same(samples(sampler), samples(attach(None, other)))
 
 
 def test_a_restart_is_noticed_while_the_flow_keeps_the_sampler_waiting(server, attach, served, other):
     sampler = attach(server, concurrency=1)
-    sampler.load(other, None, None)
+    sampler.load(other)
     outcomes = sampler.sample([DRAWS[:2], DRAWS[2:], DRAWS[:2], DRAWS[2:]], GREEDY, 0)
     next(outcomes)
     [pool] = sampler._engine._pools.values()
@@ -155,7 +207,7 @@ def test_sampling_follows_the_recipe_and_the_seeds_alone(server, attach):
 
 def test_stop_texts_and_penalties_act_as_in_the_embedded_engine(server, attach, other):
     sampler, embedded = attach(server), attach(None, other)
-    sampler.load(other, None, None)
+    sampler.load(other)
     text = next(each.response for each in samples(embedded) if any(c.isascii() for c in each.response[1:]))
     stop = next(c for c in text[1:] if c.isascii())
     for change in ({"stop": [stop]}, {"repetition_penalty": 1.5}):

@@ -50,14 +50,20 @@ def test_vllm_sees_images_as_the_trainer_does_before_and_after_new_weights(tmp_p
     with scratch_folder() as scratch:
         sampler = Sampler(recipe, start, scratch, 1, False, True)
         try:
-            sampler.load(start, None, None)
-            old_probe = trainer.probe()
+            sampler.load(start)
             trainer.begin(sample_and_compare(), 0, 0)
             trainer.step(0)
             trainer.save_model(Path("new").absolute())
-            sampler.load(locate_model(str(Path("new").absolute())), old_probe, trainer.probe())
+            sampler.load(locate_model(str(Path("new").absolute())))
             sample_and_compare()
-            assert "Asking again" not in caplog.text
+
+            # A CPU keeps its weights as it sleeps, so they are zeroed here, as a GPU's are lost.
+            [server] = sampler._engine._servers
+            sampler.park()
+            server.zero_weights()
+            sampler.unpark()
+            sample_and_compare()
+            assert "Asking again" not in caplog.text and "restarted" not in caplog.text
 
             sampler._chat.images._arguments.clear()  # as if the server had been started with other settings
             with pytest.raises(InputError, match="other tokens of a prompt's images"):

@@ -54,9 +54,8 @@ def driver(recipe, inline):
 
 
 def test_a_sampler_that_is_slow_to_load_and_then_refuses_does_not_hold_up_the_checkpoint(driver, monkeypatch):
-    def refuse(sampler, model, old_probe, new_probe):
+    def refuse(sampler, model):
         wait_for(lambda: any(entry.kind == "trained" for entry in driver.entries))
-        assert old_probe and new_probe and old_probe != new_probe
         raise RatchetError("It does not answer as the new weights do.")
 
     before(monkeypatch, Sampler, "load", refuse)

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from ratchet import progress
-from ratchet.engine import Completion, Probe, Request
+from ratchet.engine import Completion, Request
 from ratchet.generate.choose import choose
 from ratchet.generate.packed import PackedBatch, fill_gaps
 from ratchet.generate.padded import PaddedBatch
@@ -85,7 +85,7 @@ class EmbeddedEngine:
         self._advice = f"Lower {batch_setting}"
         self._trust = recipe.trust_remote_code
 
-    def load(self, weights: ModelFolder, old_probe: Probe = None, new_probe: Probe = None) -> None:
+    def load(self, weights: ModelFolder) -> None:
         self._model = None  # the old weights leave the device before the new ones arrive
         self._model = load_weights(self._chat.auto_class, weights, self._placement.dtype, self._trust)
         self.unpark()

@@ -4,7 +4,6 @@ Workers start when first needed, stay warm, and start again if they die.
 """
 
 import uuid
-from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -85,8 +84,6 @@ class Crew:
         self._order: Worker | None = None
         self._resident: set[Role] = set()
         self._folders: dict[int, Path] = {}
-        self._probes: dict[int, list[float]] = {}
-        """Of weights between checkpoints."""
         self._ahead: _Ahead | None = None
 
     def prepare(self, rewards: Sequence[AnyReward], weights: bool) -> None:
@@ -118,14 +115,14 @@ class Crew:
             self._load_trainer(weights)
             return
         member = self._member("sampler")
-        if member.holds == weights.iteration:
+        # A sampler that has slept, or is restarted, reads its weights again. So their folder must still be there.
+        if member.holds == weights.iteration and (not weights.iteration or weights.iteration in self._folders):
             self._take_turn("sampler")
             return
         folder = self._folder(weights)
         self._take_turn("sampler")
-        before, member.holds = member.holds or 0, None
-        probes = ChainMap(self._probes, weights.probes)
-        self.sampler.load(folder, probes.get(before), probes.get(weights.iteration or 0))
+        member.holds = None
+        self.sampler.load(folder)
         member.holds = weights.iteration
 
     def sample(
@@ -256,7 +253,6 @@ class Crew:
                 trainer = self.load_trainer(weights)
                 trainer.save_model(folder, seal=False)
                 self._site.share(folder, trainer)
-                self._probes[iteration] = trainer.probe()
         if weights.store:
             self._site.fetch(folder, weights.store, weights.model)
         self._remember(iteration, folder)

@@ -4,6 +4,7 @@ import atexit
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,6 +16,7 @@ from ratchet.generate.vllm.engine import VllmEngine
 from ratchet.generate.vllm.managed import ManagedServer
 from ratchet.models.chat import ChatFormat
 from ratchet.models.device import Placement, choose_placement
+from ratchet.models.hybrid import warn_of_missing_kernels, warn_of_unlimited_sequences
 from ratchet.models.load import require_language_model
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
@@ -35,11 +37,12 @@ def local_respondent(settings: JudgeReward, folder: ModelFolder, recipe: Recipe)
     own = own_recipe(settings, recipe, len(_devices(recipe, placement)))
     chat = ChatFormat(folder, own)
     require_language_model(folder, chat.config)
+    _warn_if_hybrid(settings, folder, chat.config)
     engine: Engine
     if settings.engine == "vllm":
         server = ManagedServer(own, folder, placement, _scratch(), replica=0, sleeps=True)
         server.name = f"vLLM for the reward '{settings.name}'"
-        engine = VllmEngine([server], chat)
+        engine = VllmEngine([server], chat, "the judge's concurrency")
     else:
         engine = EmbeddedEngine(None, chat, placement, own, batch_setting="the judge's concurrency")
     return LocalRespondent(settings, folder, engine, chat)
@@ -48,6 +51,7 @@ def local_respondent(settings: JudgeReward, folder: ModelFolder, recipe: Recipe)
 def network(settings: ModelReward, checkpoint: Checkpoint, recipe: Recipe) -> Network:
     placement, folder, tokenizer = choose_placement(recipe), checkpoint.folder, checkpoint.tokenizer
     devices = _devices(recipe, placement)
+    _warn_if_hybrid(settings, folder, checkpoint.config)
     if settings.engine == "transformers" and not settings.is_remote:
         return EmbeddedNetwork(checkpoint, devices, placement.dtype, settings.batch_tokens)
     reads_pairs = settings.reads == "conversation" and not tokenizer.chat_template and tokenizer.sep_token
@@ -86,6 +90,15 @@ def own_recipe(settings: NeuralReward, recipe: Recipe, gpus: int) -> Recipe:
         request_timeout=settings.request_timeout,
     )
     return recipe.model_copy(update={"data": Data(), "generate": Generate(vllm=vllm, batch_size=settings.concurrency)})
+
+
+def _warn_if_hybrid(settings: NeuralReward, folder: ModelFolder, config: Any) -> None:
+    if settings.is_remote:
+        return
+    if settings.engine == "vllm":
+        warn_of_unlimited_sequences(folder.name, config, settings.vllm_args, "the reward's vllm_args")
+    else:
+        warn_of_missing_kernels(folder.name, config)
 
 
 def _devices(recipe: Recipe, placement: Placement) -> list[torch.device]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ratchet.engine import Engine, Probe
+from ratchet.engine import Engine
 from ratchet.generate.embedded import EmbeddedEngine
 from ratchet.generate.stage import generate, preview
 from ratchet.generate.vllm.attached import AttachedServer
@@ -11,6 +11,7 @@ from ratchet.generate.vllm.engine import VllmEngine
 from ratchet.generate.vllm.managed import ManagedServer
 from ratchet.models.chat import ChatFormat
 from ratchet.models.device import choose_placement
+from ratchet.models.hybrid import warn_of_missing_kernels, warn_of_unlimited_sequences
 from ratchet.models.load import require_language_model
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
@@ -22,10 +23,10 @@ class Sampler:
     def __init__(
         self, recipe: Recipe, start: ModelFolder, scratch: Path, replicas: int, takes_turns: bool, gets_weights: bool
     ) -> None:
+        self._recipe, self._name = recipe, start.name
         self._chat = ChatFormat(start, recipe)
         require_language_model(start, self._chat.config)
         placement = self._placement = choose_placement(recipe)
-        self._is_attached = recipe.generate.engine == "vllm" and recipe.generate.vllm.url is not None
         self._engine: Engine
         if recipe.generate.engine == "transformers":
             self._engine = EmbeddedEngine(None, self._chat, placement, recipe)
@@ -34,19 +35,26 @@ class Sampler:
             self._engine = VllmEngine([attached], self._chat)
         else:
             servers = [
-                ManagedServer(recipe, start, placement, scratch, index, takes_turns) for index in range(replicas)
+                ManagedServer(recipe, start, placement, scratch, index, takes_turns, gets_weights)
+                for index in range(replicas)
             ]
             self._engine = VllmEngine(servers, self._chat)
 
     def check(self, given_gpus: bool) -> None:
-        if not self._is_attached:
-            self._placement.warn_if_unplanned(given_gpus)
+        generate, config = self._recipe.generate, self._chat.config
+        if generate.engine == "transformers":
+            warn_of_missing_kernels(self._name, config)
+        elif generate.vllm.url:
+            return
+        else:
+            warn_of_unlimited_sequences(self._name, config, generate.vllm.args, "generate.vllm.args")
+        self._placement.warn_if_unplanned(given_gpus)
 
     def preview(self, prompts: Sequence[Prompt], sampling: Sampling) -> Preview:
         return preview(prompts, self._chat, sampling)
 
-    def load(self, model: ModelFolder, old_probe: Probe, new_probe: Probe) -> None:
-        self._engine.load(model, old_probe, new_probe)
+    def load(self, model: ModelFolder) -> None:
+        self._engine.load(model)
 
     def sample(
         self, shards: Sequence[Sequence[Draw]], sampling: Sampling, seed: int, first_k: int = 0

@@ -8,6 +8,7 @@ from ratchet.generate.vllm.engine import persistently
 from ratchet.generate.vllm.managed import ManagedServer
 from ratchet.generate.vllm.server import Server
 from ratchet.models.locate import ModelFolder
+from ratchet.open_files import connections_that_fit
 from ratchet.score.checkpoint import Checkpoint
 from ratchet.score.model import Encoding
 
@@ -23,7 +24,7 @@ class ServedNetwork:
         self._server = server
         self._checkpoint = checkpoint
         self._view = view
-        self._pool = ThreadPoolExecutor(server.settings.concurrency)
+        self._pool = ThreadPoolExecutor(connections_that_fit(server.settings.concurrency, "the reward's concurrency"))
         if view is None:
             self._require_our_head()
 

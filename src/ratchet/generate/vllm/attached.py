@@ -3,16 +3,22 @@
 import logging
 import os
 import time
+import uuid
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from ratchet.errors import InputError, RatchetError
 from ratchet.generate.vllm.handover import handed_over
+from ratchet.generate.vllm.reload import Reloader
 from ratchet.generate.vllm.server import Server, ServerFault
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe.hardware import Vllm
 
 log = logging.getLogger(__name__)
+
+_NOT_ITS_OWN = "ratchet-run"
+"""Begins the version of a server's weights while they are not the model that it is named for."""
 
 
 class AttachedServer(Server):
@@ -29,7 +35,8 @@ class AttachedServer(Server):
         self._start = start
         self._probe = probe
         self._gets_weights = gets_weights
-        self._last_seen: list[float] | None = None
+        self._reloader = Reloader(self, self._read)
+        self._last_seen: str | list[float] | None = None
         try:
             cards = self.request("GET", "/v1/models", timeout=30)["data"]
         except ServerFault as error:
@@ -43,15 +50,20 @@ class AttachedServer(Server):
         self.model, self.context = card["id"], card.get("max_model_len")
         if gets_weights:
             self._require_replaceable_weights(url)
+        else:
+            self._require_its_own_weights()
 
     def load(self, weights: ModelFolder) -> None:
         self.weights = weights
         if not self._gets_weights:
             return
         # Even the starting model is loaded anew: a run that was killed leaves its last weights in the server.
-        with handed_over(weights, self.settings.weights_folder) as folder:
-            self._load_from(folder)
-        self._last_seen = self.logprobs_of(self._probe)
+        self._last_seen = None
+        self._set_version(_NOT_ITS_OWN)
+        self._reloader.replace(weights)
+        if weights == self._start:
+            self._set_version("ratchet-start")
+        self._last_seen = self._identity()
 
     def recover(self) -> None:
         deadline = time.monotonic() + self.settings.start_timeout
@@ -62,13 +74,35 @@ class AttachedServer(Server):
                 raise RatchetError(f"{self.name} did not come back within generate.vllm.start_timeout.")
             time.sleep(1)
         # A server that was restarted answers from the weights that it was started with.
-        if self.weights and self._gets_weights and self.logprobs_of(self._probe) != self._last_seen:
+        if self.weights and self._gets_weights and (not self._last_seen or self._identity() != self._last_seen):
             self.load(self.weights)
 
     def close(self) -> None:
         """Give the server its own weights back, so that nobody gets ours under its name."""
         if self.weights not in (None, self._start):
             self.load(self._start)
+
+    def _set_version(self, kind: str) -> None:
+        with suppress(InputError):  # it has no such route
+            self.request("POST", "/update_weight_version", {"new_version": f"{kind}-{uuid.uuid4().hex}"})
+
+    def _version(self) -> str:
+        with suppress(InputError):
+            return self.request("GET", "/weight_info", timeout=30)["weight_version"]
+        return ""
+
+    def _identity(self) -> str | list[float]:
+        """What a restart, or a load by another client, changes. Log-probs may not show a very small update."""
+        version = self._version()
+        return version if version.startswith("ratchet-") else self.logprobs_of(self._probe)
+
+    def _require_its_own_weights(self) -> None:
+        with suppress(ServerFault):  # as a gateway may answer a route that it does not know
+            if self._version().startswith(_NOT_ITS_OWN):
+                raise InputError(
+                    f"{self.name} holds the weights of a run, not those of {self._start.name}. "
+                    "Let that run finish, or restart the server."
+                )
 
     def _is_our_model(self, card: dict[str, str]) -> bool:
         if self.settings.served_model:
@@ -98,9 +132,10 @@ class AttachedServer(Server):
                 "that it and this machine both see under the same path."
             )
 
-    def _load_from(self, folder: Path) -> None:
+    def _read(self, weights: ModelFolder) -> None:
         try:
-            self.replace_weights(str(folder))
+            with handed_over(weights, self.settings.weights_folder) as folder:
+                self.read_weights(str(folder))
         except ServerFault as error:
             if not self.is_healthy():
                 raise

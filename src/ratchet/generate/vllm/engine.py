@@ -11,19 +11,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
-from statistics import fmean
 from typing import Any, TypeVar
 
 import tenacity
 from cachetools import cached
 
 from ratchet import progress
-from ratchet.engine import Completion, Probe, Request
+from ratchet.engine import Completion, Request
 from ratchet.errors import InputError, RatchetError
 from ratchet.generate.vllm.server import Server, ServerFault
 from ratchet.models.chat import ChatFormat
 from ratchet.models.locate import ModelFolder
 from ratchet.models.pixels import data_url
+from ratchet.open_files import connections_that_fit
 from ratchet.recipe.generate import Sampling
 from ratchet.records import Image, Row
 
@@ -50,29 +50,16 @@ class _Job:
 
 
 class VllmEngine:
-    def __init__(self, servers: Sequence[Server], chat: ChatFormat) -> None:
+    def __init__(self, servers: Sequence[Server], chat: ChatFormat, setting: str = "generate.vllm.concurrency") -> None:
         self._servers = servers
         self._chat = chat
-        self._concurrency = servers[0].settings.concurrency
+        self._concurrency = connections_that_fit(servers[0].settings.concurrency, setting, len(servers))
         self._pools = {server: ThreadPoolExecutor(self._concurrency) for server in servers}
         self._processed_logprobs = True
         self._limit_context()
 
-    def load(self, weights: ModelFolder, old_probe: Probe = None, new_probe: Probe = None) -> None:
-        for server in self._servers:
-            server.start()  # all at once
-        for server in self._servers:
-            rounding = None
-            if old_probe and server.weights:
-                rounding = math.dist(persistently(server, server.logprobs_of, self._chat.probe()), old_probe)
-            persistently(server, server.load, weights)
-            if old_probe and new_probe:
-                found = persistently(server, server.logprobs_of, self._chat.probe())
-                if not has_new_weights(found, old_probe, new_probe, rounding):
-                    raise RatchetError(
-                        f"{server.name} does not answer as the new weights do, after loading them. "
-                        "Upgrade vLLM, or set generate.engine to transformers."
-                    )
+    def load(self, weights: ModelFolder) -> None:
+        self._on_all(lambda server: server.load(weights))
         self._limit_context()
         first = self._servers[0]
         only = persistently(first, first.complete, self._chat.probe()[:5], max_tokens=1, temperature=1, top_k=1)
@@ -104,8 +91,7 @@ class VllmEngine:
                     if (requests := next(waiting, None)) is None:
                         break
                     if flight.is_idle:  # so no failed request would tell of a restart, and of the weights it lost
-                        for server in self._servers:
-                            persistently(server, server.recover)
+                        self._on_all(lambda server: server.recover())
                     window.append([flight.add(request) for request in requests])
                 if not window:
                     return
@@ -115,6 +101,12 @@ class VllmEngine:
                     flight.land_one()
         finally:
             flight.cancel()
+
+    def _on_all(self, call: Callable[[Server], None]) -> None:
+        """At the same time, since starting, loading and checksums each take a large model long."""
+        with ThreadPoolExecutor(len(self._servers)) as threads:
+            for future in [threads.submit(persistently, server, call, server) for server in self._servers]:
+                future.result()
 
     def _ask(self, job: _Job, sampling: Sampling) -> Completion:
         most = job.request.max_tokens or sampling.max_new_tokens
@@ -165,19 +157,6 @@ class VllmEngine:
 def is_after_truncation(logprob: float) -> bool:
     """Of a token sampled with top-k 1. It is then certain, or one of a few with equal logits, which vLLM may keep."""
     return logprob == 0 or any(math.isclose(logprob, -math.log(tied), abs_tol=1e-6) for tied in (2, 3, 4))
-
-
-def has_new_weights(found: list[float], old: list[float], new: list[float], rounding: float | None) -> bool:
-    """Whether a server's probe shows all of the new weights. vLLM only warns of those that it fails to load.
-
-    `rounding` is how far it was from the trainer under the old weights, if that is known. An update smaller than that
-    cannot be seen, and passes. So does a ruined model if it is merely nearer the new: its rounding has no bound.
-    """
-    error, update = math.dist(found, new), math.dist(old, new)
-    if math.dist(found, old) < error / 2:
-        return False
-    ruined = abs(fmean(new) - fmean(old)) > 5
-    return rounding is None or ruined or error <= max(10 * rounding, update / 4, 0.01)
 
 
 class _Flight:

@@ -1,7 +1,7 @@
 """A model's weights, laid out for a running vLLM to load."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,19 +25,28 @@ def handed_over(weights: ModelFolder, shared_folder: str | None = None) -> Itera
                 shutil.copyfile(file, folder / file.name)
             else:
                 (folder / file.name).symlink_to(file)
-        _add_tied_head(files, folder / "head.safetensors")
+        _add_tied_head(weights.path, folder / "head.safetensors")
         if shared_folder:  # the server may run as another user
             for path in (folder, *folder.iterdir()):
                 path.chmod(0o755)
         yield folder
 
 
-def _add_tied_head(files: list[Path], path: Path) -> None:
+def homes_of_tensors(folder: Path) -> dict[str, Path]:
+    files = folder.glob("model*.safetensors")
+    return {name: file for file in files for name in safe_open(file, "pt").keys()}  # noqa: SIM118
+
+
+def output_layer(names: Collection[str]) -> str | None:
+    """The tensor that it is made from: its own, or else the embeddings."""
+    return next((name for ends in (_HEAD, _EMBEDDINGS) for name in names if name.endswith(ends)), None)
+
+
+def _add_tied_head(folder: Path, path: Path) -> None:
     """A checkpoint leaves out an output layer that is tied to the embeddings.
 
     On a CPU vLLM keeps a packed copy of that layer, and goes on using the old one unless it is loaded by name.
     """
-    homes = {name: file for file in files for name in safe_open(file, "pt").keys()}  # noqa: SIM118
-    embeddings = next((name for name in homes if name.endswith(_EMBEDDINGS)), None)
-    if embeddings and not any(name.endswith(_HEAD) for name in homes):
-        save_file({_HEAD: safe_open(homes[embeddings], "pt").get_tensor(embeddings)}, path)
+    name = output_layer(homes := homes_of_tensors(folder))
+    if name and not name.endswith(_HEAD):
+        save_file({_HEAD: safe_open(homes[name], "pt").get_tensor(name)}, path)

@@ -9,11 +9,12 @@ import shutil
 import signal
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from ratchet.errors import InputError, RatchetError
 from ratchet.generate.vllm.handover import handed_over
+from ratchet.generate.vllm.reload import Reloader
 from ratchet.generate.vllm.server import Server, ServerFault
 from ratchet.models.device import LOOPBACK, Placement
 from ratchet.models.locate import ModelFolder
@@ -31,7 +32,14 @@ class ManagedServer(Server):
     """It listens on a socket in a private folder: no key guards the routes that replace weights."""
 
     def __init__(
-        self, recipe: Recipe, start: ModelFolder, placement: Placement, scratch: Path, replica: int, sleeps: bool
+        self,
+        recipe: Recipe,
+        start: ModelFolder,
+        placement: Placement,
+        scratch: Path,
+        replica: int,
+        sleeps: bool,
+        gets_weights: bool = False,
     ) -> None:
         settings = recipe.generate.vllm
         super().__init__(settings, "http://vllm", socket=str(scratch / f"{replica}.sock"))
@@ -41,7 +49,13 @@ class ManagedServer(Server):
         self._log = scratch / f"{replica}.log"
         self._process: TetheredProcess | None = None
         self._holds: ModelFolder | None = None
-        self._asleep = False
+        self._is_ready = self._asleep = False
+        self._gets_weights = gets_weights
+        self._reloader = Reloader(self, self._read)
+        # Weights that are about to be replaced need no copy. A reload restores neither a draft model nor all that
+        # quantised kernels keep beside their weights.
+        is_plain = not any(re.match(r"--spec|--quantization|-q\b|-sc\b", word) for word in settings.args)
+        self._keeps_weights = not (gets_weights and is_plain)
         on_gpu = placement.device.type == "cuda"
         self._on_cpu = not on_gpu
         options = {
@@ -74,27 +88,32 @@ class ManagedServer(Server):
             *settings.args,
         ]
         self.environment = _environment(self.command[0], replica, settings.tensor_parallel_size)
+        if on_gpu and sleeps and self._keeps_weights:
+            # torch would round each block of the copy up to a power of two, and never free it.
+            self.environment.setdefault("PYTORCH_ALLOC_CONF", "pinned_max_cached_size_mb:16")
         if len(str(scratch)) < 64:  # its own sockets then go with the scratch folder, and their paths stay legal
             self.environment.setdefault("VLLM_RPC_BASE_PATH", str(scratch))
 
-    def start(self) -> None:
+    def _launch(self) -> None:
         if self._process is None:
             log.info("Starting %s, which can take a few minutes.", self.name)
             Path(self._socket or "").unlink(missing_ok=True)
             with self._log.open("wb") as output:
                 self._process = TetheredProcess(self.command, env=self.environment, stdout=output, stderr=output)
-            self._holds, self._asleep = None, False
+            self._holds, self._is_ready, self._asleep = None, False, False
 
     def load(self, weights: ModelFolder) -> None:
         self.weights = weights
-        self.start()
-        if self._holds is None:
+        self._launch()
+        if not self._is_ready:
             self._wait_until_ready()
-            self._holds = self._start
-        self.unpark()
+            self._holds, self._is_ready = self._start, True
+            if self._gets_weights:
+                self._reloader.remember(self._start)
+        self._wake()
         if self._holds != weights:
-            with handed_over(weights) if self._on_cpu else nullcontext(weights.path) as folder:
-                self.replace_weights(str(folder))
+            self._holds = None
+            self._reloader.replace(weights)
             self._holds = weights
 
     def recover(self) -> None:
@@ -105,35 +124,44 @@ class ManagedServer(Server):
         self.load(self.weights)
 
     def park(self) -> None:
-        if self._holds and not self._asleep:
+        if self._is_ready and not self._asleep:
             try:
-                self.sleep()
-                self._asleep = True
+                self.sleep(self._keeps_weights)
+                self._holds, self._asleep = self._holds if self._keeps_weights else None, True
             except RatchetError as error:  # whatever is wrong with it, the GPU must be freed
                 log.warning("%s It cannot sleep, so it is stopped until its next turn. %s", error, self._why())
                 self.close()
 
     def unpark(self) -> None:
-        if self._process and self._asleep:
-            self.wake()
-            self._asleep = False
+        if self._keeps_weights:  # else it sleeps on until `load` or `recover`, which know what to wake it with
+            self._wake()
 
     def close(self) -> None:
         if self._process:
             self._process.stop()
-        self._process = self._holds = None
+        self._process, self._holds, self._is_ready = None, None, False
 
     def compute_anything(self, timeout: float) -> None:
         self.complete([0], max_tokens=1, timeout=timeout)
 
+    def _wake(self) -> None:
+        if self._process and self._asleep:
+            self.wake()
+            self._asleep = False
+
+    def _read(self, weights: ModelFolder) -> None:
+        with handed_over(weights) if self._on_cpu else nullcontext(weights.path) as folder:
+            self.read_weights(str(folder))
+
     def _is_stuck(self) -> bool:
         """Its health route answers even when its engine is frozen."""
-        if self._holds and not self._asleep:
-            try:
+        if not self._is_ready or self._asleep:
+            return False
+        if self._holds:  # else a load broke off
+            with suppress(ServerFault):
                 self.compute_anything(min(self.settings.request_timeout, 120))
-            except ServerFault:
-                return True
-        return False
+                return False
+        return True
 
     def _wait_until_ready(self) -> None:
         assert self._process
@@ -171,8 +199,9 @@ def _program(given: str | None) -> list[str]:
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     if not (found := shutil.which(str(Path(program).expanduser()), path=path)):
         raise InputError(
-            f"The vllm engine needs the program '{program}', which is not there. In Ratchet's folder: pip install "
-            "'.[vllm]'. Or install vLLM in an environment of its own, and set RATCHET_VLLM to its `vllm` program."
+            f"The vllm engine needs the program '{program}', which is not there. vLLM cannot share an environment "
+            "with Ratchet, so give it its own: python3 -m venv ~/vllm && ~/vllm/bin/pip install vllm==0.32.0 && "
+            "export RATCHET_VLLM=~/vllm/bin/vllm"
         )
     return [str(Path(found).absolute()), *arguments]
 

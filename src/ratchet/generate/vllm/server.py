@@ -14,6 +14,9 @@ from ratchet.errors import InputError, RatchetError, first_line
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe.hardware import Vllm
 
+Checksums = dict[str, str]
+"""The SHA-256 of each tensor's bytes on each GPU, by keys such as `dp0:pp0:pcp0:tp1:model.norm.weight`."""
+
 
 class ServerFault(RatchetError):
     """A request failed for a reason that may pass."""
@@ -43,9 +46,6 @@ class Server(ABC):
     @abstractmethod
     def recover(self) -> None:
         """After a failed request: return once the server is up again, and holds the weights that it should."""
-
-    def start(self) -> None:  # noqa: B027
-        """Begin to get ready, without waiting."""
 
     def park(self) -> None:  # noqa: B027
         """Leave the GPU to another role."""
@@ -112,14 +112,20 @@ class Server(ABC):
             return sum(map(float, counts)) if counts else None
         return None
 
-    def sleep(self) -> None:
-        """Move the weights to host memory, and drop the cache."""
-        self.request("POST", "/sleep?level=1")
+    def sleep(self, keep_weights: bool = True) -> None:
+        """Drop the cache, and either move the weights to host memory or drop them too. vLLM keeps buffers itself."""
+        self.request("POST", f"/sleep?level={1 if keep_weights else 2}")
 
     def wake(self) -> None:
         self.request("POST", "/wake_up")
 
-    def replace_weights(self, path: str) -> None:
+    def checksums(self) -> Checksums:
+        return self.request("POST", "/weight_checker", {"action": "checksum"})["checksums"]
+
+    def zero_weights(self) -> None:
+        self.request("POST", "/weight_checker", {"action": "reset"})
+
+    def read_weights(self, path: str) -> None:
         """`path` is as the server sees it."""
         self.request("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
         # Reloading drops the encoded images but not the scheduler's record of them, and the engine dies on the next.

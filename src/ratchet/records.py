@@ -20,6 +20,12 @@ LARGEST_REWARD = 1e100
 IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 """All that Pillow may try. For some others, such as PostScript, it would run a program on the file."""
 
+THINK, THINK_END = "<think>", "</think>"
+"""Around the reasoning at the start of a response."""
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""Where files and chat templates keep a message's reasoning, apart from its content."""
+
 IMAGE_MARK = re.compile(r"<image([1-9][0-9]{0,3})?>")
 """Where an image goes in the messages of a prompt that has images: `<image>` is the next, `<image2>` the second."""
 

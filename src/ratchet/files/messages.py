@@ -8,7 +8,7 @@ from typing import Any
 from ratchet.errors import InputError
 from ratchet.files.attachments import IMAGE_PARTS, PAYLOADS, VIDEO_PARTS
 from ratchet.files.cells import Line, brief, from_json, is_messages_as_text
-from ratchet.records import Message, Row
+from ratchet.records import REASONING_KEYS, THINK, THINK_END, Message, Row
 
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -65,14 +65,32 @@ def converse(turns: list[Any], line: Line) -> Conversation:
     return conversation
 
 
-def reply_text(conversation: Conversation, line: Line) -> str:
+def reply_text(conversation: Conversation, line: Line, with_reasoning: bool = True) -> str:
+    """Reasoning that the turns keep apart comes first, between the tags that a sampled response would have."""
     turns = [_message(turn, Conversation(), line) for turn in conversation.reply]
     if any("tool_calls" in turn for turn in turns):
         raise InputError(
             f"{line.place}: the response is a tool call, and only text can be scored or trained on. Write it as the "
             "model would, in a 'response' column, or leave the row out."
         )
-    return "\n\n".join(turn["content"] for turn in turns)
+    text = "\n\n".join(turn["content"] for turn in turns)
+    thoughts = [next((turn[key] for key in REASONING_KEYS if turn.get(key)), None) for turn in turns]
+    return after_reasoning(thoughts, text, line) if with_reasoning else text
+
+
+def after_reasoning(thoughts: list[Any], text: str, line: Line) -> str:
+    if other := next((each for each in thoughts if each and not isinstance(each, str)), None):
+        raise InputError(f"{line.place}: a response's reasoning should be text, not {brief(other)}.")
+    # Some files give it both ways, or with its tags.
+    bare = (each.strip().removeprefix(THINK).removesuffix(THINK_END).strip() for each in thoughts if each)
+    if not (reasoning := "\n\n".join(filter(None, bare))):
+        return text
+    given, is_closed, rest = text.partition(THINK_END)
+    if is_closed and reasoning in given:
+        return text
+    if is_closed and given.lstrip().startswith(THINK):
+        reasoning, text = f"{reasoning}\n\n{given.strip().removeprefix(THINK).strip()}".strip(), rest.lstrip()
+    return f"{THINK}\n{reasoning}\n{THINK_END}\n\n{text}"
 
 
 def tool_definitions(value: Any, line: Line) -> list[Row] | None:
@@ -115,13 +133,25 @@ def _message(turn: Any, conversation: Conversation, line: Line) -> Message:
     parts = content if isinstance(content, list) else [content or ""] if content != 0 else [content]
     if not (isinstance(content, str) and MEDIA_MARK.search(content)):
         parts = [*({"type": "image", "image": each} for each in turn.get("images") or ()), *parts]
+    thoughts = [_thought(part, line) for part in parts if _is_thought(part)]
+    parts = [part for part in parts if not _is_thought(part)]
     text = ""
     for before, part in zip([None, *parts], parts, strict=False):
         text += "\n" * (_is_text(before) and _is_text(part)) + _text(part, conversation, line)
     spent = {"role", "from", "content", "value", "text", "tool_calls", "function_call", "images"}
-    message = {"role": role, "content": text}
+    message = {"role": role, "content": text} | ({"reasoning_content": "\n\n".join(thoughts)} if thoughts else {})
     message |= {key: item for key, item in turn.items() if item is not None and key not in spent}
     return message | ({"tool_calls": _tool_calls(calls, line)} if calls else {})
+
+
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking"
+
+
+def _thought(part: Row, line: Line) -> str:
+    """Anthropic's part holds a text, and Mistral's a list of parts."""
+    given = part.get("thinking")
+    return "".join(_text(each, Conversation(), line) for each in (given if isinstance(given, list) else [given]))
 
 
 def _is_text(part: Any) -> bool:

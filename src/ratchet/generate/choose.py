@@ -12,12 +12,17 @@ _BLOCK = 256
 
 
 def choose(
-    logits: torch.Tensor, uniform: torch.Tensor, seen: Sequence[list[int]] | None, sampling: Sampling
+    logits: torch.Tensor,
+    uniform: torch.Tensor,
+    seen: Sequence[list[int]] | None,
+    sampling: Sampling,
+    banned: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Tokens and their log-probs, for logits of shape [rows, vocabulary], which are overwritten.
 
     Each row's randomness is its one number in `uniform`, so it does not depend on the other rows. `seen` lists the
-    tokens under the repetition penalty. The log-probs ignore that penalty, top-k and top-p.
+    tokens under the repetition penalty, and `banned` ids are never chosen. The log-probs ignore those two, top-k
+    and top-p.
     """
     scaled = logits.float().contiguous()
     scaled.nan_to_num_(nan=0.0, posinf=1e30, neginf=-1e30)  # a ruined model must still be measured
@@ -27,8 +32,10 @@ def choose(
     weights = scaled.exp()
     totals = weights.sum(-1, keepdim=True)
     scores = scaled if seen is None else _penalized(scaled + peak, seen, sampling.repetition_penalty)
+    if banned is not None:
+        scores = scores.index_fill(-1, banned, -torch.inf)
     if sampling.temperature:
-        tokens = _sample(weights if seen is None else scores.softmax(-1), uniform, sampling)
+        tokens = _sample(weights if scores is scaled else scores.softmax(-1), uniform, sampling)
     else:
         tokens = scores.argmax(-1, keepdim=True)
     return tokens[:, 0], (scaled.gather(-1, tokens) - totals.log())[:, 0]

@@ -84,6 +84,7 @@ class EmbeddedEngine:
         self._batch_size = recipe.generate.batch_size
         self._advice = f"Lower {batch_setting}"
         self._trust = recipe.trust_remote_code
+        self._banned: torch.Tensor | None = None
 
     def load(self, weights: ModelFolder) -> None:
         self._model = None  # the old weights leave the device before the new ones arrive
@@ -138,7 +139,7 @@ class EmbeddedEngine:
             logits = logits[[number for number, row in enumerate(rows) for _ in row]]
         uniform = torch.tensor([1 - answer.random.random() for answer in answers], device=logits.device)
         seen = [answer.seen for answer in answers] if sampling.repetition_penalty != 1 else None
-        tokens, logprobs = choose(logits, uniform, seen, sampling)
+        tokens, logprobs = choose(logits, uniform, seen, sampling, self._padding(logits))
         for answer, token, logprob in zip(answers, tokens.tolist(), logprobs.tolist(), strict=True):
             answer.token_ids.append(token)
             answer.logprobs.append(logprob)
@@ -147,6 +148,13 @@ class EmbeddedEngine:
             elif len(answer.token_ids) >= (answer.request.max_tokens or sampling.max_new_tokens):
                 answer.finish_reason = "length"
         progress.advance(sum(answer.finish_reason is not None for answer in answers))
+
+    def _padding(self, logits: torch.Tensor) -> torch.Tensor | None:
+        """The ids that the model could choose, and that stand for no token."""
+        if self._banned is None:
+            ids = sorted(id for id in self._chat.vocabulary.padding if id < logits.shape[-1])
+            self._banned = torch.tensor(ids, dtype=torch.long, device=logits.device)
+        return self._banned if len(self._banned) else None
 
     def _admit(self, waiting: deque[list[_Answer]], running: int, batch: Batch) -> list[list[_Answer]]:
         """The groups to start now. Their prompts take a pass of their own, so a few rows must be free for it to pay."""

@@ -10,6 +10,8 @@ from ratchet.engine import Engine, Request
 from ratchet.errors import InputError
 from ratchet.models.chat import ChatFormat, Rendered
 from ratchet.models.parts import Unrenderable
+from ratchet.models.unshown import unshown
+from ratchet.models.vocabulary import UnknownToken
 from ratchet.recipe.generate import Sampling
 from ratchet.records import Draw, Drop, Outcome, Preview, Prompt, Sample
 from ratchet.seeds import derive_seed
@@ -30,6 +32,7 @@ def generate(
     prepared, for_engine = tee(_prepare(shard, chat, sampling, seed, ks) for shard in shards)
     answers = engine.complete(([each.request for each in asked] for asked, _ in for_engine), sampling)
     for (asked, dropped), groups in zip(prepared, answers, strict=True):
+        chat.model.require_unchanged()
         progress.advance(len(dropped))
         samples = [
             Sample(
@@ -53,23 +56,25 @@ def generate(
 def preview(prompts: Sequence[Prompt], chat: ChatFormat, sampling: Sampling) -> Preview:
     """What the model would be shown. Raises `InputError` if it could take none of the prompts."""
     limit = _prompt_limit(chat, sampling)
-    encoded, refusal = [], None
+    encoded, refusals = [], dict[str, Unrenderable]()
     for prompt in prompts:
         try:
             encoded.append((rendered := chat.render(prompt), chat.ids_of(rendered)))
         except Unrenderable as error:
-            refusal = error
-    if refusal and not encoded:
-        raise refusal
+            refusals[error.reason] = error
+    if refusals and not encoded:
+        raise next(iter(refusals.values()))
     fitting = [(each, ids[:limit]) for each, ids in encoded if len(ids) <= limit or _may_truncate(each, sampling)]
     if not fitting:
         shortest = min(len(ids) for _, ids in encoded)
+        length = shortest if shortest <= chat.context else f"more than {chat.context}"  # the rest may not be counted
         raise InputError(
-            f"The prompts of '{prompts[0].source}' are too long: the shortest has {shortest} tokens, "
+            f"The prompts of '{prompts[0].source}' are too long: the shortest has {length} tokens, "
             f"and the limit is {limit}. Raise generate.max_prompt_tokens, or lower generate.max_new_tokens."
         )
     first, mean = chat.decode(chat.text_ids(fitting[0][0])[:limit]), fmean(len(ids) for _, ids in fitting)
-    return Preview(first, mean, len(prompts), len(prompts) - len(fitting))
+    warnings = unshown(prompts, chat) + [str(each) for each in refusals.values() if isinstance(each, UnknownToken)]
+    return Preview(first, mean, len(prompts), len(prompts) - len(fitting), warnings)
 
 
 def _may_truncate(rendered: Rendered, sampling: Sampling) -> bool:
@@ -78,9 +83,9 @@ def _may_truncate(rendered: Rendered, sampling: Sampling) -> bool:
 
 def _prompt_limit(chat: ChatFormat, sampling: Sampling) -> int:
     """The most tokens that a prompt may have."""
-    room = chat.context - sampling.max_new_tokens if chat.context else 2**31
+    room = chat.context - sampling.max_new_tokens
     if total := sampling.max_total_tokens:
-        room = min(total, chat.context or total) - 1
+        room = min(total, chat.context) - 1
     if room < 1:
         raise InputError(
             f"max_new_tokens is {sampling.max_new_tokens}, which leaves no room for a prompt in the model's context "
@@ -93,7 +98,7 @@ def _prepare(
     shard: Sequence[Draw], chat: ChatFormat, sampling: Sampling, seed: int, ks: range
 ) -> tuple[list[_Asked], list[Drop]]:
     asked, dropped, limit = [], [], _prompt_limit(chat, sampling)
-    limit_of_both = sampling.max_total_tokens and min(sampling.max_total_tokens, chat.context or 2**31)
+    limit_of_both = sampling.max_total_tokens and min(sampling.max_total_tokens, chat.context)
     for draw in shard:
         progress.pulse()
         try:

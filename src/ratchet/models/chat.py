@@ -1,23 +1,29 @@
-"""Between text and a model's token ids. The chat template is applied here and nowhere else."""
+"""Between text and a model's token ids."""
 
 import json
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from ratchet.errors import InputError, first_line
+from ratchet.models import replies
 from ratchet.models.images import ImageProcessor, Processed
 from ratchet.models.load import context_length, generating_class, load_config, load_tokenizer, sees_images
 from ratchet.models.locate import ModelFolder
+from ratchet.models.long_text import shortened
 from ratchet.models.parts import Unrenderable, in_parts
+from ratchet.models.template import REFUSALS, ChatTemplate
+from ratchet.models.vocabulary import Vocabulary
 from ratchet.recipe import Recipe
 from ratchet.records import Image, Message, Prompt
 
 _GENERATION_CONFIG = "generation_config.json"
+_LEAD = 64
+"""Characters that are enough to tell how the text after them is tokenised."""
 
 
 @dataclass(frozen=True)
@@ -36,13 +42,16 @@ class ChatFormat:
         self.tokenizer = load_tokenizer(model, recipe.trust_remote_code)
         self.context = context_length(self.config)
         self.auto_class = generating_class(model, self.config)
-        self._model, self._data, self._suffix = model, recipe.data, recipe.generate.prompt_suffix
+        self.vocabulary = Vocabulary(model.name, self.tokenizer, self.config)
+        self.model, self.recipe = model, recipe
+        self._suffix = recipe.generate.prompt_suffix
         self.images: ImageProcessor | None = None
         """None for a model that takes only text."""
         if sees_images(model, self.config):
             self.images = ImageProcessor(model, self.config, self.tokenizer, recipe.image_processor)
         processors = self.images.chat_template if self.images else None
         self.tokenizer.chat_template = recipe.data.chat_template or processors or self.tokenizer.chat_template
+        self.template = ChatTemplate(self.tokenizer, recipe._clock, recipe.data.chat_template_args)
         is_plain = recipe.data.format == "plain" or recipe.data.template is not None
         self.uses_template = not is_plain and bool(self.tokenizer.chat_template)
         if recipe.data.format == "chat" and not self.uses_template:
@@ -54,32 +63,34 @@ class ChatFormat:
             raise InputError(f"{defaults} is not a JSON object: {error}. Mend or remove it.") from None
         self._turn_end = self._end_of_turn()
         declared = [
-            self._turn_end if self.uses_template else None,
             self.tokenizer.eos_token_id,
             self._generation_config.get("eos_token_id"),
             getattr(self.config.get_text_config(), "eos_token_id", None),
         ]
         flat = [id for ids in declared for id in (ids if isinstance(ids, list) else [ids]) if id is not None]
-        self.end_ids: list[int] = list(dict.fromkeys(flat))
+        ends = [self._turn_end, *flat] if self.uses_template and self._turn_end is not None else flat
+        self.end_ids: list[int] = [id for id in dict.fromkeys(ends) if id < self.vocabulary.size]
         """Every token that finishes an answer, the usual one first."""
+        self._declared_ends = [id for id in self.end_ids if id in flat]
+        self._require_embeddings(ends)
 
     def render(self, prompt: Prompt) -> Rendered:
         if prompt.images and not self.images:
             raise InputError(
-                f"{prompt.prompt_id} has images, and {self._model.name} takes only text. Choose a vision-language "
+                f"{prompt.prompt_id} has images, and {self.model.name} takes only text. Choose a vision-language "
                 "model, or set the source's columns.images to false to leave them out."
             )
         messages, images = in_parts(prompt) if self.images else (prompt.messages, [])
         if self.uses_template:
             try:
-                text = self._apply(messages, add_generation_prompt=True, tools=prompt.tools)
-            except (jinja2.TemplateError, TypeError, ValueError) as error:
+                text = self.template(messages, add_generation_prompt=True, tools=prompt.tools)
+            except REFUSALS as error:
                 raise Unrenderable(f"The chat template refuses {prompt.prompt_id}: {first_line(error)}.") from None
             return Rendered(text + self._suffix, images)
         if prompt.tools or [message["role"] for message in messages] not in (["user"], ["system", "user"]):
             raise Unrenderable(f"{prompt.prompt_id} has several turns or tools, which need a chat template.")
         *system, question = (self._as_text(message["content"]) for message in messages)
-        question = (self._data.template or "{prompt}").replace("{prompt}", question)
+        question = (self.recipe.data.template or "{prompt}").replace("{prompt}", question)
         return Rendered("\n\n".join([*system, question]) + self._suffix, images)
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
@@ -87,7 +98,11 @@ class ChatFormat:
 
     def ids_of(self, rendered: Rendered) -> list[int]:
         """With as many tokens for each image as the model will see."""
-        return self.process(rendered).token_ids if rendered.images else self.text_ids(rendered)
+        ids = self.text_ids(rendered)
+        # An image's features take the place of its placeholder's embedding.
+        embedded = set(ids) - {getattr(self.config, "image_token_id", None)} if rendered.images else ids
+        self.vocabulary.require_embeddings(embedded, "A prompt")
+        return self.process(rendered).token_ids if rendered.images and len(ids) <= self.context else ids
 
     def text_ids(self, rendered: Rendered) -> list[int]:
         """With one placeholder for each image."""
@@ -98,12 +113,38 @@ class ChatFormat:
         lacks_start = len(self.text_ids(rendered)) > len(self.encode(rendered.text))
         return self.images.process((self.tokenizer.bos_token if lacks_start else "") + rendered.text, rendered.images)
 
+    def exchange(self, prompt: Prompt, response: str, finished: bool) -> tuple[Rendered, list[int]]:
+        """A prompt, and the ids of a reply that came as text, as the template writes the two.
+
+        The prompt is the one that is sampled from, less any end of it that the template does not put before this reply.
+        """
+        rendered = self.render(prompt)
+        asked = rendered.text
+        is_huge = any(shortened(text, self.tokenizer, self.context) != text for text in (asked, response))
+        if self.uses_template and not (self._suffix or is_huge):
+            messages = in_parts(prompt)[0] if self.images else prompt.messages
+
+            def write(turn: Message) -> str:
+                parts = {"content": [{"type": "text", "text": turn["content"]}]} if self.images else {}
+                return self.template([*messages, turn | parts], tools=prompt.tools)
+
+            bare = response
+            for id in self.end_ids if finished else ():
+                bare = bare.removesuffix(self.decode([id]))
+            whole = replies.written(asked, bare, finished, write)
+            if whole and (start := self._start_of_reply(asked, whole.text, messages, prompt)):
+                text = whole.text[start:] + (self._to_its_end(whole.closing) if finished else "")
+                ids = self._ids_after(asked[:start], text)
+                lacks_end = finished and not (ids and ids[-1] in self.end_ids)
+                return replace(rendered, text=asked[:start]), ids + self.end_ids[:1] * lacks_end
+        return rendered, self.answer_ids(response, finished, self.text_ids(rendered))
+
     def answer_ids(self, response: str, finished: bool, prompt_ids: Sequence[int] = ()) -> list[int]:
-        """For an answer that came as text. It bypasses the template, which might strip its reasoning.
+        """For a text that goes on from its prompt as it is.
 
         After a prompt that came already under the template, it ends as a turn does.
         """
-        ids = self.encode(response)
+        ids = self.encode(replies.continuing(self.decode(prompt_ids[-_LEAD:]), response))
         ends = [self._turn_end] if self._turn_end in prompt_ids else self.end_ids[:1]
         already_ended = bool(ids) and ids[-1] in (*ends, *self.end_ids)
         return ids + ends if finished and not already_ended else ids
@@ -127,26 +168,58 @@ class ChatFormat:
         return whole[len(lead) :] if whole.startswith(lead) else self.decode(ids)
 
     def probe(self) -> list[int]:
-        """A fixed text, whose log-probs tell one set of weights from another."""
-        return self.encode("Seven herons waited by the weir at 6:45, and so the answer is 128 + 19 = 147.")[:32]
+        """A fixed text, to ask a server something with."""
+        ids = self.encode("Seven herons waited by the weir at 6:45, and so the answer is 128 + 19 = 147.")
+        return [id for id in ids if id < self.vocabulary.size][:32]
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer, any processor, and a generation config under which others stop where Ratchet does."""
-        for path in self._model.path.glob("*processor_config.json"):
+        for path in self.model.path.glob("*processor_config.json"):
             shutil.copyfile(path, folder / path.name)
         self.tokenizer.save_pretrained(folder)
         ends = {"eos_token_id": self.end_ids if len(self.end_ids) > 1 else self.end_ids[0]} if self.end_ids else {}
         (folder / _GENERATION_CONFIG).write_text(json.dumps(self._generation_config | ends, indent=2))
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        """Of a text that is far over the context, only the ids within the context are right, and enough follow."""
+        return self.tokenizer.encode(shortened(text, self.tokenizer, self.context), add_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def _apply(self, messages: list[Message], **options: Any) -> str:
-        arguments = self._data.chat_template_args | {name: value for name, value in options.items() if value}
-        return self.tokenizer.apply_chat_template(messages, **arguments | {"tokenize": False})
+    def _start_of_reply(self, asked: str, whole: str, messages: list[Message], prompt: Prompt) -> int | None:
+        """None if the template writes the earlier turns in another way once they have a reply."""
+        start = replies.shared_length(whole, asked)
+        if start == len(asked):
+            return start
+        if start < replies.shared_length(asked, self.template(messages, tools=prompt.tools)):
+            return None
+        lead = max(start - _LEAD, 0)
+        ids = self.encode(whole[lead : start + _LEAD])
+        while (before := self.encode(whole[lead:start])) != ids[: len(before)]:  # `<think>` and `</think>` share a `<`
+            start -= 1
+        return start
+
+    def _to_its_end(self, closing: str) -> str:
+        """What follows a reply, up to the token that the model stops on."""
+        for ids in (self._declared_ends, self.end_ids):
+            if places := [closing.index(end) + len(end) for id in ids if (end := self.decode([id])) and end in closing]:
+                return closing[: min(places)]
+        return closing.rstrip()
+
+    def _ids_after(self, before: str, text: str) -> list[int]:
+        """Encoded alone, a text would get a leading space from SentencePiece."""
+        lead, ids = self.encode(before[-_LEAD:]), self.encode(before[-_LEAD:] + text)
+        return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text)
+
+    def _require_embeddings(self, ends: list[int]) -> None:
+        """Refuses a model for which no prompt or answer would work. Other tokens matter only where they are used."""
+        self.vocabulary.require_embeddings([] if self.end_ids else ends, "The end of an answer")
+        try:
+            ids = self.text_ids(self.render(Prompt(prompt_id="", source="", prompt="a")))
+        except Unrenderable:
+            return
+        self.vocabulary.require_embeddings(ids, "Every prompt")
 
     def _as_text(self, content: str | list[dict[str, str]]) -> str:
         if isinstance(content, str):
@@ -168,12 +241,12 @@ class ChatFormat:
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": mark}]
         conversation = Prompt(prompt_id="", source="", prompt=turns)
         try:
-            after = self._apply(in_parts(conversation)[0] if self.images else turns).partition(mark)[2]
+            after = self.template(in_parts(conversation)[0] if self.images else turns).partition(mark)[2]
         except jinja2.TemplateSyntaxError as error:
             if self.uses_template:
                 raise InputError(f"The chat template is not Jinja: line {error.lineno}: {error.message}") from None
             return None
-        except (jinja2.TemplateError, TypeError, ValueError):
+        except REFUSALS:
             return None
         first = next(iter(self.encode(after.strip())), None)
         return first if first in self.tokenizer.added_tokens_decoder else None

@@ -1,6 +1,6 @@
 """Configs, tokenizers and weights from a folder, with transformers' failures put in plain words."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,9 +11,13 @@ from safetensors import SafetensorError
 from ratchet.errors import InputError, first_line
 from ratchet.models.inert import refuse_hub_kernels, require_safetensors
 from ratchet.models.locate import ModelFolder
+from ratchet.models.long_text import MOST_TOKENS
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+FILE_BYTES = 5 * 10**9
+"""A file is what a failed transfer repeats, and several travel at once. transformers' own limit is ten times this."""
 
 
 def load_config(model: ModelFolder, trust_remote_code: bool) -> Any:
@@ -35,9 +39,17 @@ def load_tokenizer(model: ModelFolder, trust_remote_code: bool) -> Any:
 
 
 def load_weights(
-    auto_class: Any, model: ModelFolder, dtype: torch.dtype, trust_remote_code: bool, **options: Any
+    auto_class: Any,
+    model: ModelFolder,
+    dtype: torch.dtype,
+    trust_remote_code: bool,
+    supplied: Collection[str] = (),
+    **options: Any,
 ) -> Any:
-    """A model on the CPU with dropout off. Refuses a checkpoint that would leave any part of it random."""
+    """A model on the CPU with dropout off. Refuses a checkpoint that would leave any part of it random.
+
+    `supplied` names the weights that the caller will fill in.
+    """
     load_config(model, trust_remote_code)  # for its refusals, which a stored checkpoint has not met yet
     with explained(model, "weights"):
         module, report = auto_class.from_pretrained(
@@ -48,7 +60,7 @@ def load_weights(
             output_loading_info=True,
             **options,
         )
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(set(report["missing_keys"]).difference(supplied)):
         raise InputError(
             f"{model.name} has no weights for {', '.join(missing[:3])}, so it is not a trained "
             f"{type(module).__name__}. Choose a checkpoint that was saved as one."
@@ -58,6 +70,7 @@ def load_weights(
     # bound for a GPU, and stay mapped, so that all ranks share one copy in host memory.
     for parameter in module.parameters() if dtype == torch.float32 else ():
         parameter.data = parameter.data.clone()
+    model.require_unchanged()
     return module.eval()
 
 
@@ -84,15 +97,24 @@ def require_language_model(model: ModelFolder, config: Any) -> None:
         raise InputError(f"{model.name} is a {kind}, which does not generate text. Choose a causal language model.")
 
 
-def context_length(config: Any) -> int | None:
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+def context_length(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or MOST_TOKENS
 
 
 @contextmanager
 def explained(model: ModelFolder, part: str) -> Iterator[None]:
+    """For a block that reads the model's files."""
+    model.require_unchanged()
     try:
         yield
-    except (OSError, ValueError, KeyError, RuntimeError, ImportError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, RuntimeError, ImportError, AssertionError, SafetensorError) as error:
+        model.require_unchanged()
+        if "Padding_idx" in str(error):
+            raise InputError(
+                f"The pad_token_id in the config of {model.name} is beyond its embedding table. Remove it, or call "
+                "resize_token_embeddings and save the model again."
+            ) from error
         if "trust_remote_code" in str(error):
             raise InputError(f"{model.name} needs its own code. If you trust it, set trust_remote_code.") from error
         raise InputError(f"Cannot load the {part} of {model.name}: {first_line(error)}.") from error
+    model.require_unchanged()

@@ -21,9 +21,10 @@ class Data(Section):
     """A system message, for every prompt that has none of its own."""
     format: Literal["auto", "chat", "plain"] = "auto"
     """`chat` applies the model's chat template; `plain` gives a base model the bare text. `auto` is `chat` if the
-    model has a template."""
+    model has a chat template and `template` is not set, and otherwise `plain`."""
     template: str | None = None
-    """For the plain format: the text around each prompt, which `{prompt}` stands for."""
+    """The text around each prompt, which `{prompt}` stands for. It is for the plain format, so it turns the model's
+    chat template off."""
     chat_template: str | None = None
     """A Jinja chat template to use in place of the model's. Saved models carry it."""
     chat_template_args: Arguments = {}

@@ -1,6 +1,7 @@
 """A reward model's files: which head they hold, and how to present them as an ordinary classifier."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,8 @@ from ratchet.errors import InputError
 from ratchet.models.load import explained, load_config, load_tokenizer, load_weights
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe.rewards import ModelReward
+
+log = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
 _HEAD = "score.weight"
@@ -33,6 +36,8 @@ class Checkpoint:
         self._trust = trust_remote_code
         self._homes = _homes(folder)
         self._foreign_head = self._find_foreign_head(settings)
+        if settings and (prefix := settings.value_head_prefix) and self._homes and not self._reads_head(prefix):
+            log.warning("The reward's value_head_prefix is ignored: %s has its head under another name.", folder.name)
         self.family: Literal["classifier", "openrlhf", "athene"] = "classifier"
         if self._foreign_head:
             is_athene = self._foreign_head == "v_head.weight" and not hasattr(self.config, "value_head_prefix")
@@ -72,6 +77,9 @@ class Checkpoint:
             tensors[_HEAD] = tensors.pop(self._foreign_head)
             save_file(tensors, fresh(shard), {"format": "pt"})
             fresh(_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+
+    def _reads_head(self, prefix: str) -> bool:
+        return f"{prefix}.weight" == (self._foreign_head or _HEAD)
 
     def _find_foreign_head(self, settings: ModelReward | None) -> str | None:
         if prefix := getattr(self.config, "value_head_prefix", None):

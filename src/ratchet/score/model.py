@@ -1,17 +1,24 @@
 """The `model` reward: a classifier or a value head, which reads the text under its own tokenizer and template."""
 
+import logging
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Any, Protocol
 
-import jinja2
 import torch
 
 from ratchet.errors import InputError, suggest
+from ratchet.models import replies
 from ratchet.models.load import context_length
+from ratchet.models.long_text import shortened
+from ratchet.models.template import REFUSALS, ChatTemplate
+from ratchet.models.vocabulary import UnknownToken, Vocabulary
 from ratchet.recipe.rewards import ModelReward
-from ratchet.records import Sample
+from ratchet.records import THINK, Sample
 from ratchet.score.checkpoint import Checkpoint
 from ratchet.score.reward import Reward, Score
+
+log = logging.getLogger(__name__)
 
 Encoding = dict[str, list[int]]
 
@@ -32,12 +39,16 @@ class Network(Protocol):
 
 
 class Classifier(Reward):
-    def __init__(self, settings: ModelReward, checkpoint: Checkpoint, network: Network) -> None:
+    def __init__(
+        self, settings: ModelReward, checkpoint: Checkpoint, network: Network, clock: datetime | None = None
+    ) -> None:
         self._settings = settings
         self._checkpoint = checkpoint
         self._network = network
         self._name = checkpoint.folder.name
         self._label = self._label_index()
+        self._template = ChatTemplate(checkpoint.tokenizer, clock)
+        self._vocabulary = Vocabulary(self._name, checkpoint.tokenizer, checkpoint.config)
 
     def prepare(self, weights: bool) -> None:
         if weights:
@@ -49,6 +60,7 @@ class Classifier(Reward):
     def score(self, samples: Sequence[Sample]) -> Iterator[Score]:
         results = [self._encode(sample) for sample in samples]
         logits = iter(self._network.logits([self._fit(each) for each in results if not isinstance(each, Score)]))
+        self._checkpoint.folder.require_unchanged()
         for each in results:
             is_long = not isinstance(each, Score) and len(each["input_ids"]) > self._longest
             yield each if isinstance(each, Score) else Score(self._value(next(logits)), truncated=is_long)
@@ -68,27 +80,31 @@ class Classifier(Reward):
         """The model's inputs, or the Score that says why there are none."""
         try:
             encoding = dict(self._tokenize(sample))
-        except jinja2.TemplateError as error:
+            self._vocabulary.require_embeddings(encoding["input_ids"], "The text")
+        except UnknownToken as error:
+            return Score(None, f"{error.reason}: {error}")
+        except REFUSALS as error:
             return Score(None, f"unrenderable: {error}")
         length, longest = len(encoding["input_ids"]), self._longest
         if length > longest and not self._settings.truncate_to:
-            return Score(None, f"too_long: {length} tokens, and {self._name} reads {longest}")
+            return Score(None, f"too_long: more than the {longest} tokens that {self._name} reads")
         return encoding if length else Score(None, "empty")
 
     def _tokenize(self, sample: Sample) -> Any:
         tokenizer, family = self._checkpoint.tokenizer, self._checkpoint.family
         templated = self._settings.reads == "conversation" and bool(tokenizer.chat_template)
         if templated:
-            conversation = [*sample.messages, {"role": "assistant", "content": sample.response}]
-            text = tokenizer.apply_chat_template(conversation, tokenize=False)
+            text = self._conversation(sample)
         elif self._settings.reads == "response":
             text = sample.response
         elif self._settings.reads == "rendered":
             text = sample.question + sample.response
         elif tokenizer.sep_token and family == "classifier":
-            return {name: rows[0] for name, rows in tokenizer([(sample.question, sample.response)]).items()}
+            pair = tuple(shortened(each, tokenizer, self._longest) for each in (sample.question, sample.response))
+            return {name: rows[0] for name, rows in tokenizer([pair]).items()}
         else:
             text = f"{sample.question}\n\n{sample.response}"
+        text = shortened(text, tokenizer, self._longest)
         if family == "athene":  # as its makers' pipeline does, though a start token may then come twice
             return tokenizer(text + tokenizer.cls_token)
         if family == "openrlhf":  # as it ends the texts that it trains on
@@ -96,6 +112,17 @@ class Classifier(Reward):
             text += "" if text.endswith(tokenizer.eos_token) else f" {tokenizer.eos_token}"
         started = self._settings.reads == "rendered" and tokenizer.bos_token and text.startswith(tokenizer.bos_token)
         return tokenizer(text, add_special_tokens=not (templated or started))
+
+    def _conversation(self, sample: Sample) -> str:
+        """A template that strips reasoning is left to, since the model was trained so. None adds a second block."""
+        text = self._template([*sample.messages, replies.turn(sample.response)])
+        reasoning, content = replies.split_reasoning(sample.response)
+        if reasoning is None:
+            return text
+        apart = self._template([*sample.messages, replies.turn(content, reasoning)])
+        return (
+            apart if text.count(THINK) > apart.count(THINK) and reasoning.strip() in apart and THINK in apart else text
+        )
 
     def _value(self, logits: list[float]) -> float:
         config = self._checkpoint.config
@@ -111,6 +138,8 @@ class Classifier(Reward):
         labels = {str(name): index for index, name in self._checkpoint.config.id2label.items()}
         wanted = self._settings.label
         if len(labels) == 1:
+            if wanted is not None:
+                log.warning("The reward's label is ignored, because %s has one output.", self._name)
             return None
         if wanted is None:
             raise InputError(f"{self._name} has the labels {', '.join(labels)}. Set the reward's label to one.")

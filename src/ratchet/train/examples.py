@@ -7,6 +7,7 @@ from itertools import groupby
 from ratchet.errors import InputError
 from ratchet.models.chat import ChatFormat
 from ratchet.models.parts import Unrenderable
+from ratchet.models.vocabulary import UnknownToken
 from ratchet.records import Example, Place, Sample
 
 
@@ -30,25 +31,35 @@ def to_examples(samples: Iterable[Sample], chat: ChatFormat) -> tuple[list[Examp
 def _to_example(sample: Sample, group: int, chat: ChatFormat) -> Example | str:
     """The example, or the reason to drop it. The engine's own ids are used as they are, where a sample has them."""
     try:
-        prompt = sample.prompt_token_ids or chat.prompt_ids(sample)
-        images = partial(chat.process, chat.render(sample)) if sample.images else None
+        if prompt := sample.prompt_token_ids:
+            rendered = chat.render(sample) if sample.images else None
+            answer = sample.token_ids or chat.answer_ids(sample.response, sample.finished, prompt)
+        else:
+            rendered, answer = (
+                (chat.render(sample), sample.token_ids)
+                if sample.token_ids
+                else chat.exchange(sample, sample.response, sample.finished)
+            )
+            prompt = chat.ids_of(rendered)
+        if len(prompt) + len(answer) > chat.context:
+            return "too_long"
+        images = partial(chat.process, rendered) if rendered and sample.images else None
         if images and sample.weights_from is None and images().token_ids != prompt:
             raise _not_its_ids(sample)
     except Unrenderable as error:
         return error.reason
-    answer = sample.token_ids or chat.answer_ids(sample.response, sample.finished, prompt)
     example = Example(prompt, answer, group, images, advantage=sample.advantage or 0.0, place=sample.place)
     example.sampler_logprobs = sample.logprobs
     if sample.token_ids and sample.weights_from is None:  # from a user's file
         _require_ids_to_spell_the_text(example, sample, chat)
-    if chat.context and len(example) > chat.context:
-        return "too_long"
+    if not chat.vocabulary.knows(answer):
+        return UnknownToken.reason
     return example if answer else "empty"
 
 
 def _require_ids_to_spell_the_text(example: Example, sample: Sample, chat: ChatFormat) -> None:
     ids = [*example.prompt_token_ids, *example.token_ids]
-    if min(ids) >= 0 and max(ids) < chat.config.get_text_config().vocab_size:
+    if min(ids) >= 0 and max(ids) < chat.vocabulary.size:
         prompt = "".join(chat.decode(example.prompt_token_ids).split())
         responses = [chat.response(example.prompt_token_ids, example.token_ids, (), skip) for skip in (False, True)]
         ends_on_stop_text = sample.finished and example.token_ids[-1] not in chat.end_ids

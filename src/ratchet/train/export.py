@@ -11,10 +11,8 @@ from transformers import GenerationConfig
 
 from ratchet.errors import RatchetError
 from ratchet.models.chat import ChatFormat
+from ratchet.models.load import FILE_BYTES
 from ratchet.train.backend import Backend
-
-FILE_BYTES = 5 * 10**9
-"""A file is what a failed transfer repeats, and several travel at once. transformers' own limit is ten times this."""
 
 
 def gather(backend: Backend, dtype: torch.dtype) -> dict[str, torch.Tensor]:
@@ -38,6 +36,7 @@ def save(model: Any, chat: ChatFormat, folder: Path) -> None:
     model.generation_config = GenerationConfig()
     model.save_pretrained(folder, max_shard_size=FILE_BYTES)
     chat.save(folder)
+    chat.model.require_unchanged()  # frozen weights came from there
 
 
 def seal(folder: Path) -> str:

@@ -16,8 +16,9 @@ from tests.support.stand_in import BEST_THIRD_OF_FIVE
 SAMPLED = ["evaluate.temperature=0.7"]
 
 
-def python_reward(digest, file="/home/me/r.py"):
+def python_reward(digest, file="/home/me/r.py", imported="ccc"):
     known = {"score.rewards.0": Fingerprint(location=f"{file}:f", digest=digest)}
+    known["score.rewards.0.imports.rules.py"] = Fingerprint(location="/home/me/rules.py", digest=imported)
     return {"overrides": [f"score.rewards=[{{kind: python, function: '{file}:f'}}]"], "fingerprints": known}
 
 
@@ -36,6 +37,7 @@ UNLIKE = {
     "held-out prompts 8": ({}, {"held_out": lambda *at: passing(*at) | {"answer": "3"}}),
     "reward 1: weight 1.0 2.0": ({}, overriding("score.rewards.0.weight=2")),
     "reward 1: content": (python_reward("aaa"), python_reward("bbb")),
+    "b reward 1: content": (python_reward("aaa"), python_reward("aaa", imported="ddd")),
     "held-out rows": (python_reward("aaa"), python_reward("aaa") | other_rows),
     "reward 1: rules 1 2": ({}, {"fingerprints": {"score.rewards.0": Fingerprint(location="", digest="", rules=2)}}),
 }
@@ -120,6 +122,8 @@ def test_lineage_lists_the_sources_that_inherited_iterations_drew_from(cli, stan
     prompts("other/train.jsonl", 60, 7)
     rerun("demo", "2", name="child", overrides=[change, "iterations=2"])
     rerun("child", "3", name="grandchild", overrides=["iterations=3"])
+    next(Path("runs/demo/iterations/0001/select/examples").iterdir()).unlink()
+    cli("repair", "grandchild")  # the table is now in another run's folder than that of the run which drew its rows
 
     sources = json.loads(cli("lineage", "grandchild", "--iteration", 3, "--json").out)["sources"]
     assert [(each["name"], each["inherited"]) for each in sources] == [(names[1], False), (names[0], True)]
@@ -128,3 +132,12 @@ def test_lineage_lists_the_sources_that_inherited_iterations_drew_from(cli, stan
     assert Counter((row["source"], row["digest"]) for row in rows) == listed
     shown = cli("lineage", "grandchild", "--iteration", 3).out
     assert f"Source train, before the branch: 5 of 5 rows gave examples. From {Path('train.jsonl').resolve()}" in shown
+
+
+def test_a_source_that_has_grown_since_the_branch_is_still_one_source(stand_in_recipe):
+    prompts("inbox/first.jsonl", 50, 12)
+    run_recipe(stand_in_recipe, overrides=["data.sources=[{path: inbox, growing: true}]", "select={}", "iterations=1"])
+    prompts("inbox/second.jsonl", 70, 12)
+    run = rerun("demo", "2", name="child", overrides=["evaluate.gate='off'", "iterations=2"])
+    [source] = run.lineage(2)["sources"]
+    assert (source["rows"], source["rows_used"]) == (24, len(run.source_rows(2)))

@@ -46,6 +46,7 @@ def test_inherited_entries_are_followed_and_the_branch_is_named(capsys):
         if hasattr(entry, "inputs"):
             entry.inputs = [-number if number in inherited else number for number in entry.inputs]
     state = State().apply(journal.entries)
+    store_run("trunk", held_out=None, entropy=())
     state.opened.parent = Parent(run="trunk", iteration=2, stage="blend")
 
     lineage = Lineage(state, 2)

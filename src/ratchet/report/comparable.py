@@ -9,6 +9,7 @@ from ratchet.recipe.base import HOW_TO_RUN, LOCATION
 from ratchet.report.overview import Overview
 from ratchet.report.prompts import digest
 from ratchet.report.text import counted
+from ratchet.run.reach import under
 from ratchet.store.entries import Split
 
 SPLIT_NAMES: dict[Split, str] = {"eval": "held-out", "test": "test"}
@@ -32,13 +33,15 @@ def conditions(run: Overview, split: Split) -> dict[str, str]:
 def grading(run: Overview, section: str) -> dict[str, str]:
     """A reward counts by what it does, whatever its name and wherever its file is."""
     assert run.state.opened
+    fingerprints = run.state.opened.fingerprints
     found: dict[str, Any] = {}
     for index, reward in enumerate(getattr(run.recipe, section).rewards):
-        known, prefix = run.state.opened.fingerprints.get(f"{section}.rewards.{index}"), f"reward {index + 1}: "
-        found[f"{prefix}rules"] = known.rules if known else 1
+        known = [each for key, each in fingerprints.items() if under([key], f"{section}.rewards.{index}")]
+        prefix = f"reward {index + 1}: "
+        found[f"{prefix}rules"] = max((each.rules for each in known), default=1)
         for key, owner, name, declared in reward.walk(prefix):
             if LOCATION in declared.metadata:
-                found[f"{prefix}content"] = known and digest(known.digest)
+                found[f"{prefix}content"] = digest(sorted(each.digest for each in known))  # with what it imports
             elif HOW_TO_RUN not in declared.metadata and name != "name":
                 found[key] = getattr(owner, name)
     return _as_text(found)

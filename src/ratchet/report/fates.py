@@ -96,8 +96,12 @@ class Fates:
         return Fate(dropped=reason) if reason else self._of_group(examples, draw)
 
     def _of_group(self, examples: Shard, draw: int) -> Fate:
-        buffered = self._buffered.get((examples.iteration, draw)) if examples.groups else None
-        return buffered or self._served_in(examples.iteration)
+        if examples.groups:
+            return self._buffered.get((examples.iteration, draw)) or self._served_in(examples.iteration)
+        batch = self._state.batches.get(examples.iteration)
+        if examples.table == "examples" and batch and "mostly_cut_off" in batch.dropped:
+            return Fate(dropped="mostly_cut_off")
+        return self._served_in(examples.iteration)
 
     def tally(self) -> Tally:
         tally = Tally()
@@ -109,7 +113,7 @@ class Fates:
                 for draw, count in [(each.draw, each.rows) for each in shard.groups] or [(shard.start, shard.rows)]:
                     fate = self._of_group(shard, draw)
                     if fate.dropped:
-                        tally.dropped[fate.dropped] += count
+                        tally.dropped += Counter({fate.dropped: count})
                     elif fate.trained_in:
                         tally.trained += count
                     else:

@@ -6,12 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from ratchet.report.ancestry import Ancestry
 from ratchet.report.fates import left_out, was_rejected
-from ratchet.report.origin import branch, sources
+from ratchet.report.origin import branch
 from ratchet.report.samples import read_columns
 from ratchet.run.state import State
 from ratchet.store.entries import Batched, Shard, Trained, Update
-from ratchet.store.journal import existing_journal
 from ratchet.store.objects import Store
 
 _SOURCE_ROWS = pa.schema(
@@ -25,8 +25,6 @@ _SOURCE_ROWS = pa.schema(
         "digest": pa.string(),
     }
 )
-_Sources = dict[tuple[str, str], dict[str, Any]]
-"""By use and name."""
 
 
 @dataclass
@@ -44,10 +42,6 @@ class _Use:
 
     def took(self, draw: int, k: int) -> bool:
         return (self.draws is None or draw in self.draws) and (draw, k) not in self.left_out
-
-
-def _training_sources(state: State) -> _Sources:
-    return {(each["use"], each["name"]): each for each in sources(state) if each["use"] in ("train", "fixed")}
 
 
 class Lineage:
@@ -82,35 +76,21 @@ class Lineage:
 
     def sources(self, folder: Store) -> list[dict[str, Any]]:
         """Each source of training data, with how many of its rows are behind the checkpoint."""
-        by_run = self._sources_by_run(folder)
-        rows = self._source_rows(folder, by_run)
+        ancestry = Ancestry(self._state, folder)
+        rows = self._source_rows(folder, ancestry)
         counts = Counter(zip(*(rows[column].to_pylist() for column in ("use", "source", "digest")), strict=True))
         found: dict[tuple[str, ...], dict[str, Any]] = {}
-        for run, known in by_run.items():
+        for depth, known in enumerate(ancestry.sources):
             for each in known.values():
                 key = each["use"], each["name"], each["digest"]
-                if run is None or counts[key]:
-                    found.setdefault(key, each | {"rows_used": counts[key], "inherited": run is not None})
+                if counts[key] or not depth:
+                    found.setdefault(key, each | {"rows_used": counts[key], "inherited": depth > 0})
         return list(found.values())
 
     def source_rows(self, folder: Store) -> pa.Table:
-        return self._source_rows(folder, self._sources_by_run(folder))
+        return self._source_rows(folder, Ancestry(self._state, folder))
 
-    def _sources_by_run(self, folder: Store) -> dict[str | None, _Sources]:
-        """Under None the run's own. An ancestor's recipe may give one name to another file, or another name to one."""
-        own = _training_sources(self._state)
-        found: dict[str | None, _Sources] = {None: own}
-        for run in (use.shard.file.run for _, uses in sorted(self._uses.items()) for use in uses):
-            if run is not None and run not in found:
-                found[run] = _training_sources(State().apply(existing_journal(folder.parent, run).entries))
-                found[run] |= {key: own[key] for key, each in found[run].items() if self._has_grown(each, own.get(key))}
-        return found
-
-    def _has_grown(self, inherited: dict[str, Any], own: dict[str, Any] | None) -> bool:
-        """A growing source's digest changes with each file that joins, and its earlier rows stay what they were."""
-        return own is not None and own["name"] in self._state.joined and own["location"] == inherited["location"]
-
-    def _source_rows(self, folder: Store, by_run: dict[str | None, _Sources]) -> pa.Table:
+    def _source_rows(self, folder: Store, ancestry: Ancestry) -> pa.Table:
         """Each shard is read once, however many iterations trained on it."""
         users: dict[int, list[tuple[int, _Use]]] = defaultdict(list)
         for iteration, uses in sorted(self._uses.items()):
@@ -119,10 +99,11 @@ class Lineage:
         examples, trained_in = Counter[tuple[str, ...]](), defaultdict[tuple[str, ...], set[int]](set)
         for pairs in users.values():
             shard = pairs[0][1].shard
+            known = ancestry.sources_of(shard)
             for row in read_columns(folder, shard.file, ["draw", "k", "source", "prompt_id"]).to_pylist():
                 if iterations := {each for each, use in pairs if use.took(row["draw"], row["k"])}:
                     source = "fixed" if shard.table == "fixed" else "train", row["source"]
-                    key = *source, row["prompt_id"], by_run[shard.file.run][source]["digest"]
+                    key = *source, row["prompt_id"], known[source]["digest"]
                     examples[key] += 1
                     trained_in[key] |= iterations
         keys = sorted(examples, key=lambda key: (key[0] == "fixed", key[1], key[3], len(key[2]), key[2]))

@@ -95,6 +95,11 @@ class Overview(Results):
         return drops(self.state.shards(0, "eval_samples"))
 
     @property
+    def fixed_only(self) -> dict[int, str]:
+        """Why an iteration trained on none of its own answers."""
+        return {index: update.fixed_only for index, update in self.state.updates.items() if update.fixed_only}
+
+    @property
     def fixed(self) -> int:
         return rows(self._shards("fixed"))
 

@@ -124,8 +124,12 @@ def _rewards(scores: Sequence[Shard]) -> Status:
 def _training(state: State, index: int) -> Status:
     stage = _stage([], complete=index in state.updates)
     if update := state.updates.get(index):
-        stage |= update.model_dump(include={"rows", "dropped", "seconds", "loss", "figures", "reference"})
-    if batch := state.batches.get(index):
+        stage |= update.model_dump(include={"rows", "dropped", "seconds", "loss", "figures", "reference", "fixed_only"})
+    assert state.opened
+    batch = state.batches.get(index)
+    if batch and not (batch.groups or batch.waiting or state.opened.recipe["select"].get("refill")):
+        stage["dropped"] |= batch.dropped
+    elif batch:
         stage["buffer"] = {
             "groups": len(batch.groups),
             "from_buffer": sum(group.iteration < index for group in batch.groups),

@@ -80,7 +80,8 @@ def stage_line(iteration: Status, name: str) -> str:
         case "train":
             shown = [f"{name} {value:.3g}" for name, value in stage["figures"].items() if name in _TRAINING_FIGURES]
             means = ", ".join([f"mean loss {number(stage['loss'], 'z.3f')}", *shown])
-            return f"{rows} examples, {means}{dropped}{_buffer(stage['buffer']) if 'buffer' in stage else ''}"
+            alone = " from select.fixed alone" if stage.get("fixed_only") else ""
+            return f"{rows} examples{alone}, {means}{dropped}{_buffer(stage['buffer']) if 'buffer' in stage else ''}"
     return f"{figures_line(iteration['eval'])}: {verdict(iteration)}" if iteration["eval"] else f"{rows} answers so far"
 
 

@@ -18,6 +18,7 @@ from ratchet.recipe.generate import Sampling
 from ratchet.recipe.hardware import Role
 from ratchet.recipe.rewards import AnyReward
 from ratchet.records import Draw, Outcome, Sample
+from ratchet.run.adapters import MergedModels
 from ratchet.run.gpus import lay_out, visible_gpus
 from ratchet.run.replicas import Replicas
 from ratchet.run.site import Site, without_cluster
@@ -286,6 +287,6 @@ def hire(
         else:
             recipe = without_cluster(recipe)
             site = Site(lay_out(recipe, roles, visible_gpus()), scratch)
-        crew = Crew(recipe, models, roles, site)
+        crew = Crew(recipe, MergedModels(models, recipe, scratch), roles, site)
         stack.callback(crew.stop)
         yield crew

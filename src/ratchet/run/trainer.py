@@ -17,6 +17,7 @@ from ratchet.models.device import choose_placement, out_of_memory_advice, releas
 from ratchet.models.hybrid import warn_of_missing_kernels
 from ratchet.models.load import load_weights, require_language_model
 from ratchet.models.locate import ModelFolder
+from ratchet.models.unshown import unshown
 from ratchet.progress import tally
 from ratchet.recipe import Recipe
 from ratchet.recipe.generate import Sampling
@@ -53,6 +54,10 @@ class Trainer:
         if self._recipe.train.lora:
             with torch.device("meta"):
                 for_training(self._empty_model(), self._chat, self._recipe)
+
+    def notices(self, prompts: Sequence[Prompt]) -> list[str]:
+        """Of what the model would not be shown."""
+        return unshown(prompts, self._chat)
 
     @out_of_memory_advice(SHARD_MORE)
     def reset(self, model: ModelFolder) -> None:

@@ -34,6 +34,8 @@ ATTEMPTS = 5
 SECONDS_BETWEEN_LOOKS = 5
 LOWEST_TEMPERATURE = 0.01
 """vLLM raises any lower one, but for 0, to this."""
+MOST_BANNED = 1024
+"""On a GPU, vLLM takes a logit bias for no more ids."""
 
 
 @dataclass(eq=False)
@@ -126,11 +128,7 @@ class VllmEngine:
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
         }
-        if rendered := job.request.with_images:
-            ids = self._chat.text_ids(rendered)
-            choice = job.server.complete_with_images(ids, job.images(), job.request.token_ids, parameters)
-        else:
-            choice = job.server.complete(job.request.token_ids, None, **parameters)
+        choice = self._without_padding(job, parameters)
         if choice["finish_reason"] not in ("stop", "length"):
             raise ServerFault(f"{job.server.name} ended an answer with '{choice['finish_reason']}'.")
         room = min(most, (job.server.context or 2**31) - len(job.request.token_ids))
@@ -142,6 +140,25 @@ class VllmEngine:
         logprobs = choice["logprobs"]["token_logprobs"] if self._logprobs_are_ours(sampling) else None
         return Completion(choice["token_ids"], logprobs, choice["finish_reason"])
 
+    def _without_padding(self, job: _Job, parameters: Row) -> Row:
+        """An answer with no id that stands for no token. Those are rare, and a bias costs time, so it comes second."""
+        padding, drawn = self._chat.vocabulary.padding, set[int]()
+        while True:
+            if rendered := job.request.with_images:
+                ids = self._chat.text_ids(rendered)
+                choice = job.server.complete_with_images(ids, job.images(), job.request.token_ids, parameters)
+            else:
+                choice = job.server.complete(job.request.token_ids, None, **parameters)
+            if not (found := padding.intersection(choice["token_ids"])):
+                return choice
+            if found <= drawn or len(drawn := drawn | found) > MOST_BANNED:
+                raise RatchetError(
+                    f"{job.server.name} keeps choosing ids that the tokenizer lacks, such as {min(found)}. Check that "
+                    "the tokenizer is the model's own, or set generate.engine to transformers."
+                )
+            banned = [*drawn, *sorted(padding - drawn)][:MOST_BANNED]
+            parameters = parameters | {"logit_bias": dict.fromkeys(banned, -100)}
+
     def _logprobs_are_ours(self, sampling: Sampling) -> bool:
         """vLLM gives them before temperature or after everything. Neither is always after temperature alone."""
         if not self._processed_logprobs:
@@ -150,8 +167,7 @@ class VllmEngine:
         return sampling.repetition_penalty == 1 and not (truncated or 0 < sampling.temperature < LOWEST_TEMPERATURE)
 
     def _limit_context(self) -> None:
-        limits = [limit for limit in (self._chat.context, *(server.context for server in self._servers)) if limit]
-        self._chat.context = min(limits, default=None)
+        self._chat.context = min([self._chat.context, *(server.context for server in self._servers if server.context)])
 
 
 def is_after_truncation(logprob: float) -> bool:

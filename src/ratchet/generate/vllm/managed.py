@@ -103,6 +103,7 @@ class ManagedServer(Server):
             self._holds, self._is_ready, self._asleep = None, False, False
 
     def load(self, weights: ModelFolder) -> None:
+        self._start.require_unchanged()  # a restart reads it, and so may waking up
         self.weights = weights
         self._launch()
         if not self._is_ready:

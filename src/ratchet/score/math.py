@@ -1,110 +1,100 @@
 """The `math` reward: whether a response's final answer equals the reference."""
 
-import logging
 import re
 from decimal import Decimal
-from functools import lru_cache
-from typing import Any
-
-import math_verify
-import sympy
 
 from ratchet.recipe.rewards import MathReward
 from ratchet.records import Sample
+from ratchet.score import labels
+from ratchet.score.algebra import warm_up
 from ratchet.score.final_answer import final_answer
+from ratchet.score.mentions import Finder, Mention, sentences
+from ratchet.score.normalise import normalise
+from ratchet.score.numerals import as_number
+from ratchet.score.reasoning import without_reasoning
+from ratchet.score.references import Reference, read_reference
 from ratchet.score.reward import Reward, Score
 
-# It warns that its own timeouts are off. They rely on signals, so the scorer kills a stuck worker instead.
-logging.getLogger("math_verify").setLevel(logging.ERROR)
-
-_DECIMAL = re.compile(r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,4})?")
-# A sum that is restated and not worked out. Paying for it would teach a model to copy the question.
-_UNFINISHED = re.compile(
-    r"\(?-?[\d.]+(?:(?: ?(?:[-+*x\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}]|\\(?:times|cdot|div)) ?| / | )[\d.]+)+\)?"
-)
-_NO_ANSWER = re.compile(r"^not |[({\[]{12}")
-_SCALES = {"thousand": "e3", "million": "e6", "billion": "e9"}
+# How much of a text's end is read, so that a degenerate one costs little more than a sane one.
+_TAIL = 20_000
+_OPTION = re.compile(r"^\(?([A-J])[:.)] (.{1,500})$", re.MULTILINE)
 
 
 class MathVerifier(Reward):
     def __init__(self, settings: MathReward) -> None:
-        _parse("x")  # the first parse builds the grammar, which should not count against a row's timeout
+        warm_up()  # which should not count against a row's timeout
 
     def score_one(self, sample: Sample) -> Score:
         if sample.answer is None:
             return Score(None, "no_reference")
-        given = final_answer(sample.response) if sample.finished else None
-        if given is None:
+        if not sample.finished:
             return Score(0.0, final_answer="")
-        return Score(float(equivalent(_reference(sample.answer), given)), final_answer=_canonical(given))
+        reference, reply = read_reference(_tail(sample.answer)), _Reply(sample)
+        if reference.find is labels.find_choices:
+            letters = reply.choices()
+            is_right = letters == {term.text for term in reference.terms}
+            return Score(float(is_right), final_answer=",".join(sorted(letters)))
+        if (given := reply.answer(reference.find)) is None:
+            return Score(0.0, final_answer="")
+        return Score(float(reference.matches(given)), final_answer=_ballot(given, reference))
 
 
-def equivalent(reference: str, given: str) -> bool:
-    expected, found = _decimal(reference), _decimal(given)
-    if expected is not None and found is not None:
-        return expected == found
-    if _words(reference) == _words(given):
-        return True
-    if (expected is not None and _UNFINISHED.fullmatch(given)) or _NO_ANSWER.search(given):
-        return False
-    if re.fullmatch(r"[a-z ]{2,}", _words(reference)) and re.fullmatch(r"[a-z]{2,}", _words(given)):
-        return False  # as products of letters, "no" would equal "on"
-    gold, answer = _parse(reference), _parse(given)
-    return math_verify.verify(gold, answer, timeout_seconds=None) and not _differ_in_value(gold, answer)
+class _Reply:
+    def __init__(self, sample: Sample) -> None:
+        self._said = _tail(without_reasoning(sample.response))
+        self._question = sample.question[-_TAIL:]
+        self._text = normalise(self._said)
+        self._answers: dict[Finder, Mention | None] = {}
+        self._keys: dict[tuple[str, Finder], set[frozenset[str]]] = {}
+
+    def answer(self, find: Finder) -> Mention | None:
+        if find not in self._answers:
+            text = labels.without_options(self._text) if find is labels.find_choices else self._text
+            is_label = find in (labels.find_choices, labels.find_truths)
+            self._answers[find] = final_answer(text, find, lambda each: self._preference(each, find), is_label)
+        return self._answers[find]
+
+    def choices(self) -> set[str]:
+        """The letters that it chooses. If the question lists the options, it may give one's text instead."""
+        options = {letter: read_reference(text) for letter, text in _OPTION.findall(self._question)}
+        if not (chosen := self.answer(labels.find_choices)):
+            named = {
+                letter
+                for letter, option in options.items()
+                if (given := self.answer(option.find)) and option.matches(given)
+            }
+            return named if len(named) == 1 else set()
+        letter = chosen.terms[0].text
+        for quoted in re.findall(rf"\b{letter}[:.)] (.{{1,500}})", self._text)[-1:]:  # "C: 5" where 5 is option B
+            if options.get(letter) != (option := read_reference(quoted.rstrip(".\x03"))) and option in options.values():
+                return set()
+        return set(chosen.key)
+
+    def _preference(self, mention: Mention, find: Finder) -> int:
+        """Of several values in one sentence, a bold one is the answer, and one that the question gives is not."""
+        if mention.key in self._keys_in("".join(re.findall(r"\*\*([^*\n]+)\*\*", self._said[-500:])[-1:]), find):
+            return 1
+        return -(mention.key in self._keys_in(self._question, find))
+
+    def _keys_in(self, text: str, find: Finder) -> set[frozenset[str]]:
+        if (text, find) not in self._keys:
+            self._keys[text, find] = {each.key for part in sentences(normalise(text), find) for each in part.mentions}
+        return self._keys[text, find]
 
 
-def _reference(answer: str) -> str:
-    """A reference may be a worked solution or a number with its unit; anything else is taken whole."""
-    worked = re.search(r"\\boxed|####|\$|\\\(|[Aa]nswer|^[\d,.]+ [a-z]{3,}\.?$", answer)
-    return (worked and final_answer(answer)) or answer.strip()
+def _tail(text: str) -> str:
+    """From a sentence's start, so that no value is cut in two."""
+    return text if len(text) <= _TAIL else "".join(re.split(r"\n|\. ", text[-_TAIL:], maxsplit=1)[1:])
 
 
-def _decimal(text: str) -> Decimal | None:
-    text = re.sub(r"(?<=\d)(?:\{,\}|\\,)(?=\d{3})", ",", re.sub(r"\\?\$|\\!\s*", "", text)).strip()
-    text = re.sub(rf" ({'|'.join(_SCALES)})$", lambda scale: _SCALES[scale[1]], text)
-    return Decimal(text.replace(",", "")) if _DECIMAL.fullmatch(text) else None
-
-
-def _words(text: str) -> str:
-    """`\\text{East}` and `east` alike. Single letters keep their case, since they may be variables."""
-    bare = re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", text).strip()
-    return bare.lower() if re.fullmatch(r"[^\W\d_]{2,}( [^\W\d_]+)*", bare) else bare
-
-
-@lru_cache(maxsize=4096)
-def _parse(text: str) -> list[Any]:
-    number = _decimal(text)
-    latex = text if number is None or abs(number.adjusted()) > 100 else f"{number:f}"
-    for plain, command in [
-        (r"\*\*", "^"),
-        (r"\^\(?(-?\d+)\)?(?![\d/.)])", r"^{\1}"),
-        (r"(?<!\\)sqrt\(([^()]*)\)", r"\\sqrt{\1}"),
-        (r"(?<!\\)\bpi\b|π", r"\\pi "),
-        (r"±|\+/-", r"\\pm "),
-        (r"(?<=\d) [x\N{MULTIPLICATION SIGN}] (?=\d)", r" \\times "),
-        (r"^(\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
-        (r",? (?:and|or) (?![^{}]*\})", ", "),
-    ]:
-        latex = re.sub(plain, command, latex)
-    only_latex = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
-    return math_verify.parse(f"$\\boxed{{{latex}}}$", only_latex, extraction_mode="first_match", parsing_timeout=None)
-
-
-def _differ_in_value(gold: list[Any], answer: list[Any]) -> bool:
-    """math-verify rounds to fixed decimal places, which makes all tiny numbers equal. This compares ratios."""
-    pair = [each[0].rhs if isinstance(each[0], sympy.Eq) else each[0] for each in (gold, answer)]
-    if not all(
-        isinstance(each, sympy.Expr) and each.is_number and not each.has(sympy.UnevaluatedExpr) for each in pair
-    ):
-        return False
-    first, second = (sympy.N(each, 50) for each in pair)
-    tolerance = 1e-5 if any(each.has(sympy.Float) for each in pair) else 1e-40
-    try:
-        return bool(abs(first - second) > tolerance * abs(first) + (0 if first else 1e-100))
-    except TypeError:  # infinities do not compare
-        return False
-
-
-def _canonical(given: str) -> str:
-    number = _decimal(given)
-    return "".join(given.split()) if number is None else f"{number.normalize():f}"
+def _ballot(given: Mention, reference: Reference) -> str:
+    """One spelling for equal answers, so that they vote together. A unit counts where the reference has one."""
+    has_unit = any(term.unit for term in reference.terms)
+    spellings = []
+    for term in given.terms:
+        text = re.sub(r"^[a-z] ?= ?", "", term.text)
+        if (number := as_number(text)) is not None:
+            is_decimal = number.denominator > 1 and 10**20 % number.denominator == 0
+            text = f"{Decimal(number.numerator) / number.denominator:f}" if is_decimal else str(number)
+        spellings.append("".join(text.replace(r"\fact", "!").split()) + (term.unit if has_unit else ""))
+    return ",".join(dict.fromkeys(spellings))

@@ -1,24 +1,28 @@
 """Reads the score out of what a judge wrote."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from ratchet.recipe.rewards import JudgeReward
 from ratchet.score.conversation import Reply
+from ratchet.score.reasoning import without_reasoning
 from ratchet.score.reward import Score
 
 _NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)"
 _SCORE = re.compile(rf"[\s*`$]*({_NUMBER})(?:\s*(?:/|out of)\s*({_NUMBER}))?[\s*`$]*")
 
 
-def read_verdict(reply: Reply, settings: JudgeReward, shown: Iterable[str]) -> Score:
-    """The number in the last tag. A tag that also stands in a `shown` text may be a quotation, and is passed over."""
+def read_verdict(reply: Reply, settings: JudgeReward, shown: Collection[str]) -> Score:
+    """The number in the last tag outside the judge's marked reasoning.
+
+    A tag that also stands in a `shown` text may be a quotation, and is passed over.
+    """
     (low, high), tag = settings.scale, settings.tag
     if reply.failure:
         return Score(None, reply.failure)
     if reply.cut_off:  # any score so far may be a draft
         return Score(None, f"verdict_cut_off: the judge needs more than its max_new_tokens, {settings.max_new_tokens}")
-    written = _tags(reply.text.rpartition("</think>")[2], tag, high)
+    written = _tags(without_reasoning(reply.text, quoted=shown), tag, high)
     if not written:
         return Score(None, f"no_verdict: the judge wrote {f'no <{tag}> tag' if reply.text.strip() else 'nothing'}")
     planted = {content for text in shown for content in _tags(text, tag, high)}

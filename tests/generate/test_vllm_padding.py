@@ -18,7 +18,8 @@ def test_answers_come_from_the_merged_model_and_hold_no_id_of_the_padding(tmp_pa
     write_rows("prompts.jsonl", [{"prompt": "Pick 100"}, {"prompt": "Hi"}])
     generate = "generate={engine: vllm, n: 1, temperature: 0, max_new_tokens: 6}"
     cli("generate", "prompts.jsonl", "--model", "adapter", "-o", "out.jsonl", "--set", generate, "--set", "device=cpu")
-    assert len(rows := read_rows("out.jsonl")) == 2
+    rows = read_rows("out.jsonl")
+    assert len(rows) == 2
     for row in rows:
         logits = model(torch.tensor([row["prompt_token_ids"] + row["token_ids"][:-1]])).logits[0]
         logits = logits[len(row["prompt_token_ids"]) - 1 :]

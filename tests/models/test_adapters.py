@@ -15,7 +15,7 @@ from tests.support import models
 from tests.support.data import read_rows, write_recipe, write_rows
 
 IDS = torch.tensor([[0, 20, 30, 40]])
-pytestmark = pytest.mark.filterwarnings("ignore:.*(embedding|tie_word)")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(embedding|tie_word)")]
 
 
 def adapter_on(base, folder, auto_class=AutoModelForCausalLM, rows=None, load=None, **options):

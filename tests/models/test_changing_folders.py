@@ -69,7 +69,7 @@ def test_answers_from_mapped_weights_that_were_overwritten_are_not_handed_on(tmp
     folder = models.save(models.random_model().bfloat16(), tmp_path / "start")
     model = locate_model(str(folder))
     sampler = Sampler(settings(device="cpu", precision="bfloat16"), model, tmp_path, 1, False, False)
-    sampler.load(model, None, None)
+    sampler.load(model)
     outcomes = sampler.sample([[draw()], [draw()]], Sampling(n=1, max_new_tokens=1), 0)
     next(outcomes)
     overwrite_in_place(folder)

@@ -104,12 +104,16 @@ def test_a_prompt_that_is_already_rendered_or_has_a_suffix_gets_no_second_think(
 
 def test_the_prompt_is_never_learnt_where_a_template_writes_it_differently_before_a_reply(folder):
     moves_system = (
-        "{% for m in messages if m.role != 'system' %}<turn>{{ messages[0].content if loop.last and m.role == 'user' }}"
-        "{{ m.content }}<end>{% endfor %}"
+        "{% for m in messages if m.role != 'system' %}<turn>"
+        "{{ messages[0].content if m == messages[-1] != messages[0] and m.role == 'user' }}"
+        "{{ '[' ~ m.reasoning_content ~ ']' if m.reasoning_content }}{{ m.content }}<end>{% endfor %}"
     )
     chat = ChatFormat(folder, settings(data={"chat_template": moves_system}))
     messages = [{"role": "system", "content": "Be brief. "}, QUESTION]
-    assert trained_on(chat, "So.", prompt=messages) == ("<turn>Be brief. Why?<end>", "So.<end>")
+    assert trained_on(chat, WITH_REASONING, prompt=messages) == (
+        "<turn>Be brief. Why?<end>",
+        "<turn>[Because.]So.<end>",
+    )
 
 
 def test_sampled_ids_are_used_as_they_are(folder):

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,9 @@ from ratchet.models.parts import Unrenderable, in_parts
 from ratchet.models.template import REFUSALS, ChatTemplate
 from ratchet.models.vocabulary import Vocabulary
 from ratchet.recipe import Recipe
-from ratchet.records import Image, Message, Prompt
+from ratchet.records import Image, Prompt
 
 _GENERATION_CONFIG = "generation_config.json"
-_LEAD = 64
-"""Characters that are enough to tell how the text after them is tokenised."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class ChatFormat:
         self.auto_class = generating_class(model, self.config)
         self.vocabulary = Vocabulary(model.name, self.tokenizer, self.config)
         self.model, self.recipe = model, recipe
-        self._suffix = recipe.generate.prompt_suffix
+        self.suffix = recipe.generate.prompt_suffix
         self.images: ImageProcessor | None = None
         """None for a model that takes only text."""
         if sees_images(model, self.config):
@@ -71,7 +69,8 @@ class ChatFormat:
         ends = [self._turn_end, *flat] if self.uses_template and self._turn_end is not None else flat
         self.end_ids: list[int] = [id for id in dict.fromkeys(ends) if id < self.vocabulary.size]
         """Every token that finishes an answer, the usual one first."""
-        self._declared_ends = [id for id in self.end_ids if id in flat]
+        self.declared_ends = [id for id in self.end_ids if id in flat]
+        """Those that the model's files name, and not only its template."""
         self._require_embeddings(ends)
 
     def render(self, prompt: Prompt) -> Rendered:
@@ -86,12 +85,12 @@ class ChatFormat:
                 text = self.template(messages, add_generation_prompt=True, tools=prompt.tools)
             except REFUSALS as error:
                 raise Unrenderable(f"The chat template refuses {prompt.prompt_id}: {first_line(error)}.") from None
-            return Rendered(text + self._suffix, images)
+            return Rendered(text + self.suffix, images)
         if prompt.tools or [message["role"] for message in messages] not in (["user"], ["system", "user"]):
             raise Unrenderable(f"{prompt.prompt_id} has several turns or tools, which need a chat template.")
         *system, question = (self._as_text(message["content"]) for message in messages)
         question = (self.recipe.data.template or "{prompt}").replace("{prompt}", question)
-        return Rendered("\n\n".join([*system, question]) + self._suffix, images)
+        return Rendered("\n\n".join([*system, question]) + self.suffix, images)
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         return self.ids_of(self.render(prompt))
@@ -113,38 +112,12 @@ class ChatFormat:
         lacks_start = len(self.text_ids(rendered)) > len(self.encode(rendered.text))
         return self.images.process((self.tokenizer.bos_token if lacks_start else "") + rendered.text, rendered.images)
 
-    def exchange(self, prompt: Prompt, response: str, finished: bool) -> tuple[Rendered, list[int]]:
-        """A prompt, and the ids of a reply that came as text, as the template writes the two.
-
-        The prompt is the one that is sampled from, less any end of it that the template does not put before this reply.
-        """
-        rendered = self.render(prompt)
-        asked = rendered.text
-        is_huge = any(shortened(text, self.tokenizer, self.context) != text for text in (asked, response))
-        if self.uses_template and not (self._suffix or is_huge):
-            messages = in_parts(prompt)[0] if self.images else prompt.messages
-
-            def write(turn: Message) -> str:
-                parts = {"content": [{"type": "text", "text": turn["content"]}]} if self.images else {}
-                return self.template([*messages, turn | parts], tools=prompt.tools)
-
-            bare = response
-            for id in self.end_ids if finished else ():
-                bare = bare.removesuffix(self.decode([id]))
-            whole = replies.written(asked, bare, finished, write)
-            if whole and (start := self._start_of_reply(asked, whole.text, messages, prompt)):
-                text = whole.text[start:] + (self._to_its_end(whole.closing) if finished else "")
-                ids = self._ids_after(asked[:start], text)
-                lacks_end = finished and not (ids and ids[-1] in self.end_ids)
-                return replace(rendered, text=asked[:start]), ids + self.end_ids[:1] * lacks_end
-        return rendered, self.answer_ids(response, finished, self.text_ids(rendered))
-
     def answer_ids(self, response: str, finished: bool, prompt_ids: Sequence[int] = ()) -> list[int]:
         """For a text that goes on from its prompt as it is.
 
         After a prompt that came already under the template, it ends as a turn does.
         """
-        ids = self.encode(replies.continuing(self.decode(prompt_ids[-_LEAD:]), response))
+        ids = self.encode(replies.continuing(self.decode(prompt_ids[-replies.LONGEST_TAG :]), response))
         ends = [self._turn_end] if self._turn_end in prompt_ids else self.end_ids[:1]
         already_ended = bool(ids) and ids[-1] in (*ends, *self.end_ids)
         return ids + ends if finished and not already_ended else ids
@@ -186,31 +159,6 @@ class ChatFormat:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
-    def _start_of_reply(self, asked: str, whole: str, messages: list[Message], prompt: Prompt) -> int | None:
-        """None if the template writes the earlier turns in another way once they have a reply."""
-        start = replies.shared_length(whole, asked)
-        if start == len(asked):
-            return start
-        if start < replies.shared_length(asked, self.template(messages, tools=prompt.tools)):
-            return None
-        lead = max(start - _LEAD, 0)
-        ids = self.encode(whole[lead : start + _LEAD])
-        while (before := self.encode(whole[lead:start])) != ids[: len(before)]:  # `<think>` and `</think>` share a `<`
-            start -= 1
-        return start
-
-    def _to_its_end(self, closing: str) -> str:
-        """What follows a reply, up to the token that the model stops on."""
-        for ids in (self._declared_ends, self.end_ids):
-            if places := [closing.index(end) + len(end) for id in ids if (end := self.decode([id])) and end in closing]:
-                return closing[: min(places)]
-        return closing.rstrip()
-
-    def _ids_after(self, before: str, text: str) -> list[int]:
-        """Encoded alone, a text would get a leading space from SentencePiece."""
-        lead, ids = self.encode(before[-_LEAD:]), self.encode(before[-_LEAD:] + text)
-        return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text)
 
     def _require_embeddings(self, ends: list[int]) -> None:
         """Refuses a model for which no prompt or answer would work. Other tokens matter only where they are used."""

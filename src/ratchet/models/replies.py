@@ -15,6 +15,8 @@ from ratchet.records import REASONING_KEYS, THINK, THINK_END, Message
 Write = Callable[[Message], str]
 """Renders the whole conversation, given the fields of its last turn."""
 
+LONGEST_TAG = 64
+
 _CONTENT, _REASONING = "\ue000the reply\ue000", "\ue000the reasoning\ue000"
 _OPEN_TAG = re.compile(r"<([\w:]+)>\s*\Z")
 _NO_THOUGHT = re.compile(rf"({THINK}\s*)?{THINK_END}\s*\Z")
@@ -89,7 +91,7 @@ def _attempt(write: Write, content: str, reasoning: str | None = None) -> str:
 
 
 def _open_tag(prompt: str) -> str | None:
-    return found[1] if (found := _OPEN_TAG.search(prompt[-64:])) else None
+    return found[1] if (found := _OPEN_TAG.search(prompt[-LONGEST_TAG:])) else None
 
 
 def _holds(text: str, head: str, pieces: list[str]) -> bool:

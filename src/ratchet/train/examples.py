@@ -6,6 +6,7 @@ from itertools import groupby
 
 from ratchet.errors import InputError
 from ratchet.models.chat import ChatFormat
+from ratchet.models.exchange import exchange
 from ratchet.models.parts import Unrenderable
 from ratchet.models.vocabulary import UnknownToken
 from ratchet.records import Example, Place, Sample
@@ -38,7 +39,7 @@ def _to_example(sample: Sample, group: int, chat: ChatFormat) -> Example | str:
             rendered, answer = (
                 (chat.render(sample), sample.token_ids)
                 if sample.token_ids
-                else chat.exchange(sample, sample.response, sample.finished)
+                else exchange(chat, sample, sample.response, sample.finished)
             )
             prompt = chat.ids_of(rendered)
         if len(prompt) + len(answer) > chat.context:

@@ -90,9 +90,12 @@ class _Repairer:
         lost = self._remake(found)
         self._give_up(lost)
         lost = [each for each in lost if self._where(each) in result.lost]
-        # After another's entry these uploads may be a prune's leftovers, so there is no second try to commit them.
-        has_work = result.broken or result.restored or len(lost) < len(found)
-        if has_work and not self._dry_run and not journal.append_next(entry, REPAIRER):
+        if (result.broken or result.restored or len(lost) < len(found)) and not self._dry_run:
+            is_overtaken = not journal.append_next(entry, REPAIRER)
+        else:
+            is_overtaken = bool(found) and journal.has_grown()
+        # The newcomer may have deleted those files, and rightly. To a prune, what was made here is a leftover.
+        if is_overtaken:
             raise TakenOver(f"Another process has written to '{result.run}' meanwhile. Repair it again.")
         if lost:
             self._find_way_on(lost)

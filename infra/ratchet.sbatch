@@ -28,13 +28,16 @@ if ((${SLURM_RESTART_COUNT:-0} > 0)); then
     sleep 60
 fi
 
-# shellcheck disable=SC2317,SC2329  # called by the trap
-out_of_time() {
+# shellcheck disable=SC2317,SC2329  # called by the traps
+stop() {
     kill -TERM "$run" 2>/dev/null || true
-    wait "$run" || scontrol requeue "$SLURM_JOB_ID"
-    exit
+    wait "$run"
 }
-trap out_of_time USR1
+# The run gets most of the two minutes of --signal to save a snapshot.
+export RATCHET_PREEMPTION_SECONDS="${RATCHET_PREEMPTION_SECONDS:-100}"
+trap 'stop || scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+# When the job is preempted or cancelled. Slurm would end the run as soon as this script had.
+trap 'stop; exit' TERM
 
 # In the background, because a shell runs no trap while it waits for a command in the foreground.
 ratchet run "$@" &

@@ -104,3 +104,16 @@ def test_a_slurm_job_is_requeued_after_its_run_has_stopped_but_not_if_it_fails(o
         finally:
             Path("fail").touch()
     assert Path("log").read_text().splitlines() == ["my recipe.yaml", *(["stopped", "requeue 7"] * out_of_time)]
+
+
+def test_a_preempted_slurm_job_waits_until_its_run_has_stopped():
+    stop = "trap 'sleep 0.2; echo \"stopped within $RATCHET_PREEMPTION_SECONDS\" >>log; exit 143' TERM"
+    program("ratchet", f"{stop}; touch log; until [ -e over ]; do sleep 0.05; done")
+    environment = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
+    with subprocess.Popen([INFRA / "ratchet.sbatch", "recipe.yaml"], env=environment) as job:
+        try:
+            wait_for(Path("log").exists)
+            job.terminate()
+            assert (job.wait(30), Path("log").read_text()) == (143, "stopped within 100\n")
+        finally:
+            Path("over").touch()

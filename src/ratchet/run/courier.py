@@ -74,6 +74,7 @@ class Courier:
     def _model(self, model: ModelFolder) -> Any:
         if model.path not in self.parcels:
             self._send(model.path, {file.name: file for file in model.files})
+            model.require_unchanged()
         return _model, (model.name, self.parcels[model.path], model.commit)
 
     def _reward(self, settings: PythonReward) -> Any:

@@ -97,8 +97,11 @@ class Driver:
         return plan.untested(self.state, self.recipe)
 
     def commit(self, entry: Entry) -> None:
+        if is_work := isinstance(entry, Shard | Measured | Snapshot | Update | Evaluated):
+            for model in self.inputs.models.values():
+                model.require_unchanged()  # weights are mapped from their files, so an overwrite reaches loaded ones
         self._journal.append(entry, self.writer.id)
-        if isinstance(entry, Shard | Measured | Snapshot | Update | Evaluated):
+        if is_work:
             preemption.stop_if_noticed()
 
     def catch_up(self) -> None:

@@ -25,4 +25,4 @@ def classifier(settings: ModelReward, folder: ModelFolder, recipe: Recipe) -> Re
     from ratchet.score.model import Classifier
 
     checkpoint = Checkpoint(folder, recipe.trust_remote_code, settings)
-    return Classifier(settings, checkpoint, network(settings, checkpoint, recipe))
+    return Classifier(settings, checkpoint, network(settings, checkpoint, recipe), recipe._clock)

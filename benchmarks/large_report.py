@@ -117,7 +117,7 @@ def write_run(store, name, samples):
         if index % CHECKPOINT_EVERY and index < iterations:
             weights = commit(Updated(**update))
         else:
-            weights = commit(Trained(weights="0" * 64, model=[], resume_state=[], probe=[], **update))
+            weights = commit(Trained(weights="0" * 64, model=[], resume_state=[], **update))
             best = evaluate(index, weights, best)
     commit(Closed(state="complete"))
 

@@ -70,7 +70,7 @@ def entries():
             yield Updated(**update)
             continue
         model = [file(index, f"model/{part}") for part in range(8)]
-        yield Trained(weights="0" * 64, model=model, resume_state=model, probe=[-1.0] * 32, **update)
+        yield Trained(weights="0" * 64, model=model, resume_state=model, **update)
         yield from evaluation(index)
 
 

@@ -6,7 +6,7 @@ Workers start when first needed, stay warm, and start again if they die.
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -47,7 +47,6 @@ class Weights:
     model: Sequence[File] = ()
     resume_state: Sequence[File] = ()
     steps: int = 0
-    probes: dict[int, list[float]] = field(default_factory=dict)
 
 
 @dataclass

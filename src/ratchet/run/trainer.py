@@ -21,7 +21,7 @@ from ratchet.models.unshown import unshown
 from ratchet.progress import tally
 from ratchet.recipe import Recipe
 from ratchet.recipe.generate import Sampling
-from ratchet.records import Draw, Example, Outcome, Preview, Prompt, Row, Sample, Step, Workload
+from ratchet.records import Draw, Outcome, Preview, Prompt, Row, Sample, Step, Workload
 from ratchet.store.entries import File
 from ratchet.store.objects import Store
 from ratchet.train import export, lora, state
@@ -29,7 +29,7 @@ from ratchet.train.backend import SHARD_MORE, Backend, backend_class
 from ratchet.train.converted import mappable
 from ratchet.train.divergence import Diverged, blame_reward, require_finite, with_huge_reward
 from ratchet.train.examples import to_examples
-from ratchet.train.logprobs import answer_logprobs, measure, recompute_activations
+from ratchet.train.logprobs import measure, recompute_activations
 from ratchet.train.loop import SMALLER_MICRO_BATCHES, TrainingLoop
 from ratchet.train.model import for_training
 from ratchet.train.ranks import join_ranks
@@ -112,10 +112,14 @@ class Trainer:
             return []  # the flow reads every rank's reply, and uses the first
         return [{"old": own[each] if loop.needs_old else None, "reference": reference.get(each)} for each in examples]
 
-    def recall(self, start: int, measured: Sequence[Row]) -> None:
-        """Take what `measure` gave, in this attempt or an earlier one."""
-        for example, row in zip(self._loop.examples[start : start + len(measured)], measured, strict=True):
+    def recall(self, start: int, measured: Sequence[Row]) -> bool:
+        """Take what `measure` gave, in this attempt or an earlier one. False if that was for other tokens."""
+        examples = self._loop.examples[start : start + len(measured)]
+        if [len(row["old"] or row["reference"]) for row in measured] != [len(each.token_ids) for each in examples]:
+            return False
+        for example, row in zip(examples, measured, strict=True):
             example.old_logprobs, example.reference_logprobs = row["old"], row["reference"]
+        return True
 
     def step(self, index: int) -> Step:
         try:
@@ -125,16 +129,6 @@ class Trainer:
                 raise blame_reward(self._suspect) from None
             require_finite(self._start)
             raise
-
-    @out_of_memory_advice(SHARD_MORE)
-    def probe(self) -> list[float]:
-        """A fixed text's log-probs under the model that `save_model` writes, or none if they cannot be had."""
-        if self._recipe.train.lora and self._placement.dtype != torch.float32:
-            return []  # merging rounds the smallest updates away
-        first, *rest = self._chat.probe()
-        with torch.no_grad():
-            [logprobs] = answer_logprobs(self._backend.forward, [Example([first], rest)], self._placement.device)
-        return logprobs.nan_to_num().tolist()
 
     @out_of_memory_advice(SHARD_MORE)
     def save_model(self, folder: Path, seal: bool = True) -> str:

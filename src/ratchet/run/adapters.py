@@ -32,7 +32,8 @@ def merged(model: ModelFolder, recipe: Recipe, scratch: Path) -> ModelFolder:
         return model
     base, folder = merged(model.base, recipe, scratch), scratch / f"merged-{uuid.uuid4().hex[:8]}"
     log.info("Merging the adapter %s into %s.", model.name, base.name)
-    worker = Worker("adapter's merge", "ratchet.models.merge:Merger", recipe)
+    quiet = {"DS_ACCELERATOR": "cpu"}  # peft imports DeepSpeed, which would warn that it found no GPU
+    worker = Worker("adapter's merge", "ratchet.models.merge:Merger", recipe, environment=quiet)
     try:
         worker.remote.merge(model, base, folder)
     finally:

@@ -13,6 +13,7 @@ import httpx
 import tenacity
 
 from ratchet.errors import InputError, RatchetError, first_line
+from ratchet.open_files import connections_that_fit
 from ratchet.progress import SECONDS_BETWEEN_LINES
 from ratchet.recipe.rewards import JudgeReward
 from ratchet.score.chat_replies import Complaint, read_complaint, read_reply, retry_after
@@ -58,6 +59,7 @@ class RemoteRespondent:
             # Servers close idle connections after a few seconds, and a request sent just then would be lost.
             limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
         )
+        self._concurrency = connections_that_fit(settings.concurrency, "the judge's concurrency")
         self._length_field = "max_tokens"
         self._left_out = {"temperature"} if settings.temperature == "omit" else set()
         self._tried = False
@@ -81,7 +83,7 @@ class RemoteRespondent:
     def park(self) -> None: ...
 
     def reply(self, asks: Sequence[Ask]) -> Iterator[list[Reply]]:
-        pool = ThreadPoolExecutor(self._settings.concurrency)
+        pool = ThreadPoolExecutor(self._concurrency)
         try:
             # A request for each vote: not every endpoint takes `n`.
             for votes in [[pool.submit(self._vote, ask.text, seed) for seed in ask.seeds] for ask in asks]:

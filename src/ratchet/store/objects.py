@@ -203,7 +203,7 @@ class Store(ABC):
             with self._explained():
                 self._require_anchor()
             fault = "is missing" if sha256 is None else "is damaged: its hash is not the one in the journal"
-            raise DamagedError(f"{self._home(file).locate(file.key)} {fault}.")
+            raise DamagedError(f"{self._home(file).locate(file.key)} {fault}.", self._home(file).name)
 
     @property
     @abstractmethod

@@ -53,7 +53,8 @@ class Child:
     def __init__(self, environment: Mapping[str, str]) -> None:
         # A launcher that started the flow may have set these, for a group that our workers are no part of.
         foreign = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK")
-        inherited = {name: value for name, value in os.environ.items() if name not in foreign}
+        withheld = (*foreign, "PREFECT_SERVER_API_AUTH_STRING")  # a reward may load a block, but serves none
+        inherited = {name: value for name, value in os.environ.items() if name not in withheld}
         self.pipe, theirs = Pipe()
         self._stack = tempfile.TemporaryFile()  # noqa: SIM115
         descriptors = [theirs.fileno(), self._stack.fileno()]

@@ -93,7 +93,7 @@ def test_a_known_layouts_custom_is_named_where_it_decides():
     assert ["as in MMLU" in doubt for doubt in pool("a.jsonl").doubts] == [True]
 
 
-@pytest.mark.parametrize("values", [[0, 1, 0, 4], [0, 1, 1, 9], ["A", "B", "B", "F"]])
+@pytest.mark.parametrize("values", [[0, 1, 0, 4], [0, 1, 1, 9], ["A", "B", "AC", "F"], [0, 0, 1, "two"]])
 def test_a_code_that_names_no_choice_is_refused(values):
     with pytest.raises(InputError, match=r"line 4: the reference .* names none of its 4 choices"):
         answers(values, more={"choices": list("wxyz")})

@@ -54,6 +54,13 @@ def test_a_title_above_the_header_is_passed_over_and_named(title, warnings):
     assert [title.strip(",\n")[:4] in each for each in warnings] == [True]
 
 
+def test_lines_as_wide_as_the_header_are_passed_over_only_once_its_column_is_named():
+    content = '"",""\nExported,Monday\n\nprompt,answer\nQ,2\n'
+    with pytest.raises(InputError, match="line 4 could be the header"):
+        texts("a.csv", content)
+    assert texts("a.csv", content, columns={"prompt": "prompt"}) == ["Q"]
+
+
 def test_a_title_above_one_column_needs_an_empty_line_or_the_columns_name():
     assert texts("a.csv", "My sums\n\nprompt\nQ\n") == ["Q"]
     assert texts("a.csv", "My sums\nprompt\nQ\n", columns={"prompt": "prompt"}) == ["Q"]
@@ -78,7 +85,7 @@ def test_a_row_like_a_total_or_a_legend_is_kept_and_pointed_out(content, count, 
 
 @pytest.mark.parametrize(
     "first",
-    ["Answer, in one word: why?", "Question, and be brief: why?", "Input; then output", "Fix this:\tinput", "answer"],
+    ["Question, answer, or remark: which is this?", "Answer, in one word: why?", "Question, and be brief: why?", "Input; then output", "Fix this:\tinput", "answer"],
 )
 def test_a_text_file_whose_first_prompt_holds_a_columns_name_has_a_prompt_on_each_line(first):
     lines = [first, "Name a colour, any colour.", "question", "Last"]

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Container
+from itertools import dropwhile
 from typing import NamedTuple
 
 from ratchet.errors import InputError
@@ -16,6 +17,8 @@ _SEPARATORS = ",;\t|"
 _ONE_COLUMN = "\0"  # of a single column, a spreadsheet quotes only the cells that hold its own separator
 _OTHER_NAMES = ("answer", "response", "reward", "label", *STEMS)
 _STATED = re.compile(r'"?sep=(.)"?\s*')
+_LONGEST_LINE = 100_000
+_EMPTY = re.compile(r'[\s,;|"]*')
 _WORD = re.compile(r"[^\W\d][\w.-]*")
 _LETTER = re.compile(r"[^\W\d_]")
 
@@ -88,43 +91,34 @@ def is_table(top: list[str], path: str, columns: Columns) -> bool:
     readings, known = _readings(top), {*prompts, *_OTHER_NAMES}
     if not all(readings.values()):
         return False
-    doubtful = False
-    for separator, (first, *rest) in readings.items():
-        are_words = all(map(_WORD.fullmatch, first.filled))
-        is_even = first.cells[1:] and rest and all(len(row.cells) == len(first.cells) for row in rest)
-        if first.count_of(prompts) and len(first.filled) == 1:
-            return _first_line_is_a_name(first, path)
-        if first.count_of(prompts) and (first.count_of(known) > 1 or (is_even and not first.is_prose and are_words)):
+    is_doubtful = False
+    for rows in readings.values():
+        first, is_even = rows[0], len(rows) > 1 and _is_even(rows)
+        if [cell.lower() for cell in first.filled] == ["prompt"]:  # the name that the lines get anyway
             return True
-        if separator == "\t" and any(row.count_of(prompts) and row.cells[1:] for row in (first, *rest)):
-            header = next(row for row in (first, *rest) if row.count_of(prompts) and row.cells[1:])
-            below = [row for row in rest if row.above > header.above]
-            if below and all(row.cells[1:] for row in below):
-                return True
-        doubtful |= bool(
-            are_words and first.filled[1:] and (first.count_of(prompts) or (is_even and not first.is_prose))
-        )
-    if doubtful:
-        raise _header_or_prompt(first, path)
-    return False
-
-
-def _first_line_is_a_name(first: _Row, path: str) -> bool:
-    if first.count_of({"prompt"}):  # the name that the lines get anyway
+        are_names, has_prompts = all(map(_WORD.fullmatch, first.filled)), first.count_of(prompts)
+        is_packed = first.filled[1:] and not first.is_prose
+        signs = [first.count_of(known) > 1, bool(is_packed), are_names and is_even]
+        if has_prompts and sum(signs) > 1:
+            return True
+        is_doubtful |= bool(are_names and (has_prompts or (is_packed and is_even)))
+    # Spreadsheets save tab-separated tables as .txt, with their titles.
+    table = list(dropwhile(lambda row: not row.count_of(prompts), readings.get("\t", ())))
+    if len(table) > 1 and all(row.cells[1:] for row in table[:5]):
         return True
-    raise _header_or_prompt(first, path)
-
-
-def _header_or_prompt(first: _Row, path: str) -> InputError:
-    return InputError(
-        f"{path}, line {first.above + 1} could be a header or a prompt. If it is a header, name its column of prompts "
-        "in the source's columns.prompt. If not, put a line that says prompt above it."
-    )
+    if is_doubtful:
+        raise InputError(
+            f"{path}, line {first.above + 1} could be a header or a prompt. If it is a header, name its column of "
+            "prompts in the source's columns.prompt. If not, put a line that says prompt above it."
+        )
+    return False
 
 
 def _readings(top: list[str]) -> dict[str, list[_Row]]:
     """The rows that are not empty, under each separator that the file may have."""
     csv.field_size_limit(2**30)
+    end = next((index for index, line in enumerate(top) if len(line) > _LONGEST_LINE), len(top))
+    top = [line[:_LONGEST_LINE] for line in top[: end + 1]]  # no header comes after such a line
     stated = _STATED.fullmatch(top[0]) if top else None
     lines = ["", *top[1:]] if stated or (top and FENCE.fullmatch(top[0])) else top
     readings: dict[str, list[_Row]] = {}
@@ -132,7 +126,7 @@ def _readings(top: list[str]) -> dict[str, list[_Row]]:
         reader, above, rows = csv.reader(lines, delimiter=separator), 0, readings.setdefault(separator, [])
         for cells in reader:
             row = _Row(above, separator, [re.sub(r'\A( +)"(.*)"\Z', r"\1\2", cell) for cell in cells])
-            rows += [row] if "".join(cells).strip(f" \n{_SEPARATORS}") else []
+            rows += [] if _EMPTY.fullmatch("".join(cells)) else [row]
             above = reader.line_num
     return readings
 
@@ -151,6 +145,8 @@ def _are_titles_above(
     is_clear = header.count_of(known) > 1
     if first.count_of(known) and not first.cells[1:] and not has_gap:
         return False
+    if is_named and (has_gap or is_clear):
+        return True
     if first.separator != header.separator and _is_even(readings[first.separator]):
         return False
     if not all(map(_LETTER.search, header.filled)):
@@ -158,7 +154,8 @@ def _are_titles_above(
     if len(header.filled) == 1:
         is_heading = len(above) == 1 and " " in above[0].filled[0] and len(above[0].filled) == 1
         return (is_named and all(len(row.filled) == 1 or row.is_prose for row in above)) or (has_gap and is_heading)
-    if not (is_clear or is_named or has_gap or (_is_even([header, *below]) and not header.is_prose)):
+    has_its_rows = below and _is_even([header, *below[:5]]) and (is_clear or not header.is_prose)
+    if not (is_named or has_gap or has_its_rows):
         return False
 
     def is_title(row: _Row) -> bool:
@@ -166,7 +163,7 @@ def _are_titles_above(
             return row.indent <= header.indent or has_gap
         is_remark = row.filled[0].startswith("#") or row.filled[0].endswith(":")
         is_unlike = len(row.filled) < len(header.filled) or (row.is_prose and not header.is_prose)
-        return (is_remark or is_unlike) and (is_clear or is_named)
+        return (is_remark or is_unlike) and (is_clear or is_named or has_gap)
 
     return all(map(is_title, above))
 

@@ -223,8 +223,8 @@ def _choice(text: str, column: str, choices: Choices, line: Line, named: Columns
     if format == "text" and (format in places or not places or named.answer_format):
         return Reference(text, column)
     if format not in places:
-        if not (places or _WHOLE.fullmatch(word := _plain(text)) or len(word) == 1):
-            return Reference(text, column, choices)  # such as several letters
+        if format == "label" and not places and set(re.findall(r"\w", text)) <= set(choices.shown):
+            return Reference(text, column, choices)  # several letters
         raise InputError(
             f"{line.place}: the reference {brief(text)} names none of its {len(choices.texts)} choices in the format "
             f"of the other rows, {format}. Mend it, or set the source's columns.answer_format or columns.no_answer."

@@ -174,9 +174,9 @@ def test_an_output_gives_the_same_prompts_and_references_again(cli, columns):
 
 
 def test_the_reply_that_only_spells_the_index_is_not_paid(cli, inline):
-    source = saved([LAYOUTS["MMLU"] | {"response": response} for response in ("2", "C")])
+    source = saved([LAYOUTS["MMLU"] | {"response": response} for response in ("2", "C", "3")])
     cli("score", source, "-o", "out.jsonl", "--set", "score.rewards=[{kind: math}]")
-    assert [row["reward"] for row in read_rows("out.jsonl")] == [0, 1]
+    assert [row["reward"] for row in read_rows("out.jsonl")] == [0, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,14 @@ def test_a_row_like_a_total_or_a_legend_is_kept_and_pointed_out(content, count, 
 
 @pytest.mark.parametrize(
     "first",
-    ["Question, answer, or remark: which is this?", "Answer, in one word: why?", "Question, and be brief: why?", "Input; then output", "Fix this:\tinput", "answer"],
+    [
+        "Question, answer, or remark: which is this?",
+        "Answer, in one word: why?",
+        "Question, and be brief: why?",
+        "Input; then output",
+        "Fix this:\tinput",
+        "answer",
+    ],
 )
 def test_a_text_file_whose_first_prompt_holds_a_columns_name_has_a_prompt_on_each_line(first):
     lines = [first, "Name a colour, any colour.", "question", "Last"]

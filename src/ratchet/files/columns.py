@@ -13,7 +13,7 @@ from ratchet.files.cells import Line, brief, cell, has
 from ratchet.files.choices import choice_columns
 from ratchet.files.images import image_columns, images_column, place_images, unread_media
 from ratchet.files.layouts import find_prompt, find_response, no_column, unread, with_choices
-from ratchet.files.messages import tool_definitions
+from ratchet.files.messages import after_reasoning, tool_definitions
 from ratchet.files.references import find_reference
 from ratchet.recipe.sources import Columns, Source
 from ratchet.records import IMAGE_MARK, AnyPrompt, Prompt, Row, Sample
@@ -128,17 +128,20 @@ def _labels(line: Line) -> Row:
 
 
 def to_sample(line: Line, source: Source, index: int) -> Sample:
-    """The answer in a row that an earlier stage, or the user, wrote."""
-    return Sample(**sample_fields(line, source, index))
+    """The answer in a row that an earlier stage, or the user, wrote, without reasoning that is kept apart."""
+    return Sample(**sample_fields(line, source, index, with_reasoning=False))
 
 
-def sample_fields(line: Line, source: Source, index: int) -> dict[str, Any]:
-    return _prompt_fields(line, source, index) | _labels(line) | {"draw": index} | answer_fields(line, source)
+def sample_fields(line: Line, source: Source, index: int, with_reasoning: bool = True) -> dict[str, Any]:
+    prompt = _prompt_fields(line, source, index) | _labels(line) | {"draw": index}
+    return prompt | answer_fields(line, source, with_reasoning=with_reasoning)
 
 
-def answer_fields(line: Line, source: Source, side: str | None = None) -> dict[str, Any]:
+def answer_fields(line: Line, source: Source, side: str | None = None, with_reasoning: bool = True) -> dict[str, Any]:
     """What a sample takes from a row's response, or from the `chosen` or `rejected` side of its pair."""
-    response, prefix = find_response(line, source.columns, side), f"{side}_" if side else ""
+    response, prefix = find_response(line, source.columns, side, with_reasoning), f"{side}_" if side else ""
+    if with_reasoning and not (side or has(line, "finish_reason")):  # once sampled, the column is another response's
+        response = after_reasoning([cell(line, "reasoning_content")], response, line)
     ids = {"prompt_token_ids": cell(line, "prompt_token_ids"), "token_ids": cell(line, f"{prefix}token_ids")}
     if not all(isinstance(value, list) and value and all(type(id) is int for id in value) for value in ids.values()):
         ids = {}

@@ -154,8 +154,8 @@ def _are_titles_above(
     if len(header.filled) == 1:
         is_heading = len(above) == 1 and " " in above[0].filled[0] and len(above[0].filled) == 1
         return (is_named and all(len(row.filled) == 1 or row.is_prose for row in above)) or (has_gap and is_heading)
-    has_its_rows = below and _is_even([header, *below[:5]]) and (is_clear or not header.is_prose)
-    if not (is_named or has_gap or has_its_rows):
+    rows_fit = all(row.cells[1:] for row in below[:5]) if is_clear else _is_even([header, *below[:5]])
+    if not (is_named or has_gap or (below and rows_fit and (is_clear or not header.is_prose))):
         return False
 
     def is_title(row: _Row) -> bool:

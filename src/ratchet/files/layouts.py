@@ -61,16 +61,16 @@ def find_prompt(line: Line, named: Columns) -> Asked:
     raise no_column(line, "prompt", "prompt column (prompt, messages, conversations, question, problem, instruction)")
 
 
-def find_response(line: Line, named: Columns, side: str | None = None) -> str:
+def find_response(line: Line, named: Columns, side: str | None = None, with_reasoning: bool = True) -> str:
     """The text of a row's response, or of one side of its pair."""
     if name := side or named.response or ("response" if has(line, "response") else None):
         if (value := lookup(line.row, name)) is ABSENT:
             raise InputError(f"{line.place} has no '{name}' column. Its columns: {', '.join(line.row)}.")
         is_sampled = not side or has(line, f"{side}_finish_reason")  # a model's text is text, whatever it looks like
-        return _response(value, name, line, named, parse=not is_sampled)
+        return _response(value, name, line, named, parse=not is_sampled, with_reasoning=with_reasoning)
     asked = find_prompt(line, named)
     if asked.conversation.reply and asked.columns[0] not in SIDES:
-        return reply_text(asked.conversation, line)
+        return reply_text(asked.conversation, line, with_reasoning)
     names = [name for name in _RESPONSES if has(line, name)] or [
         name for name in _CONVERSATIONS if name not in asked.columns and cell(line, name)
     ]
@@ -80,7 +80,10 @@ def find_response(line: Line, named: Columns, side: str | None = None) -> str:
             "answers in the source's columns.response."
         )
     names = [name for name in names if cell(line, name) is not None] or names[:1]
-    texts = {_response(lookup(line.row, name), name, line, named, parse=True) for name in names}
+    texts = {
+        _response(lookup(line.row, name), name, line, named, parse=True, with_reasoning=with_reasoning)
+        for name in names
+    }
     if len(texts) > 1:
         raise ambiguous(line, "response", names)
     return texts.pop()
@@ -273,7 +276,7 @@ def _shared_by_a_pair(line: Line, named: Columns) -> Asked | None:
     return None
 
 
-def _response(value: Any, name: str, line: Line, named: Columns, parse: bool) -> str:
+def _response(value: Any, name: str, line: Line, named: Columns, parse: bool, with_reasoning: bool) -> str:
     if is_file(value):
         raise holds_bytes(line, name)
     asked = find_prompt(line, named) if name in SIDES else None
@@ -289,7 +292,7 @@ def _response(value: Any, name: str, line: Line, named: Columns, parse: bool) ->
             f"{line.place}: the conversation in '{name}' does not begin with the prompt and end with one answer. Put "
             f"all turns before its last in the prompt, or set the source's columns.prompt to {name}."
         )
-    return reply_text(own, line)
+    return reply_text(own, line, with_reasoning)
 
 
 def _said(messages: list[Message]) -> list[str]:

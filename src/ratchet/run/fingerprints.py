@@ -66,7 +66,3 @@ def graded_differently(before: Opened, now: Opened) -> bool:
         for key, each in now.fingerprints.items()
         if key.startswith(f"{section}.rewards.")
     )
-
-
-def function_fingerprint(key: str, function: str) -> Fingerprint:
-    return function_fingerprints(key, function)[key]

@@ -12,7 +12,7 @@ from ratchet.recipe import Recipe
 from ratchet.recipe.data import Data
 from ratchet.recipe.evaluate import HELD_OUT, Evaluate
 from ratchet.recipe.rewards import AnyReward
-from ratchet.run.fingerprints import function_fingerprint, reward_fingerprints, rewards_by_key
+from ratchet.run.fingerprints import function_fingerprints, reward_fingerprints, rewards_by_key
 from ratchet.run.readings import sources_at
 from ratchet.run.state import State
 from ratchet.store.entries import Fingerprint, Split
@@ -56,7 +56,7 @@ class Inputs:
                 commit=commit_of(pool.source),
             )
             if pool.source.filter and not key.startswith(HELD_OUT):
-                found[f"{key}.filter"] = function_fingerprint(key, pool.source.filter)
+                found |= function_fingerprints(f"{key}.filter", pool.source.filter)
         return found | reward_fingerprints(self._recipe, self.models)
 
 

@@ -126,6 +126,11 @@ def test_s3_express_is_refused_by_name_before_any_request(proxy, bucket):
     assert not proxy.downloads
 
 
+def test_a_url_without_a_bucket_gets_a_message(proxy):
+    with pytest.raises(InputError, match="bucket"):
+        open_store("s3://")
+
+
 def test_googles_interface_is_known_by_its_host():
     for host in ("storage.googleapis.com", "STORAGE.googleapis.com:443/", "storage.europe-west3.rep.googleapis.com"):
         with pytest.raises(InputError, match="Google Cloud Storage"):

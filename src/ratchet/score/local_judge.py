@@ -56,7 +56,7 @@ class LocalRespondent:
         except Unrenderable as error:
             return Reply(failure=f"unrenderable: {error}")
         if len(ids) > self._room():
-            return Reply(failure=f"too_long: {len(ids)} tokens, and the judge has room for {self._room()}")
+            return Reply(failure=f"too_long: more than the {self._room()} tokens that the judge has room for")
         return Request(ids, ask.seeds)
 
     def _complete(self, requests: list[Request]) -> Iterator[list[Reply]]:
@@ -66,6 +66,7 @@ class LocalRespondent:
         for shard in shards:
             with progress.listening(lambda rows: None):  # the engine counts votes, and the stage counts answers
                 groups = next(results)
+            self._folder.require_unchanged()
             for request, group in zip(shard, groups, strict=True):
                 yield [
                     Reply(self._chat.response(request.token_ids, each.token_ids), each.finish_reason == "length")
@@ -73,4 +74,4 @@ class LocalRespondent:
                 ]
 
     def _room(self) -> int:
-        return (self._chat.context or 2**31) - self._settings.max_new_tokens
+        return self._chat.context - self._settings.max_new_tokens

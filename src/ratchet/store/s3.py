@@ -154,7 +154,7 @@ class S3Store(Store):
 
 
 def _require_supported(url: str, endpoint: str) -> None:
-    if url.split("/")[2].endswith(_DIRECTORY_BUCKETS):
+    if url.removeprefix("s3://").partition("/")[0].endswith(_DIRECTORY_BUCKETS):
         raise InputError(
             f"{url} is in a directory bucket of S3 Express, which cannot list keys from a given one onward. "
             "Give a --store in a general purpose bucket."

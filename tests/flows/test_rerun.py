@@ -149,7 +149,10 @@ def test_mistakes_are_refused_with_the_stage_to_start_from_and_nothing_is_writte
     }.items():
         assert message in cli("rerun", *arguments.split(), "--name", "new", code=2).err
     assert "not this rerun" in cli("rerun", "demo", "--from", 1, "--name", "demo", code=2).err
-    assert "ratchet rerun demo --from 2:select" in cli("run", recipe, "--set", "select.top_k=2", code=2).err
+    assert (
+        "ratchet rerun demo --from 3:select --name demo-from-3 --set iterations=3 --set select.top_k=2"
+        in cli("run", recipe, "--set", "select.top_k=2", code=2).err
+    )
     write_rows("train.jsonl", read_rows("train.jsonl")[1:])
     assert "train.jsonl has been edited" in cli("rerun", "demo", "--from", "2:score", "--name", "new", code=2).err
     assert snapshot("runs") == before

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from ratchet import InputError, open_run, rerun, run_recipe
+from ratchet import InputError, RatchetError, open_run, rerun, run_recipe
+from ratchet.errors import TransientError
 from ratchet.run import driver, fingerprints
 from ratchet.run.crew import Crew
 from ratchet.score.stage import Scorer, score
@@ -14,6 +15,7 @@ from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from tests.support import stand_in
 from tests.support.data import sample, settings, write_rows
+from tests.support.runs import weights
 
 REWARD = "score.rewards=[{kind: python, function: r.py:reward}]"
 
@@ -131,3 +133,22 @@ def test_fixed_rows_are_trained_on_when_no_sample_is(stand_in_recipe, monkeypatc
     assert [[each.source for each in batch] for batch in given] == [["fixed"] * 3] * 2
     assert run.status()["state"] == "complete" and "select.fixed alone" in caplog.text
     assert not run.samples(kept=True).read_all()["trained_in"].drop_null()
+
+
+def test_stored_log_probs_that_no_longer_fit_are_measured_again_before_the_first_step(stand_in_recipe, monkeypatch):
+    def stop_at_a_snapshot(journal, entry, writer, append=Journal.append):
+        append(journal, entry, writer)
+        if entry.kind == "snapshot":
+            raise RatchetError("Stopped.")
+
+    overrides = ["iterations=1", "select={method: pairs}", "train={loss: dpo, snapshot_minutes: 0}"]
+    with monkeypatch.context() as patch, pytest.raises(RatchetError, match="Stopped"):
+        patch.setattr(Journal, "append", stop_at_a_snapshot)
+        patch.setattr(stand_in.Trainer, "measure", lambda *_, **__: [{"old": [], "reference": None}])
+        run_recipe(stand_in_recipe, overrides=overrides)
+    recall = stand_in.Trainer.recall
+    monkeypatch.setattr(stand_in.Trainer, "recall", lambda *given: bool(given[2][0]["old"]) and recall(*given))
+    with pytest.raises(TransientError):  # Prefect would try the stage again
+        run_recipe(stand_in_recipe, overrides=overrides)
+    resumed, unbroken = (run_recipe(stand_in_recipe, name=name, overrides=overrides) for name in ("demo", "unbroken"))
+    assert weights(resumed) == weights(unbroken)

@@ -59,6 +59,7 @@ class Trainer:
 
     def recall(self, start, measured):
         self._reference = measured
+        return True
 
     def step(self, index):
         self._optimizer = mixed(self._optimizer, self._batch, index, self._reference)

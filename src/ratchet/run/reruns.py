@@ -18,9 +18,12 @@ def plan_rerun(run: str, start: str, name: str, store: str | None, overrides: Se
     """A rerun that has begun keeps its own recipe, whatever has become of its parent's since."""
     root, parent = open_store(store), parse_branch(run, start)
     journal = existing_journal(root, run, up_to_damage=True)
-    for error in list(journal.damage.values())[:1]:
+    state = State().apply(journal.entries)
+    if error := next(iter(journal.damage.values()), None):
+        if parent.iteration > max(state.finished, 0) + 1:
+            raise error
         log.warning("%s Only the work before it is taken over.", error.fault)
-    branch = Branch(parent, State().apply(journal.entries), journal.folder)
+    branch = Branch(parent, state, journal.folder)
     own = State().apply(Journal(run_folder(root, name)).entries).opened
     if own and own.parent != parent:
         raise InputError(f"There is a run '{name}' already, which is not this rerun. Give another --name.")

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from ratchet import progress
-from ratchet.errors import DamagedError
+from ratchet.errors import DamagedError, TransientError
 from ratchet.records import Row, Workload
 from ratchet.run import batch, checkpoints, plan, preemption
 from ratchet.run.crew import Weights
@@ -147,9 +147,12 @@ def _begin(driver: Driver, trainer: "Trainer", iteration: int, base: int) -> tup
     stored = dict(driver.state.measured.get(iteration, {}))
     with progress.track(f"iteration {iteration} log-probs", work.to_measure):
         for span in spans_to_measure(work):
-            if span.start in stored:
-                trainer.recall(span.start, _load(driver, stored[span.start].file))
+            if span.start in stored and trainer.recall(span.start, _load(driver, stored[span.start].file)):
                 continue
+            if iteration not in driver.state.updates and (snapshots := driver.state.snapshots(iteration)):
+                for snapshot in snapshots:  # log-probs cannot be measured after the first step
+                    driver.release(snapshot)
+                raise TransientError("The snapshot is of examples that an earlier release tokenized otherwise.")
             trainer.recall(span.start, measured := trainer.measure(span, at_start=base == 0))
             key = f"{fresh_key(iteration, 'train', 'logprobs', f'{span.start:06d}')}.parquet"
             file = driver.folder.write(key, to_parquet(measured, MEASURED))

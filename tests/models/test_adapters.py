@@ -6,13 +6,21 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 import ratchet
 from ratchet import InputError
+from ratchet.models.chat import ChatFormat
 from ratchet.models.locate import locate_model
-from tests.support import models
-from tests.support.data import read_rows, write_recipe, write_rows
+from ratchet.run.adapters import merged
+from ratchet.train.lora import add_adapter
+from tests.support import models, vision
+from tests.support.data import read_rows, settings, write_recipe, write_rows
 
 IDS = torch.tensor([[0, 20, 30, 40]])
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(embedding|tie_word)")]
@@ -25,15 +33,15 @@ def adapter_on(base, folder, auto_class=AutoModelForCausalLM, rows=None, load=No
     model = auto_class.from_pretrained(base, **load or {})
     if rows:
         model.resize_token_embeddings(rows, mean_resizing=False)
-    settings = {"r": 2, "lora_alpha": 1, "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False} | options
-    model = peft.get_peft_model(model, peft.LoraConfig(**settings)).eval()
+    options = {"r": 2, "lora_alpha": 1, "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False} | options
+    model = peft.get_peft_model(model, peft.LoraConfig(**options)).eval()
     model.save_pretrained(folder, save_embedding_layers=bool(rows))
     return model
 
 
-def edit(adapter, **settings):
+def edit(adapter, **changes):
     path = adapter / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_a_run_starts_from_base_and_adapter_and_exports_them_whole(tiny_model, tmp_path, bare, cli):
@@ -85,7 +93,7 @@ def test_an_adapter_can_be_a_reward_model(tiny_model, tmp_path, inline, cli):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("changes", "message"),
     [
         ({"base_model_name_or_path": "/absent"}, "names the base model /absent"),
         ({"base_model_name_or_path": None}, "names no base model"),
@@ -94,9 +102,37 @@ def test_an_adapter_can_be_a_reward_model(tiny_model, tmp_path, inline, cli):
         ({"r": 3}, "size mismatch"),
     ],
 )
-def test_an_adapter_that_cannot_be_applied_gets_one_error(tiny_model, tmp_path, inline, cli, settings, message):
+def test_an_adapter_that_cannot_be_applied_gets_one_error(tiny_model, tmp_path, inline, cli, changes, message):
     adapter_on(tiny_model, tmp_path / "adapter")
-    edit(tmp_path / "adapter", **settings)
+    edit(tmp_path / "adapter", **changes)
     write_rows("rows.jsonl", [{"prompt": "Q"}])
     result = cli("generate", "rows.jsonl", "--model", "adapter", "--output", "out.jsonl", code=2)
     assert message in " ".join(result.err.split())
+
+
+@pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
+def test_an_adapter_on_one_of_two_tied_layers_is_merged_into_that_one_alone(tiny_model, tmp_path, inline, target):
+    expected = adapter_on(tiny_model, tmp_path / "adapter", target_modules=[target])(IDS).logits
+    whole = merged(locate_model(str(tmp_path / "adapter")), settings(device="cpu"), tmp_path)
+    assert torch.allclose(AutoModelForCausalLM.from_pretrained(whole.path)(IDS).logits, expected, atol=1e-3)
+
+
+def test_so_is_one_that_ratchet_trains(tiny_model, tmp_path, inline, cli):
+    import peft
+
+    write_rows("rows.jsonl", [{"prompt": "Q", "response": "A"}])
+    train = "train={learning_rate: 0.1, lora: {rank: 2, target_modules: [lm_head]}}"
+    cli("train", "rows.jsonl", "--model", tiny_model, "--output", "trained", "--set", train)
+    trained = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model), "trained/adapter")
+    assert torch.allclose(AutoModelForCausalLM.from_pretrained("trained")(IDS).logits, trained(IDS).logits, atol=1e-4)
+    recipe = settings(train, "generate.engine=vllm")
+    with pytest.raises(InputError, match="tied"):
+        add_adapter(AutoModelForCausalLM.from_pretrained(tiny_model), recipe)
+
+
+def test_an_adapter_on_a_vision_model_keeps_its_processor(tmp_path, inline):
+    vision.save("llava", base := tmp_path / "base")
+    expected = adapter_on(base, tmp_path / "adapter", AutoModelForImageTextToText)(input_ids=IDS).logits
+    whole = merged(locate_model(str(tmp_path / "adapter")), settings(device="cpu"), tmp_path)
+    assert ChatFormat(whole, settings()).images
+    assert torch.allclose(AutoModelForImageTextToText.from_pretrained(whole.path)(IDS).logits, expected, atol=1e-4)

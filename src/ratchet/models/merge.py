@@ -9,6 +9,7 @@ from typing import Any
 import peft
 import torch
 import transformers
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import safe_open
 
 from ratchet import progress
@@ -80,11 +81,30 @@ def _merged(model: Any, adapter: ModelFolder, settings: Any) -> Any:
                 f"The adapter {adapter.name} does not fit its base model, a {type(model).__name__}: only one of them "
                 f"has {strays[0]}. Correct its adapter_config.json."
             )
-        model = wrapped.merge_and_unload(safe_merge=True)
+        return merge_in(wrapped)
+
+
+def adapts_a_tied_layer(wrapped: Any) -> bool:
+    """Whether the embeddings and the output layer are one matrix, and either has an adapter."""
+    layers = [wrapped.get_input_embeddings(), wrapped.get_output_embeddings()]
+    is_tied = layers[1] is not None and _bare(layers[0]).weight is _bare(layers[1]).weight
+    return is_tied and any(isinstance(layer, BaseTunerLayer) for layer in layers)
+
+
+def merge_in(wrapped: Any) -> Any:
+    """The plain model that computes as this one does. peft would merge one tied layer's adapter into both."""
+    if adapts_a_tied_layer(wrapped):
+        head = _bare(wrapped.get_output_embeddings())
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    model = wrapped.merge_and_unload()
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
     if outputs is not None and outputs.weight.data_ptr() != inputs.weight.data_ptr():
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return model
+
+
+def _bare(layer: Any) -> Any:
+    return getattr(layer, "base_layer", layer)
 
 
 def _without_adapter(base: ModelFolder, links: Path) -> ModelFolder:

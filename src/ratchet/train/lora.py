@@ -18,6 +18,8 @@ def add_adapter(model: Any, recipe: Recipe, without: Sequence[torch.nn.Module] =
     """The model with its weights frozen and a new adapter, which is the same on every rank and at every attempt."""
     import peft  # takes seconds
 
+    from ratchet.models.merge import adapts_a_tied_layer
+
     settings = recipe.train.lora
     assert settings
     targets = settings.target_modules or "all-linear"
@@ -26,9 +28,15 @@ def add_adapter(model: Any, recipe: Recipe, without: Sequence[torch.nn.Module] =
         config.exclude_modules = rf"({'|'.join(left_out)})(\..*)?"
     torch.manual_seed(derive_seed(recipe.seed, "lora"))
     try:
-        return peft.get_peft_model(model, config, autocast_adapter_dtype=False).eval()
+        model = peft.get_peft_model(model, config, autocast_adapter_dtype=False).eval()
     except ValueError as error:
         raise InputError(f"train.lora does not fit the model: {first_line(error)}.") from None
+    if recipe.generate.engine == "vllm" and adapts_a_tied_layer(model):
+        raise InputError(
+            "train.lora.target_modules names the embeddings or the output layer, which this model has tied, and vLLM "
+            "cannot load them apart. Take that name out, or set generate.engine to transformers."
+        )
+    return model
 
 
 def load(model: Any, adapter_folder: Path) -> Any:
@@ -56,7 +64,9 @@ def switched_off(model: Any) -> Iterator[None]:
 
 def merge(model: Any, adapter_folder: Path, base_name: str) -> Any:
     """Save the adapter, and return the plain model that it amounts to."""
+    from ratchet.models.merge import merge_in
+
     model.peft_config["default"].base_model_name_or_path = base_name
     model.save_pretrained(adapter_folder, save_embedding_layers=False)
     (adapter_folder / "README.md").unlink(missing_ok=True)  # an empty template
-    return model.merge_and_unload()
+    return merge_in(model)

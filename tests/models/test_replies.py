@@ -6,8 +6,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForSequenceClassification
 
 from ratchet.blend.filter import wanted_rows
+from ratchet.files.cells import Line
+from ratchet.files.columns import answer_fields, to_sample
 from ratchet.files.examples import read_examples
 from ratchet.models.chat import ChatFormat
 from ratchet.models.locate import locate_model
@@ -15,6 +18,7 @@ from ratchet.recipe.sources import Source
 from ratchet.train.examples import to_examples
 from tests.support import models
 from tests.support.data import sample, settings, write_rows
+from tests.support.rewards import build
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 QUESTION = {"role": "user", "content": "Why?"}
@@ -138,3 +142,20 @@ def test_a_files_reply_keeps_its_reasoning_under_any_name(folder, tmp_path, loss
     chat = ChatFormat(folder, settings())
     examples, _ = to_examples(read_examples(wanted_rows(source, dropped), source, loss, dropped), chat)
     assert [chat.decode(each.token_ids) for each in examples] == [f"{WITH_REASONING}<end>", "So.<end>"][: len(row)]
+
+
+def test_a_column_of_reasoning_is_trained_on_but_not_scored_nor_given_to_a_sampled_response():
+    source, row = Source(path="a.jsonl"), {"prompt": "Why?", "response": "So.", "reasoning_content": "Because."}
+    assert answer_fields(Line("", row), source)["response"] == WITH_REASONING
+    assert answer_fields(Line("", row | {"finish_reason": "stop"}), source)["response"] == "So."
+    reply = {"role": "assistant", "content": "So.", "reasoning_content": "Because."}
+    assert [to_sample(Line("", each), source, 0).response for each in (row, {"messages": [QUESTION, reply]})] == [
+        "So."
+    ] * 2
+
+
+def test_a_reward_model_reads_no_second_block_of_reasoning(tmp_path):
+    template = (TEMPLATES / "laguna_v4.jinja").read_text()
+    model = models.random_model(auto_class=AutoModelForSequenceClassification, num_labels=1)
+    reward = build({"kind": "model", "model": str(models.save(model, tmp_path, template))}, weights=False)
+    assert "<assistant><think>Because.</think>So." in reward._conversation(sample(WITH_REASONING))

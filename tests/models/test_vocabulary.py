@@ -60,9 +60,17 @@ def test_text_with_a_token_that_has_no_embedding_is_left_out_under_its_own_reaso
     assert (len(outcome.kept), outcome.drop_counts) == (1, {"unknown_token": 1})
     examples, left_out = to_examples([sample("<new>"), sample(prompt="<new>"), sample()], chat)
     assert len(examples) == 1 and len(left_out["unknown_token"]) == 2
-    [warning] = preview(draws, chat, sampling).warnings
+    *_, warning = preview(draws, chat, sampling).warnings
     assert "'<new>'" in warning and "resize_token_embeddings" in warning
-    assert preview(draws[1:], chat, sampling).warnings == []
+
+
+@pytest.mark.parametrize(
+    ("rows", "special", "warns"), [(260, False, True), (260, True, False), (280, False, False), (999, False, True)]
+)
+def test_sizes_that_are_unusually_far_apart_get_a_warning(tmp_path, rows, special, warns):
+    with_added_token(models.random_model(vocab_size=rows), tmp_path, **({"pad_token": "<new>"} if special else {}))
+    found = preview([draw()], chat_of(tmp_path), Sampling(max_new_tokens=2)).warnings
+    assert [f"261 tokens, and its embedding table {rows} rows" in each for each in found] == [True] * warns
 
 
 @pytest.mark.parametrize("where", ["template", "end", "vocabulary"])

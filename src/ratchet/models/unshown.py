@@ -14,7 +14,7 @@ _SHAPES_TRIED = 16
 
 
 def unshown(prompts: Sequence[Prompt], chat: ChatFormat) -> list[str]:
-    found = list(_unused_settings(chat))
+    found = [*_unused_settings(chat), *chat.vocabulary.doubts()]
     shapes = {_shape(prompt): prompt for prompt in prompts} if chat.uses_template else {}
     for prompt in islice(shapes.values(), _SHAPES_TRIED):
         found += [

@@ -1,6 +1,6 @@
 """The ids that a model and its tokenizer both know. Either may have some that the other lacks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +22,15 @@ class Vocabulary:
     def padding(self) -> frozenset[int]:
         """The rows that stand for no token. Many tables are padded to a round size."""
         return frozenset(range(self.size)).difference(self._tokenizer.get_vocab().values())
+
+    def doubts(self) -> Iterator[str]:
+        """A little padding is usual, and so are special tokens without a row. More suggests the wrong tokenizer."""
+        special = {id for id, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        if len(self.padding) > self.size / 10 or not special.issuperset(range(self.size, len(self._tokenizer))):
+            yield (
+                f"The tokenizer of {self._name} has {len(self._tokenizer):,} tokens, and its embedding table "
+                f"{self.size:,} rows. Only the ids that both have are used. Check that the two belong together."
+            )
 
     def knows(self, ids: Sequence[int]) -> bool:
         return max(ids, default=0) < self.size and self.padding.isdisjoint(ids)

@@ -64,9 +64,7 @@ class Samples:
             stored = self._whole_groups(rounds, schema.names)
             keys = list(zip(stored["draw"].to_pylist(), stored["k"].to_pylist(), strict=True))
             selected = {"train": examples.get(shard.start), "fixed": shard}.get(split)
-            added = self._decisions(selected, keys, schema.names) if selected else {}
-            if selected and CONDITIONED in schema.names:
-                added[CONDITIONED] = self._conditioned(selected, keys, stored["prompt"].to_pylist())
+            added = self._decisions(selected, keys, stored, schema.names) if selected else {}
             if split == "train" and not selected:
                 added = {"outcome": ["pending"] * len(keys)}
             present = dict(zip(stored.column_names, stored.columns, strict=True)) | added
@@ -89,7 +87,9 @@ class Samples:
         table = pa.concat_tables([first, *(each.filter(mine) for each in later)], promote_options="default")
         return table.sort_by([("draw", "ascending"), ("k", "ascending")])
 
-    def _decisions(self, shard: Shard, keys: list[tuple[int, int]], columns: list[str]) -> dict[str, list[Any]]:
+    def _decisions(
+        self, shard: Shard, keys: list[tuple[int, int]], stored: pa.Table, columns: list[str]
+    ) -> dict[str, list[Any]]:
         dropped = {(row["draw"], row["k"]): row["reason"] for row in self._drops(shard)}
         fates = [Fate(dropped=dropped[key]) if key in dropped else self.fates.of(shard, *key) for key in keys]
         decisions: dict[str, list[Any]] = {
@@ -99,7 +99,7 @@ class Samples:
         }
         if "advantage" not in columns:
             return decisions
-        table = read_columns(self._folder, shard.file, ["draw", "k", "advantage", "beats"])
+        table = read_columns(self._folder, shard.file, ["draw", "k", "advantage", "beats", "prompt"])
         absent: Row = {"advantage": None, "beats": []}  # a table of format 1 need not have these
         kept = {(row["draw"], row["k"]): absent | row | {"beaten_by": []} for row in table.to_pylist()}
         for (draw, k), row in kept.items():
@@ -107,13 +107,10 @@ class Samples:
                 kept[draw, other]["beaten_by"].append(k)
         for name in ("advantage", "beats", "beaten_by"):
             decisions[name] = [kept[key][name] if key in kept else None for key in keys]
+        if CONDITIONED in columns:
+            prompts = zip((kept.get(key, {}).get("prompt") for key in keys), stored["prompt"].to_pylist(), strict=True)
+            decisions[CONDITIONED] = [None if trained == asked else trained for trained, asked in prompts]
         return decisions
-
-    def _conditioned(self, shard: Shard, keys: list[tuple[int, int]], prompts: list[str]) -> list[str | None]:
-        """Each kept answer's prompt, where the selector has changed it."""
-        table = read_columns(self._folder, shard.file, ["draw", "k", "prompt"])
-        kept = {(row["draw"], row["k"]): row["prompt"] for row in table.to_pylist()}
-        return [None if kept.get(key) == prompt else kept.get(key) for key, prompt in zip(keys, prompts, strict=True)]
 
     def _never_sampled(self, shard: Shard, prompts: pa.Table | None) -> list[Row]:
         """Held-out prompts are stored only with their answers, so of those only the id is known."""

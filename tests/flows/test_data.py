@@ -52,7 +52,7 @@ def test_an_edited_filter_or_image_setting_is_refused_with_the_stage_to_rerun_fr
     arguments = ["run", recipe, "--set", "iterations=1", "--set", "train.lora=true"]
     with_filter = [*arguments, "--set", "data.sources.0.filter=own.py:keep"]
     cli(*with_filter)
-    assert "--from 1:generate" in cli(*with_filter, "--set", "image_processor={size: 8}", code=2).err
+    assert "--from 2:generate" in cli(*with_filter, "--set", "image_processor={size: 8}", code=2).err
     assert "--from 1:train" in cli(*with_filter, "--set", "train.freeze_vision=false", code=2).err
     again = ["rerun", "demo", "--name", "new", "--set", "iterations=2", "--set", "train.freeze_vision=false"]
     assert "start from 1:train" in cli(*again, "--from", "2:train", code=2).err

@@ -44,6 +44,7 @@ def given(monkeypatch):
         return begin(trainer, samples, *arguments, **options)
 
     monkeypatch.setattr(stand_in.Trainer, "begin", note)
+    monkeypatch.setattr(stand_in.Trainer, "notices", lambda *_: [], raising=False)
     monkeypatch.setattr(Crew, "load_trainer", lambda crew, _: stand_in.Trainer(crew._recipe))
     return calls
 
@@ -96,6 +97,14 @@ def test_fixed_rows_are_trained_on_as_they_were(run, export, train, given, metho
     assert [(each.response, each.beats) for each in samples] == (
         [("a", [1]), ("b", [])] if loss == "dpo" else [("a", [])]
     )
+
+
+@pytest.mark.parametrize("method", ["conditional", "pairs"])
+def test_so_it_is_where_the_prompts_are_plain_text(run, export, train, given, method):
+    run(method, "data.system=null", "data.sources=[test.jsonl]")
+    export()
+    train("rows.jsonl")
+    assert essence(given[1][1]) == essence(given[0][1])
 
 
 @pytest.mark.parametrize("method", LOSSES)

@@ -199,3 +199,9 @@ def test_a_reward_that_applies_to_no_source_gets_a_notice(cli, tiny_model):
     write_rows("in.jsonl", ROWS)
     rewards = ["--reward=regex:1", "--reward=regex:2", "--set=score.rewards.1.sources=other"]
     assert "'regex-2' applies to none" in cli("evaluate", "in.jsonl", "--model", tiny_model, SHORT, *rewards).err
+
+
+@pytest.mark.parametrize("name", ["generate", "evaluate", "train"])
+def test_a_single_stage_shows_what_the_template_leaves_out(cli, tiny_model, name):
+    write_rows("in.jsonl", [ROWS[0] | {"tools": [{"name": "add"}]}])
+    assert re.search("Warning: .*tools", cli(*COMMANDS[name].format(model=tiny_model).split()).err)

@@ -113,7 +113,7 @@ def _sample(line: Line, source: Source, index: int, draw: int, recognised: colum
     prompt, fields = columns.to_labelled_prompt(line, source, index, recognised), columns.answer_fields(line, source)
     if cell(line, "prompt_token_ids") is None:  # a conditioned prompt has none, and its answer keeps its own
         fields["token_ids"] = _numbers(line, "token_ids") or None
-    return Sample(**vars(prompt) | {"row": {}}, **fields, draw=draw, k=line.row["k"])
+    return Sample(**vars(replace(prompt, row={})), **fields, draw=draw, k=line.row["k"])
 
 
 def _imitated(members: Sequence[tuple[Sample, Line]], dropped: Counter[str]) -> Iterator[Sample]:

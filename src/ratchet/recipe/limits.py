@@ -28,10 +28,11 @@ def _sizes(recipe: Recipe) -> Iterator[tuple[str, int | None, int]]:
     generate, train = recipe.generate, recipe.train
     workers = WORKERS_ON_A_CLUSTER if recipe.ray.address else WORKERS_ON_A_MACHINE
     yield "generate.n", generate.n, ANSWERS_TO_A_PROMPT
-    yield "generate.adaptive.max_answers", generate.adaptive and generate.adaptive.max_answers, ANSWERS_TO_A_PROMPT
+    if generate.adaptive:
+        yield "generate.adaptive.max_answers", generate.adaptive.max_answers, ANSWERS_TO_A_PROMPT
     yield "evaluate.n" if recipe.evaluate.n else "evaluate.pass_at", recipe.evaluate.answers, ANSWERS_TO_A_PROMPT
     yield "train.epochs", train.epochs, EPOCHS
-    yield "train.lora.rank", train.lora and train.lora.rank, LORA_RANK
+    yield "train.lora.rank", train.lora.rank if train.lora else 0, LORA_RANK
     yield "train.processes", train.processes, workers
     yield "ray.samplers", recipe.ray.samplers, WORKERS_ON_A_CLUSTER
     yield "generate.vllm.replicas", generate.vllm.replicas, workers
@@ -48,5 +49,6 @@ def _sizes_of_an_iteration(recipe: Recipe) -> Iterator[tuple[str, int | None, in
     n, select = recipe.generate.n, recipe.select
     yield "data.prompts_per_iteration times generate.n", recipe.data.prompts_per_iteration * n, ROWS_IN_AN_ITERATION
     # Not its max_prompts, which a run reaches only if it must.
-    yield "select.refill.groups times generate.n", select.refill and select.refill.groups * n, ROWS_IN_AN_ITERATION
+    if select.refill:
+        yield "select.refill.groups times generate.n", select.refill.groups * n, ROWS_IN_AN_ITERATION
     yield "select.fixed_per_iteration", select.fixed_per_iteration, ROWS_IN_AN_ITERATION

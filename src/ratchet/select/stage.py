@@ -22,6 +22,7 @@ _ADVICE = {
     "unscored": "Mend the reward that fails",
     "prompt_too_long": "Raise generate.max_prompt_tokens, or lower generate.max_new_tokens",
     "prompt_unrenderable": "Use conversations that the model's chat template accepts",
+    "unknown_token": "Give the model its own tokenizer, or resize its embeddings",
     "image_unreadable": "Mend the images, or check image_processor",
 }
 

@@ -13,6 +13,7 @@ from ratchet.files import columns, examples
 from ratchet.files.write import new_folder, require_free_folder
 from ratchet.recipe import Recipe
 from ratchet.run.crew import Weights, hire
+from ratchet.run.images import previewed
 from ratchet.run.inputs import locate_models
 from ratchet.run.standalone.rendered import adopt_rendered_layout
 from ratchet.run.standalone.result import Result
@@ -63,6 +64,8 @@ def train_file(recipe: Recipe, folder: Path, overrides: Sequence[str] = ()) -> R
     )
     with new_folder(folder) as draft, hire(recipe, locate_models(recipe.model, [], {}), ["trainer"]) as crew:
         trainer = crew.load_trainer(Weights())
+        for warning in trainer.notices(previewed(samples)):
+            log.warning("%s", warning)
         work = trainer.begin(samples, derive_seed(recipe.seed, "train", 0), steps_before=0)
         with progress.track("log-probs", work.to_measure):
             for span in spans_to_measure(work):

@@ -27,5 +27,5 @@ def resolve_recipe(given: str, overrides: Sequence[str] = ()) -> Recipe:
     """As `load_recipe`, but it also takes `block:NAME`."""
     if not given.startswith(BLOCK):
         return load_recipe(given, overrides)
-    name = given.removeprefix(BLOCK)
+    name = given.removeprefix(BLOCK).strip()
     return load_recipe(f"{load_block(StoredRecipe, name).text}\n", overrides, name=name)

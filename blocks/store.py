@@ -7,12 +7,13 @@ from prefect.runtime import deployment
 from pydantic import Field, SecretStr
 
 from ratchet.blocks.loading import load_block
+from ratchet.blocks.plain import PlainFields
 from ratchet.errors import InputError
 from ratchet.store.s3 import use_credentials
 from ratchet.urls import BLOCK, is_url, refuse_credentials
 
 
-class ArtifactStore(Block):
+class ArtifactStore(PlainFields, Block):
     """Where Ratchet keeps runs. Give `block:NAME` wherever a store is asked for."""
 
     _block_type_name = "Ratchet Store"
@@ -34,9 +35,9 @@ def resolve_store(location: str | None) -> str | None:
         block = load_block(ArtifactStore, location.removeprefix(BLOCK))
         refuse_credentials(block.endpoint_url or "")
         secrets = {"key": block.access_key_id, "secret": block.secret_access_key}
-        options = {name: value.get_secret_value().strip() for name, value in secrets.items() if value}
+        options = {name: value.get_secret_value() for name, value in secrets.items() if value}
         place = {"endpoint_url": block.endpoint_url, "client_kwargs": block.region and {"region_name": block.region}}
-        location = block.url.strip()
+        location = block.url
         use_credentials(location, {name: value for name, value in (options | place).items() if value})
     if deployment.id and not (location and (is_url(location) or location.startswith(("/", "~")))):
         raise InputError(

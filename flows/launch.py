@@ -36,7 +36,7 @@ def run_recipe(
     from ratchet.flows import loop, server
 
     with server.prefect_api(), server.loss_explained(lambda: _is_over(loaded, root, name)):
-        loop.post_train(given, name, root.url, list(overrides))
+        loop.post_train(given, name, _exactly(root), list(overrides))
     return open_run(name, root.url)
 
 
@@ -49,7 +49,7 @@ def rerun(run: str, start: str, *, name: str, store: Location | None = None, ove
     from ratchet.flows import loop, server
 
     with server.prefect_api(), server.loss_explained(lambda: _is_over(loaded, root, name)):
-        loop.rerun(run, start, name, root.url, list(overrides))
+        loop.rerun(run, start, name, _exactly(root), list(overrides))
     return open_run(name, root.url)
 
 
@@ -60,6 +60,11 @@ def recipe_from(given: str, overrides: Sequence[str]) -> Recipe:
     from ratchet.blocks.recipe import resolve_recipe
 
     return resolve_recipe(given, overrides)
+
+
+def _exactly(root: Store) -> str:
+    """A flow drops white space from the end of its store, where a folder's name may have some."""
+    return root.url if root.url == root.url.rstrip() else f"{root.url}/"
 
 
 def _is_over(recipe: Recipe, root: Store, name: str) -> bool:

@@ -12,14 +12,18 @@ from ratchet.blocks.endpoint import attach_endpoint
 from ratchet.blocks.recipe import resolve_recipe
 from ratchet.blocks.store import resolve_store
 from ratchet.errors import full_disk_explained
+from ratchet.flows import form
+from ratchet.flows.pausing import iterations_before_pause, pausable
+from ratchet.flows.preemption import saved_on_notice, sigterm_as_notice
 from ratchet.recipe import Recipe
+from ratchet.run import plan
 from ratchet.run.branch import Branch
 from ratchet.run.driver import Busy, Driver, drive, open_journal
 from ratchet.run.reruns import plan_rerun
 from ratchet.run.ticks import NothingToDo, recipe_to_advance
 from ratchet.store.journal import Journal, TakenOver, run_folder
 from ratchet.store.location import open_store
-from ratchet.tasks.reporting import logs_to_prefect, nothing_to_do, run_title, time_due
+from ratchet.tasks.reporting import logs_to_prefect, nothing_to_do, time_due, title
 from ratchet.tasks.stages import blend, evaluate, generate, score, select, test, train
 from ratchet.track.relay import tracked
 from ratchet.workers.watch import stalls_reported
@@ -42,22 +46,22 @@ def loop(driver: Driver) -> None:
         test(driver, iteration)
 
 
-@flow(name="ratchet", flow_run_name=run_title, persist_result=False)
-def post_train(recipe: str, name: str = "", store: str = "", overrides: Sequence[str] = ()) -> None:
+@flow(name="ratchet", persist_result=False)
+def post_train(recipe: str, name: str = "", store: str = "", overrides: Sequence[str] = ()) -> State[None] | None:
     """Start a run, or resume it.
 
     Args:
         recipe: A recipe's URL or path on the worker, a shipped recipe's name, block:NAME, or a recipe's YAML text.
-        name: The run's name. Defaults to the recipe's.
+        name: The run's name: give a new one for a new experiment. Defaults to the recipe's, not to Run Name above.
         store: An s3:// URL, a folder or block:NAME. Defaults to RATCHET_STORE.
         overrides: Changes to the recipe, each as key=value, such as train.learning_rate=1e-6.
     """
-    loaded = resolve_recipe(recipe, overrides)
-    with logs_to_prefect(), _driving(loaded, name, resolve_store(store)) as driver:
-        loop(driver)
+    with logs_to_prefect():
+        loaded = resolve_recipe(form.recipe(recipe), form.overrides(overrides))
+        return _to_the_end(loaded, name.strip() or loaded.name or "", resolve_store(form.line("store", store)))
 
 
-@flow(name="ratchet-advance", flow_run_name="{run} +{iterations}", persist_result=False)
+@flow(name="ratchet-advance", persist_result=False)
 def advance(
     run: str, iterations: Annotated[int, Field(ge=1)] = 1, recipe: str = "", store: str = ""
 ) -> State[None] | None:
@@ -69,35 +73,56 @@ def advance(
         recipe: A recipe to start the run from if there is none yet, or with more iterations. Defaults to the run's own.
         store: An s3:// URL, a folder or block:NAME. Defaults to RATCHET_STORE.
     """
-    url = resolve_store(store)
+    run, recipe, url = run.strip(), form.recipe(recipe), resolve_store(form.line("store", store))
+    folder = run_folder(open_store(url), run)
+
+    def tick(is_resumed: bool) -> None:
+        journal, due = open_journal(folder), None if is_resumed else time_due()
+        loaded = recipe_to_advance(journal, resolve_recipe(recipe) if recipe else None, due)
+        with _driving(loaded, run, url, journal=journal) as driver:
+            driver.stop_after(iterations - iterations_before_pause(driver) if is_resumed else iterations)
+            loop(driver)
+
     with logs_to_prefect():
+        title(f"{run} +{iterations}", parameter="run")
         try:
-            journal = open_journal(run_folder(open_store(url), run))
-            loaded = recipe_to_advance(journal, resolve_recipe(recipe) if recipe else None, time_due())
-            with _driving(loaded, run, url, journal=journal) as driver:
-                driver.stop_after(iterations)
-                loop(driver)
+            pausable(folder, tick)
         except (NothingToDo, Busy, TakenOver) as reason:
             return nothing_to_do(str(reason))
     return None
 
 
-@flow(name="ratchet-rerun", flow_run_name="{name}", persist_result=False)
-def rerun(run: str, start: str, name: str, store: str = "", overrides: Sequence[str] = ()) -> None:
+@flow(name="ratchet-rerun", persist_result=False)
+def rerun(run: str, start: str, name: str, store: str = "", overrides: Sequence[str] = ()) -> State[None] | None:
     """Branch a new run from a stage of another, or resume that branch. Nothing before the stage is copied or redone.
 
     Args:
         run: The name of the run to branch from.
         start: The iteration and stage to do first, such as 2:select. The stages are blend, generate, score, select,
             train and evaluate.
-        name: The new run's name.
+        name: The new run's name. Run Name above does not set it.
         store: An s3:// URL, a folder or block:NAME. Defaults to RATCHET_STORE.
         overrides: Changes to the recipe, each as key=value, such as train.learning_rate=1e-6.
     """
-    url = resolve_store(store)
-    recipe, branch = plan_rerun(run, start, name, url, overrides)
-    with logs_to_prefect(), _driving(recipe, name, url, branch) as driver:
-        loop(driver)
+    with logs_to_prefect():
+        url = resolve_store(form.line("store", store))
+        recipe, branch = plan_rerun(run.strip(), start.strip(), name.strip(), url, form.overrides(overrides))
+        return _to_the_end(recipe, name.strip(), url, branch)
+
+
+def _to_the_end(recipe: Recipe, name: str, store: str | None, branch: Branch | None = None) -> State[None] | None:
+    def write(is_resumed: bool) -> State[None] | None:
+        with _driving(recipe, name, store, branch) as driver:
+            state, was_over = driver.state, plan.is_over(driver.state, driver.recipe)
+            loop(driver)
+        if not (was_over and state.closed):
+            return None
+        over = f"The run '{name}' is {state.closed.state}, after iteration {state.finished}."
+        return nothing_to_do(f"{over} For a new run, give the parameter `name` a new value.")
+
+    folder = run_folder(open_store(store), name)
+    title(name, parameter="name")
+    return pausable(folder, write)
 
 
 @contextmanager
@@ -105,5 +130,11 @@ def _driving(
     recipe: Recipe, name: str, store: str | None, branch: Branch | None = None, journal: Journal | None = None
 ) -> Iterator[Driver]:
     writing = drive(attach_endpoint(recipe), name, store, branch, journal)
-    with full_disk_explained(), stalls_reported(recipe.stuck_after_minutes), tracked(writing) as driver:
+    with (
+        sigterm_as_notice() as notice,
+        full_disk_explained(),
+        stalls_reported(recipe.stuck_after_minutes),
+        tracked(writing) as driver,
+        saved_on_notice(driver, notice),
+    ):
         yield driver

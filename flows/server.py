@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import socket
 import sys
 import time
@@ -15,9 +16,11 @@ from prefect import settings
 from prefect._internal.concurrency import services
 from prefect.client.orchestration import get_client
 from prefect.events.worker import EventsWorker
+from prefect.exceptions import TerminationSignal
 from prefect.logging.handlers import APILogWorker
 
-from ratchet.errors import InputError, RatchetError, TransientError, first_line
+from ratchet.blocks.api import require_reachable
+from ratchet.errors import InputError, Preempted, RatchetError, TransientError, first_line
 from ratchet.flows.database import migrated_once
 from ratchet.workers.tether import TetheredProcess, scratch_folder
 
@@ -31,11 +34,12 @@ def prefect_api() -> Iterator[None]:
     with ExitStack() as stack:
         if is_own := not settings.get_current_settings().api.url:
             log.info("No Prefect server is configured, so this run starts its own.")
-            stack.enter_context(using(stack.enter_context(local_server())))
+            password = f"ratchet:{secrets.token_urlsafe()}"  # loopback is open to every account on the machine
+            stack.enter_context(using(stack.enter_context(local_server(password)), password))
             # Nobody will start it again if it dies, and by default the flow's end would wait four minutes for it.
             stack.enter_context(settings.temporary_settings({settings.PREFECT_CLIENT_MAX_RETRIES: 2}))
         else:
-            _require_reachable()
+            require_reachable()
         # Prefect's own lines, tracebacks for users' mistakes among them, go to its API and not to the terminal.
         for logger in map(logging.getLogger, ("prefect.flow_runs", "prefect.task_runs")):
             stack.callback(setattr, logger, "propagate", logger.propagate)
@@ -58,7 +62,7 @@ def loss_explained(is_over: Callable[[], bool]) -> Iterator[None]:
             raise
         cause: BaseException | None = error
         while cause := cause and cause.__context__:
-            if isinstance(cause, RatchetError | KeyboardInterrupt):
+            if isinstance(cause, RatchetError | KeyboardInterrupt | Preempted | TerminationSignal):
                 raise cause from None
         lost = f"The Prefect server does not answer: {first_line(error)}."
         if not is_over():
@@ -67,7 +71,7 @@ def loss_explained(is_over: Callable[[], bool]) -> Iterator[None]:
 
 
 @contextmanager
-def local_server() -> Iterator[str]:
+def local_server(password: str | None = None) -> Iterator[str]:
     """A server on loopback, and its API's URL.
 
     Its database is temporary. A run needs nothing from it, and so neither a kill nor a second run can harm the user's.
@@ -76,11 +80,11 @@ def local_server() -> Iterator[str]:
         port = probe.getsockname()[1]
     with scratch_folder() as home, ExitStack() as stack:
         with migrated_once(home):
-            stack.callback(start_server(home, port, ui=False).stop)
+            stack.callback(start_server(home, port, ui=False, password=password).stop)
         yield f"http://127.0.0.1:{port}/api"
 
 
-def start_server(home: Path, port: int, ui: bool) -> TetheredProcess:
+def start_server(home: Path, port: int, ui: bool, password: str | None = None) -> TetheredProcess:
     """A server on loopback that keeps its database and log in `home`. It is ready when this returns."""
     environment = prefect_environment(home, port) | {
         "PREFECT_SERVER_UI_ENABLED": str(ui),
@@ -88,6 +92,8 @@ def start_server(home: Path, port: int, ui: bool) -> TetheredProcess:
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),  # else it writes into its own package
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     }
+    if password:
+        environment["PREFECT_SERVER_API_AUTH_STRING"] = password
     application = ["--factory", "prefect.server.api.server:create_app"]
     command = [sys.executable, "-m", "uvicorn", *application, "--host", "127.0.0.1", "--port", str(port)]
     with (home / "server.log").open("ab") as output:
@@ -112,19 +118,19 @@ def prefect_environment(home: Path, port: int) -> dict[str, str]:
 
 
 @contextmanager
-def using(url: str) -> Iterator[None]:
-    """Talk to a server of our own."""
+def using(url: str, password: str | None) -> Iterator[None]:
+    """Talk to a server of our own. Its password stays out of the environment, which workers inherit."""
     exempt = urllib.request.getproxies().get("no", "").split(",")
     if urllib.request.getproxies() and "127.0.0.1" not in exempt:  # a proxy could not reach it
         os.environ["no_proxy"] = ",".join(filter(None, ["127.0.0.1", *exempt]))
-    with settings.temporary_settings({settings.PREFECT_API_URL: url}):
+    with settings.temporary_settings({settings.PREFECT_API_URL: url, settings.PREFECT_API_AUTH_STRING: password}):
         yield
 
 
 def require_configured() -> None:
     if not settings.get_current_settings().api.url:
         raise InputError("No Prefect server is configured. Set PREFECT_API_URL, or start one with `ratchet up`.")
-    _require_reachable()
+    require_reachable()
 
 
 def _wait_until_healthy(server: TetheredProcess, url: str, output: Path) -> None:
@@ -137,15 +143,6 @@ def _wait_until_healthy(server: TetheredProcess, url: str, output: Path) -> None
             time.sleep(0.1)
     last_lines = "\n".join(output.read_text(errors="replace").splitlines()[-10:])
     raise RatchetError(f"The Prefect server did not start. Its log ends:\n{last_lines}")
-
-
-def _require_reachable() -> None:
-    client = get_client(sync_client=True)
-    if error := client.api_healthcheck():
-        raise InputError(
-            f"Cannot reach the Prefect server at {client.api_url.host}: {first_line(error)}. "
-            "Start it, or unset PREFECT_API_URL to let Ratchet start its own."
-        )
 
 
 def _send_what_is_queued(is_own: bool) -> None:

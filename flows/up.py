@@ -14,6 +14,7 @@ from typing import NoReturn
 import psutil
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.settings import get_current_settings
 from prefect.workers.process import ProcessWorker
 
 from ratchet.errors import InputError, RatchetError
@@ -26,8 +27,13 @@ log = logging.getLogger(__name__)
 POOL = "ratchet-local"
 
 
-def serve(home: Path, port: int, store: str, ready: Callable[[], None]) -> NoReturn:
-    """Until interrupted. Flows run in the current folder, and the database and logs are in `home`."""
+def serve(
+    home: Path, port: int, store: str | None, password: str | None, ready: Callable[[dict[str, str]], None]
+) -> NoReturn:
+    """Until interrupted. Flows run in the current folder, and the database and logs are in `home`.
+
+    `ready` is given each deployment's default store.
+    """
     try:
         socket.create_server(("127.0.0.1", port)).close()
         home.mkdir(mode=0o700, parents=True, exist_ok=True)  # its database holds the blocks' secrets
@@ -38,21 +44,36 @@ def serve(home: Path, port: int, store: str, ready: Callable[[], None]) -> NoRet
     log.info("Starting a Prefect server, which keeps its database in %s.", home)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
-        server = start_server(home, port, ui=True)
+        server = start_server(home, port, ui=True, password=password)
         stack.callback(lambda: server.stop())
-        with using(f"http://127.0.0.1:{port}/api"):
+        with using(f"http://127.0.0.1:{port}/api", password):
             _create_pool()
-            deploy(POOL, store, {"working_dir": str(Path.cwd())})
-        worker = _start_worker(home, port)
+            stores = deploy(POOL, store, str(Path.cwd()))
+        worker = _start_worker(home, port, password)
         stack.callback(_stop_with_its_flows, worker)
-        ready()
+        ready(stores)
         while worker.process.poll() is None:
             if server.process.poll() is not None:  # runs need no server, and should not end with it
                 log.warning("The Prefect server has ended, and is started again. %s may say why.", home / "server.log")
                 server.stop()
-                server = start_server(home, port, ui=True)
+                server = start_server(home, port, ui=True, password=password)
             time.sleep(1)
     raise RatchetError(f"The Prefect worker has ended. {home / 'worker.log'} may say why.")
+
+
+def configured_password() -> str:
+    """From Prefect's own settings, where the commands that use the server look for it too."""
+    settings = get_current_settings()
+    secret = settings.server.api.auth_string or settings.api.auth_string
+    if not secret:
+        raise InputError(
+            "Set PREFECT_API_AUTH_STRING to the password that the server is to have, for instance with: "
+            'export PREFECT_API_AUTH_STRING="admin:$(openssl rand -hex 16)"'
+        )
+    password = secret.get_secret_value()
+    if not (password.isascii() and password.isprintable()) or password != password.strip():
+        raise InputError("Prefect's password must be printable ASCII text, with no white space at either end.")
+    return password
 
 
 def _create_pool() -> None:
@@ -62,9 +83,11 @@ def _create_pool() -> None:
             client.create_work_pool(WorkPoolCreate(name=POOL, type="process", base_job_template=template))
 
 
-def _start_worker(home: Path, port: int) -> TetheredProcess:
+def _start_worker(home: Path, port: int, password: str | None) -> TetheredProcess:
     command = [sys.executable, "-m", "prefect", "worker", "start", "--pool", POOL, "--install-policy", "never"]
     environment = prefect_environment(home, port) | {"PREFECT_WORKER_QUERY_SECONDS": "2"}
+    if password:
+        environment["PREFECT_API_AUTH_STRING"] = password
     with (home / "worker.log").open("ab") as output:
         return TetheredProcess(command, env=environment, stdout=output, stderr=output)
 
@@ -74,7 +97,7 @@ def _stop_with_its_flows(worker: TetheredProcess) -> None:
     flows = []
     with suppress(psutil.Error):
         flows = psutil.Process(worker.process.pid).children()
-    for sent, seconds in [(signal.SIGTERM, 20), (signal.SIGKILL, 5)]:
+    for sent, seconds in [(signal.SIGTERM, 30), (signal.SIGKILL, 5)]:
         for each in filter(is_running, flows):
             with suppress(ProcessLookupError):
                 os.killpg(each.pid, sent)

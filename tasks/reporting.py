@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import datetime
-from pathlib import PurePosixPath
 
 from prefect.client.schemas.objects import State as PrefectState
+from prefect.context import FlowRunContext
 from prefect.logging.handlers import APILogHandler
-from prefect.runtime import flow_run, task_run
+from prefect.runtime import deployment, flow_run, task_run
 from prefect.states import Completed
 
 from ratchet.errors import RatchetError, full_disk_explained
@@ -20,7 +20,6 @@ from ratchet.run.driver import Driver
 from ratchet.run.state import State
 from ratchet.tasks import artifacts
 from ratchet.terminal import show_log
-from ratchet.urls import BLOCK
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +46,15 @@ def logs_to_prefect() -> Iterator[None]:
         root.removeHandler(handler)
 
 
-def run_title() -> str:
-    """The name that the UI shows for a flow run: the run's, as far as its parameters tell."""
-    recipe = flow_run.parameters["recipe"].removeprefix(BLOCK)
-    return flow_run.parameters.get("name") or ("run" if "\n" in recipe else PurePosixPath(recipe).stem)
+def title(text: str, parameter: str) -> None:
+    """Name the flow run after its run. The form fills Run Name with random words, so that cannot choose the run."""
+    if not ((context := FlowRunContext.get()) and context.flow_run) or context.flow_run.name == text:
+        return
+    if deployment.id and "auto-scheduled" not in flow_run.tags:
+        notice = "The Run Name '%s' is replaced by '%s'. It is the parameter `%s` that says which run to work on."
+        log.info(notice, context.flow_run.name, text, parameter)
+    context.client.set_flow_run_name(context.flow_run.id, text)
+    context.flow_run.name = text
 
 
 def time_due() -> datetime | None:
@@ -60,7 +64,8 @@ def time_due() -> datetime | None:
 
 
 def nothing_to_do(reason: str) -> PrefectState[None]:
-    log.info("%s There is nothing for this one to do.", reason)
+    if deployment.id:  # the UI shows the log, and a state's message only under Details
+        log.info("There is nothing for this flow run to do. %s", reason)
     return Completed(name="NothingToDo", message=reason)
 
 

@@ -4,13 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
+from datetime import UTC, datetime
 from unittest.mock import patch
 
+import httpx
 import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
 from prefect.events.worker import EventsWorker
-from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
 from ratchet import open_run
 from ratchet.blocks.recipe import StoredRecipe
@@ -19,9 +21,9 @@ from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from ratchet.urls import credentials
 from tests.support import s3
-from tests.support.data import write_recipe, write_rows
+from tests.support.data import snapshot, write_recipe, write_rows
 from tests.support.processes import running, unavailable
-from tests.support.service import FINAL, service
+from tests.support.service import FINAL, PASSWORD, service
 
 pytestmark = pytest.mark.slow
 
@@ -50,7 +52,11 @@ def shared(tmp_path_factory, tiny_model, s3_server):
     (folder / "reward.py").write_text(REWARD)
     recipe["score"] = {"rewards": [{"kind": "python", "function": f"{folder}/reward.py:reward", "timeout": 600}]}
     recipe["data"]["sources"], recipe["evaluate"]["sources"] = [f"{folder}/train.jsonl"], [f"{folder}/valid.jsonl"]
-    with service(folder, "block:team") as up, temporary_settings({PREFECT_API_URL: up.api}), patch.dict(credentials):
+    with (
+        service(folder, "block:team") as up,
+        temporary_settings({PREFECT_API_URL: up.api, PREFECT_API_AUTH_STRING: PASSWORD}),
+        patch.dict(credentials),
+    ):
         keys = {"access_key_id": s3.KEY, "secret_access_key": s3.SECRET}
         ArtifactStore(url=f"s3://{s3.BUCKET}/{folder.name}", endpoint_url=s3_server, **keys).save("team")
         StoredRecipe(text=yaml.safe_dump(recipe)).save("demo")
@@ -62,6 +68,7 @@ def shared(tmp_path_factory, tiny_model, s3_server):
 @pytest.fixture
 def up(shared, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", shared.api)
+    monkeypatch.setenv("PREFECT_API_AUTH_STRING", PASSWORD)
     for name in ("hold", "held", "down"):
         (shared.folder / name).unlink(missing_ok=True)
     return shared
@@ -73,6 +80,10 @@ def entries(up, name, kind):
 
 def sampled(up, name):
     return [(shard.iteration, shard.start) for shard in entries(up, name, "shard") if shard.table == "samples"]
+
+
+def said(up, flow_run):
+    return "\n".join(each["message"] for each in up.post("logs/filter", logs={"flow_run_id": {"any_": [flow_run]}}))
 
 
 def held(up, deployment, **parameters):
@@ -87,6 +98,7 @@ def held(up, deployment, **parameters):
 def test_a_run_outlives_cancel_a_kill_an_overlapping_tick_and_a_server_restart(up, cli):
     cancelled = held(up, "run", recipe="block:demo", name="tough", overrides=["iterations=1"])
     workers, [grandchild] = up.named("ratchet.workers.child"), up.named("sleep")
+    assert not any(PASSWORD in str([each.environ(), each.cmdline()]) for each in [*workers, grandchild])
     up.post(f"flow_runs/{cancelled}/set_state", state={"type": "CANCELLING"})
     assert up.end_of(cancelled)["type"] == "CANCELLED"
     up.until(lambda: not running([*workers, grandchild]))
@@ -139,8 +151,23 @@ def page(up):
         browser = playwright.chromium.launch(executable_path=browser_path, args=[LOOPBACK_ONLY])
         page = browser.new_page(base_url=up.ui, viewport={"width": 1400, "height": 1000})
         page.set_default_timeout(60_000)
+        page.goto("/v2/")
+        page.get_by_placeholder("admin:pass").fill(PASSWORD)
+        page.get_by_role("button", name="Login").click()
+        page.get_by_role("link", name="Deployments").first.wait_for()
         yield page
         browser.close()
+
+
+def press(page, flow_run, action, timeout=None):
+    page.goto(f"/v2/runs/flow-run/{flow_run}")
+    page.get_by_role("button", name="Open menu").first.click()
+    page.get_by_role("menuitem", name=action).click()
+    if timeout:
+        page.get_by_label("Timeout").fill(str(timeout))
+    with page.expect_response(lambda response: response.url.endswith(("/set_state", "/resume"))) as sent:
+        page.get_by_role("alertdialog").or_(page.get_by_role("dialog")).get_by_role("button", name=action).click()
+    return sent.value.json()["state"]
 
 
 def test_in_the_browser_retry_and_the_rerun_form_complete_without_sampling_again(up, page):
@@ -149,26 +176,27 @@ def test_in_the_browser_retry_and_the_rerun_form_complete_without_sampling_again
     subprocess.run([sys.executable, "-m", "prefect", "deployment", "run", "ratchet/run", *parameters], check=True)
     [flow_run] = up.until(lambda: [each["id"] for each in up.flow_runs("demo")])
     assert "48 of 48 answers are unscored" in up.end_of(flow_run)["message"]
-    assert "Traceback" not in str(up.post("logs/filter", logs={"flow_run_id": {"any_": [flow_run]}}))
+    assert "Traceback" not in said(up, flow_run)
     (up.folder / "down").unlink()
 
-    page.goto(f"/v2/runs/flow-run/{flow_run}")
-    page.get_by_role("button", name="Open menu").first.click()
-    page.get_by_role("menuitem", name="Retry").click()
-    page.get_by_role("alertdialog").or_(page.get_by_role("dialog")).get_by_role("button", name="Retry").click()
+    press(page, flow_run, "Retry")
     up.until(lambda: up.state(flow_run)["type"] == "COMPLETED")
     assert sampled(up, "demo") == [(1, 0), (1, 4), (1, 8)]
 
     [rerun] = up.post("deployments/filter", deployments={"name": {"any_": ["rerun"]}})
     page.goto(f"/v2/deployments/deployment/{rerun['id']}/run")
     for name, value in {"run": "demo", "start": "1:train", "name": "still"}.items():
-        page.get_by_role("textbox", name=name, exact=True).fill(value)
+        page.get_by_role("textbox", name=name, exact=True).fill(f"{value}\n")
+    page.get_by_role("textbox", name="store").fill("block:team\n")
+    page.get_by_role("textbox", name="Run Name").fill("my label")
+    page.get_by_role("button", name="Add item").click()
     page.get_by_role("button", name="Add item").click()
     page.get_by_role("tabpanel", name="Form").get_by_role("textbox").last.fill("train.learning_rate=0")
     page.get_by_role("button", name="Submit").click()
     [branched] = up.until(lambda: up.flow_runs("still"))
     assert up.end_of(branched["id"])["type"] == "COMPLETED"
     assert (sampled(up, "still"), open_run("still", up.store).status()["best"]) == ([], 0)
+    assert "The Run Name 'my label' is replaced by 'still'" in said(up, branched["id"])
 
     def show(key):
         artifact = up.post("artifacts/filter", artifacts={"key": {"any_": [key]}}, sort="CREATED_DESC")[0]
@@ -184,6 +212,45 @@ def test_in_the_browser_retry_and_the_rerun_form_complete_without_sampling_again
     }
 
 
+def test_in_the_browser_a_pause_outlasts_its_timeout_and_resume_goes_on_even_in_mid_stage(up, page):
+    StoredRecipe(text=StoredRecipe.load("demo").text.replace("iterations: 2", "iterations: 3")).save("longer")
+    flow_run = held(up, "advance", run="paused", recipe="block:longer", iterations=2)
+    up.patch(f"flow_runs/{flow_run}", tags=["ratchet", "auto-scheduled"])  # as a tick of a schedule has
+    timeout = datetime.fromisoformat(press(page, flow_run, "Pause", timeout=5)["state_details"]["pause_timeout"])
+    up.until(lambda: datetime.now(UTC) > timeout)
+    press(page, flow_run, "Resume")
+    up.until(lambda: "Resuming after a pause" in said(up, flow_run) or up.state(flow_run)["type"] in FINAL)
+    assert up.state(flow_run)["type"] == "RUNNING"
+
+    (up.folder / "hold").unlink()
+    up.until(lambda: entries(up, "paused", "trained"))
+    (up.folder / "hold").touch()
+    press(page, flow_run, "Pause")
+    up.until(lambda: up.state(flow_run)["message"])
+    (up.folder / "hold").unlink()
+    up.until(lambda: "has stopped" in up.state(flow_run)["message"])
+    assert not up.named("ratchet.workers.child")
+
+    press(page, flow_run, "Resume")
+    assert up.end_of(flow_run)["name"] == "Completed"
+    assert sampled(up, "paused") == [(iteration, start) for iteration in (1, 2) for start in (0, 4, 8)]
+
+
+def test_in_the_browser_a_block_keeps_its_keys_through_two_edits(up, page):
+    keys = {"access_key_id": "id", "secret_access_key": "key"}
+    saved = ArtifactStore(url="s3://b/0", endpoint_url="http://127.0.0.1:1", region=None, **keys).save("edited")
+    page.goto(f"/v2/blocks/block/{saved}")
+    for url in ("s3://b/1", "s3://b/2"):
+        page.get_by_role("button", name="Open menu").click()
+        page.get_by_role("menuitem", name="Edit").click()
+        page.get_by_role("textbox", name="URL", exact=True).fill(url)
+        page.get_by_role("button", name="Save").click()
+        page.wait_for_url(f"**/block/{saved}")
+    block = ArtifactStore.load("edited")
+    assert (block.url, block.endpoint_url, block.region) == ("s3://b/2", "http://127.0.0.1:1", None)
+    assert {name: getattr(block, name).get_secret_value() for name in keys} == keys
+
+
 def test_no_key_is_in_the_store_the_logs_or_anything_that_prefect_shows(up):
     if not up.post("flow_runs/filter"):
         up.end_of(up.start("run", recipe="block:demo"))
@@ -197,7 +264,9 @@ def test_no_key_is_in_the_store_the_logs_or_anything_that_prefect_shows(up):
     store = open_store(up.store)._fs
     stored = store.cat(store.find(up.store))
     assert len(stored) > 20 and not any(s3.SECRET.encode() in content for content in stored.values())
-    assert not any(secret in text for secret in (s3.SECRET, s3.KEY) for text in shown)
+    assert not any(secret in text for secret in (s3.SECRET, s3.KEY, PASSWORD) for text in shown)
+    assert not any(PASSWORD.encode() in content for content in [*stored.values(), *snapshot(up.folder).values()])
+    assert httpx.post(f"{up.api}/flow_runs/filter").status_code == 401
     listening = {
         each.laddr.ip for member in up.family() for each in member.net_connections() if each.status == "LISTEN"
     }

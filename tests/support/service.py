@@ -13,6 +13,7 @@ import psutil
 from tests.support.processes import free_ports, running, wait_for
 
 FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+PASSWORD = "admin:correct-horse-battery"
 
 
 class Service:
@@ -30,7 +31,7 @@ class Service:
         """The server answers 503 while SQLite is locked, and expects clients to try again, as Prefect's own does."""
 
         def answered():
-            reply = httpx.request(method, f"{self.api}/{path}", json=body, timeout=60)
+            reply = httpx.request(method, f"{self.api}/{path}", json=body, auth=tuple(PASSWORD.split(":")), timeout=60)
             return reply.status_code != 503 and reply
 
         return wait_for(answered).raise_for_status()
@@ -82,9 +83,10 @@ class Service:
 @contextmanager
 def service(folder, store):
     [port] = free_ports(1)
-    command = [sys.executable, "-m", "ratchet", "up", "--port", str(port), "--store", store]
+    command = [sys.executable, "-m", "ratchet", "up", "--port", str(port), "--store", store, "--password"]
     # Keys reach the flows through a block alone.
     environment = {name: value for name, value in os.environ.items() if "ACCESS_KEY" not in name}
+    environment["PREFECT_API_AUTH_STRING"] = PASSWORD
     with (folder / "up.log").open("w") as log:
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
     up = Service(process, port, folder)

@@ -43,6 +43,27 @@ Arguments = Annotated[dict[str, JsonValue], AfterValidator(_typed)]
 """Keywords for another library. No declared type reads them, and the text `false` would count as true."""
 
 
+class Unquoted(str):
+    """A scalar that stood in YAML without quotes."""
+
+
+def _as_written(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _as_written(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_written, value))
+    if not isinstance(value, Unquoted):
+        return value
+    if re.fullmatch(r"(?i)true|false|-?(0|[1-9][0-9]*)", value):
+        return json.loads(value.lower())
+    is_float = re.fullmatch(r"(?i)-?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?", value)
+    return float(value) if is_float else str(value)
+
+
+Keywords = Annotated[dict[str, JsonValue], BeforeValidator(_as_written)]
+"""For a user's own code. In YAML, `1e-3` is a number and `"42"` is text. Values from Python or JSON stay as they are."""
+
+
 def _names_a_function(given: str) -> str:
     if not re.fullmatch(r".+\.py:\w+", given):
         raise ValueError(f"write the function as 'file.py:name', not '{given}'")

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import yaml
 
 from ratchet.errors import InputError
-from ratchet.recipe.base import Function, Section, sections_in
+from ratchet.recipe.base import Function, Section, Unquoted, sections_in
 from ratchet.recipe.sections import Recipe
 from ratchet.recipe.sources import Source
 
@@ -52,6 +52,10 @@ class _Loader(yaml.SafeLoader):
             problem = f"it is over the limit of {_NESTING} levels or {_VALUES:,} values, with its aliases written out"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
         return node
+
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> Any:
+        text = super().construct_scalar(node)
+        return Unquoted(text) if isinstance(node, yaml.ScalarNode) and node.style is None else text
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()

@@ -40,23 +40,18 @@ def freeze(location: str, sources: Mapping[str, bytes] | None = None) -> Frozen:
     return frozen
 
 
-class UserFunction:
-    def __init__(self, location: str, offered: Collection[str]) -> None:
-        """`offered` are the keywords that the function may declare."""
+class UserCode:
+    """Something callable in a user's file, which is imported now."""
+
+    def __init__(self, location: str) -> None:
         frozen = freeze(location)
         self._file, name = frozen.file, frozen.name
         functions = {name: value for name, value in vars(self._import(frozen.sources)).items() if callable(value)}
         if name not in functions:
             hint = suggest(name, functions) if functions else "Define it there."
             raise InputError(f"{self._file} has no function '{name}'. {hint}")
-        self.call = partial(_ending_forks, functions[name])
-        parameters = inspect.signature(functions[name]).parameters
-        for each in parameters.values():
-            optional = each.default is not each.empty or each.kind.name.startswith("VAR_")
-            if not optional and (each.name not in offered or each.kind is each.POSITIONAL_ONLY):
-                raise InputError(f"{location} asks for '{each.name}'. It can take keywords from: {', '.join(offered)}.")
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        self.keywords = [keyword for keyword in offered if takes_all or keyword in parameters]
+        self.value = functions[name]
+        self.call = partial(_ending_forks, self.value)
 
     def describe(self, error: Exception) -> str:
         """An error that it raised, with its line in the user's file."""
@@ -77,6 +72,45 @@ class UserFunction:
         except Exception as error:
             raise InputError(f"Cannot import {self._file}: {self.describe(error)}.") from None
         return module
+
+
+class UserFunction(UserCode):
+    def __init__(self, location: str, offered: Collection[str]) -> None:
+        """`offered` are the keywords that the function may declare."""
+        super().__init__(location)
+        declared = Parameters(self.value)
+        declared.require_among(offered, location)
+        self.keywords = list(filter(declared.takes, offered))
+
+
+class Parameters:
+    """The keywords that a function declares."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        single = [each for each in parameters if not each.kind.name.startswith("VAR_")]
+        self.names = [each.name for each in single if each.kind is not each.POSITIONAL_ONLY]
+        self.required = [each.name for each in single if each.default is each.empty]
+        self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+
+    def takes(self, name: str) -> bool:
+        return self._takes_all or name in self.names
+
+    def require_among(self, offered: Collection[str], location: str, advice: str = "") -> None:
+        for name in self.required:
+            if name not in self.names:
+                raise InputError(f"{location} takes '{name}' only by position, and it is called with keywords.")
+            if name not in offered:
+                raise InputError(
+                    f"{location} asks for '{name}'. It can take keywords from: {', '.join(offered)}.{advice}"
+                )
+
+
+def forget_imports() -> None:
+    """The next import of a user's file also runs the files beside it again."""
+    for name, module in list(sys.modules.items()):
+        if isinstance(inspect.getattr_static(module, "__loader__", None), _FrozenImports):
+            del sys.modules[name]
 
 
 class _FrozenImports(SourceFileLoader):

@@ -61,7 +61,7 @@ def _as_written(value: Any) -> Any:
 
 
 Keywords = Annotated[dict[str, JsonValue], BeforeValidator(_as_written)]
-"""For a user's own code. In YAML, `1e-3` is a number and `"42"` is text. Values from Python or JSON stay as they are."""
+"""For a user's own code. In YAML, `1e-3` is a number and `"42"` is text. Values from Python stay as they are."""
 
 
 def _names_a_function(given: str) -> str:

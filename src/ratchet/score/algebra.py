@@ -22,6 +22,7 @@ _UNREADABLE = re.compile(
     r"|\\(?:permil|repeating|[lc]?dots|approx|sim|overline|bar|dot)\b"
     # and might never finish with these.
     r"|[({\[]{12}|\^[{(]?\d+\}?\^|\^[{(]?-?\d{5}|(?:\d{5}|\\fact ?\)?) ?\\fact|\d[eE][-+]?\d{4}"
+    r"|\^\{?\d{3,}\}?\)\^|\^[{(]\d+(?: ?\* ?\d+){2}|binom\{\d{5}|\\(?:sum|prod)_\S{1,20}\^\{\d{4}"
 )
 # Its own removal of units would also take the variable off `3c`.
 _LATEX_ONLY = [

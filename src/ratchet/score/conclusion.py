@@ -10,7 +10,7 @@ from ratchet.score.mentions import Mention, Sentence
 _MOST_VALUES = 20
 
 CHECK = re.compile(
-    r"\b(?:check(?:ing)?|verify(?:ing)?|verification|confirm(?:ing)?|proof|explanation|note|reason|why|breakdown)"
+    r"\b(?:check(?:ing)?|verify(?:ing)?|verification|confirm(?:ing)?|proof|explanation|note|reason|why|breakdown|confidence)"
     r"(?: (?:this|that|it|again|(?:the|our|my) (?:answer|result|work|solution|math)))?(?: ?[:,]|\W*$| by\b)"
     r"|^\W*(?:(?:we|you) can (?:check|verify|confirm)|(?:plugging|substituting)(?: \w+)? back|(?:this|that|it) checks)"
     r"|^\W*(?:note that|indeed|(?:this|that)(?: is|'s) (?:because|correct)|because [^,]*$)"
@@ -23,13 +23,16 @@ _CONDITION = re.compile(r"\b(?:after|before|when|if|given|assuming|although)\b(?
 _STATED = re.compile(
     r"(?:\b(?:is|are|was|be|equals?|equal to|gives?|giving|gets?|yields?|leaves?|leaving|makes?|making|left with|meant?"
     r"|total of|comes to|round(?:s|ed)?(?: up| down)? to|results in|resulting in|totall?ing|totals"
-    r"|corresponds to|matches|choose|pick|select|go with)|'s|[:=]|是|为)"
+    r"|corresponds to|matches|choose|pick|select|go with|(?:i would|i'd) say)|'s|[:=]|是|为|选)"
     r"(?: (?:us|you|her|him|them|now|only|just|about|approximately|exactly|option|choice|therefore|then))*$"
 )
 CIRCUMSTANCE = re.compile(
     r"\b(?:for|in|on|at|of|to|from|with|by|per|over|among|between|across|into|during|within|each|every|all)$"
 )
-_KNOWN = re.compile(r"\b(?:the|these|those|his|her|their|its|first|last|next|other|original|day|week|month|year)$")
+_KNOWN = re.compile(
+    r"\b(?:the|these|those|his|her|their|its|first|last|next|other|original|remaining|day|week|month|year)$"
+)
+_NUMBERED = re.compile(r"\b(?:method|approach|option|choice|part|equation|figure|table|problem|question)$")
 
 Preference = Callable[[Mention], int]
 """How likely a value is to be the answer, by something outside its sentence. Higher is likelier."""
@@ -67,6 +70,19 @@ def occurs_in(text: str, mention: Mention) -> bool:
 def is_stated(sentence: Sentence, mention: Mention) -> bool:
     before, after = sentence.around(mention)
     return mention.is_result or bool(_STATED.search(before)) or not re.search(r"\w", before + after)
+
+
+def is_conclusive(sentence: Sentence, mention: Mention) -> bool:
+    """Stated or at the sentence's end, and no reason, condition or circumstance."""
+    before, after = sentence.around(mention)
+    if hedges.is_denied(before, after) or any(each.search(before) for each in (_REASON, _CONDITION, _KNOWN)):
+        return False
+    if _NUMBERED.search(before) or re.match(r" (?:decimal|significant)", after):
+        return False
+    is_last = (
+        not mention.terms[0].unit and re.fullmatch(r"(?:です|입니다)?\W*", after) and not CIRCUMSTANCE.search(before)
+    )
+    return is_stated(sentence, mention) or bool(is_last)
 
 
 def main_value(sentence: Sentence, prefer: Preference, start: int = 0) -> Mention | None:

@@ -140,7 +140,7 @@ def _same_time(reference: Term, given: Term) -> bool:
         readings.append(((hour % 12 if hour < 24 else hour, clock[2] or "00", clock[3] or "00"), half))
     (time, half), (given_time, given_half) = readings
     if reference.unit not in ("am", "pm") and given.unit not in ("am", "pm"):
-        return ":" in reference.text and ":" in given.text and reference.text.lstrip("0") == given.text.lstrip("0")
+        return ":" in given.text and given.text.lstrip("0") in (spelt := reference.text.lstrip("0"), f"{spelt}:00")
     return time == given_time and half in ("", given_half)
 
 

@@ -25,6 +25,7 @@ def final_answer(text: str, find: Finder, prefer: Preference, is_label: bool = F
                 or hedges.admits_ignorance("\n".join(each.words for each in rest))
                 or rivals.follows_a_rival(reply, claim, answer)
                 or rivals.precedes_a_rival(reply, claim.place, answer)
+                or rivals.ends_on_a_rival(rest, answer, prefer)
                 or rivals.contradicts_a_mark(reply, claim.place, answer, earlier)
             )
             return None if is_unsettled else answer

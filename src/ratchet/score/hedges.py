@@ -13,14 +13,19 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 
 _NOT = r"(?:\bnot|n't|\bcannot|\bnever|\bno longer)"
 _RIGHT = r"(?:right|correct|it\b|the (?:\w+ )?answer|valid|possible)"
-_WRONG = r"(?:\w+ly |also |all )?(?:wrong|incorrect|false|mistaken|invalid|a mistake|an error|a lie|a guess|too \w+)\b"
+_WRONG = (
+    r"(?:\w+ly |also |all |\w+ but )?"
+    r"(?:wrong|incorrect|false|mistaken|invalid|nonsense|too \w+|an? (?:mistake|error|lie|trap|(?:\w+ )?guess))\b"
+)
 _IS_WRONG = (
     rf"(?:(?: is| was| are|'s| would be| must be| seems| looks) (?:{_WRONG}|not (?:\w+ )?{_RIGHT})"
     rf"| (?:isn't|wasn't|can't be|cannot be|doesn't (?:look|seem)) {_RIGHT}"
-    r"| (?:doesn't|does not) (?:work|fit|match|hold|add up)| fails\b)"
+    r"| (?:doesn't|does not) (?:work|fit|match|hold|add up|make sense)| fails\b| contradicts\b| cannot be\W*$"
+    r"| (?:is|can be) (?:eliminated|ruled out|rejected))"
 )
 _PERHAPS = r"\b(?:maybe|perhaps|possibly|(?:could|might|may)(?: also| just| even)?(?: as)?(?: well)? be|can also be)\b"
 _OR = r"(?:\b(?:or|oder|ou|или|veya|atau|hoặc|أو)\b|或|または|もしくは|또는|혹은| या |หรือ)"
+_ASSERTS = r"(?:get|got|answer|say|said|conclud|think|thought|believ|claim|guess|pick|cho)\w*+(?! is\b)"
 _TO_CLAUSE_END = r"(?:(?!\b(?:but|so)\b)[^,;])*$"
 
 _DENIED_BEFORE = _any_of(
@@ -28,10 +33,12 @@ _DENIED_BEFORE = _any_of(
     rf"{_NOT}(?: (?!(?:is|are|was|were|but|so|and|equals|totals|\w+ing)\b)[a-z]+){{0,3}}$",
     rf"{_NOT} (?:think|believe|say|claim|mean|true|the case){_TO_CLAUSE_END}",
     rf"\b(?:i doubt|no way|(?:unlikely|impossible) that){_TO_CLAUSE_END}",
-    rf"\b(?:wrong|false|incorrect|a mistake|tempt\w+) (?:to|that){_TO_CLAUSE_END}",
+    rf"\b(?:wrong|false|incorrect|a mistake|tempt\w+|i refuse|i'm unable) (?:to|that){_TO_CLAUSE_END}",
+    rf"\b(?:common (?:mistake|error|misconception)|(?:mistaken|naive|wrong|erroneous)ly {_ASSERTS}){_TO_CLAUSE_END}",
+    r"\b(?:used to be|differs from)$",
     r"\b(?:instead of|rather than|other than|different from|anything but|except|unlike|neither|nor)$",
     r"\b(?:rul\w+ out|excludes?|eliminates?)$",
-    r"\b(?:wrong|incorrect|false) (?:answer|option|choice|result)(?: is| would be|:)?$",
+    r"\b(?:wrong|incorrect|false|naive|trap|tempting) (?:answer|option|choice|result)(?: is| would be|:)?$",
     r"(?:不是|不等于|\bnicht|\bpas|\bno es|\bnão é|\bне)$",
 )
 _DENIED_AFTER = _any_of(
@@ -42,8 +49,8 @@ _DENIED_AFTER = _any_of(
 _BOUND_BEFORE = _any_of(
     r"\b(?:less|more|greater|fewer|larger|smaller|bigger|higher|lower) than(?: or equal to)?$",
     r"(?:^|: ?|\b(?:is|are|be|was|were|it's|has|have|just|well|takes|costs) )(?:up to|over|under|above|below)$",
-    r"\b(?:between|almost|nearly|close to|exceeds)$",
-    r"(?:大于|小于|超过|至少|至多)$",
+    r"\b(?:between|almost|nearly|close to|near|exceeds|an? (?:upper|lower) bound is|answer (?:ends|starts) \w+)$",
+    r"(?:大于|小于|超过|至少|至多|mindestens|höchstens|au moins|al menos|pelo menos|не менее|не более)$",
 )
 _LIMIT_BEFORE = re.compile(r"\bat (?:least|most)$")
 _REQUIREMENT = re.compile(r"\b(?:need|must (?!be at)|require|should (?!be at)|ha(?:s|ve) to|can\b)")
@@ -53,13 +60,13 @@ _BOUND_AFTER = _any_of(
     rf"{_NOUN}or (?:some|any|another|a different|whatever)",
     rf"{_NOUN}and (?:up|above|over|a bit|a little|change|some)\W*$",
     rf"{_NOUN}(?:give or take|plus or minus)",
-    rf"{_NOUN}(?:at (?:the very )?(?:least|most)|minimum|maximum|plus)\b(?! \w)",
+    rf"{_NOUN}(?:at (?:the very )?(?:least|most|best|worst)|minimum|maximum|plus)\b(?! \w)",
     r"\+|-?ish\b|-something|以上|以下|左右|多",
 )
 _TENTATIVE_BEFORE = _any_of(
     rf"(?:{_PERHAPS}|\beither|\bguess:?|^\W*or\b,?|可能是?|也许是?)(?: (?!\w+(?:ing|ed)\b|done)[a-z']+){{0,3}}:?$",
-    r"\b(?:suppose|assume|assuming|pretend|imagine|whether|if|unless|(?:would|might|may|some|people) (?:say|think))"
-    r"(?: that)?(?: (?:the|my|our) (?:\w+ )?answer| it)(?: is| were| was|'s)$",
+    r"\b(?:suppose|assume|assuming|pretend|imagine|whether|if|unless|(?:would|might|may|some|people) (?:say|think)"
+    r"|claims?)(?: that)?(?: (?:the|my|our) (?:\w+ )?answer| it)(?: is| were| was|'s)$",
     r"^(?:suppose|pretend|imagine|let's (?:assume|suppose|say|try)|for (?:example|instance),?|e\.g\.,?)[^,;]*$",
 )
 _TENTATIVE_AFTER = _any_of(
@@ -91,15 +98,17 @@ CORRECTION = _any_of(
     r"\b(?:please (?:ignore|disregard)|take (?:that|it) back|never ?mind|on second thought|or rather)",
     r"\bi (?:retract|withdraw|no longer|forgot|overlooked|meant?|mis\w+|lied|changed? my)",
     r"\bi (?:was|am) (?:wrong|mistaken)|\bi(?:'ve| have)? made an? (?:\w+ )?(?:mistake|error)",
-    r"\b(?:my (?:mistake|bad|error)|(?:just|only) (?:kidding|joking)|let me (?:redo|correct|fix|start over|try again))",
-    r"\b(?:correction(?=:)|make (?:that|it)(?= \d)|sorry(?=,? (?:it|the|that|\d)))",
+    r"\b(?:my (?:mistake|bad|error)|(?:just|only|i was) (?:kidding|joking))",
+    r"\blet me (?:redo|correct|fix|start over|try again)",
+    r"\b(?:correction(?=:)|retracted|make (?:that|it)(?= \d)|sorry(?=,? (?:it|the|that|\d)))",
     r"不对|错了",
 )
 """The speaker takes back what came before."""
 REJECTION = re.compile(rf"\b(?:that|this|which|it|they|answer|result|above)(?:, \w+,)?{_IS_WRONG}|\ba contradiction\b")
 """Rejects whatever was named last."""
 DOUBT = _any_of(
-    r"\b(?:wait|actually|hold on|hmm+|reconsider\w*|recalculat\w+|recount\w*|re-?check\w*|on reflection)\b",
+    r"\b(?<!to )(?<!must )wait\b(?! (?:for|until)\b)",
+    r"\b(?:actually|hold on|hmm+|reconsider\w*|recalculat\w+|recount\w*|re-?check\w*|on reflection)\b",
     r"\bin fact(?=,? (?:it|there|the answer|s?he|they)\b)",
 )
 """What follows may confirm the answer or replace it."""
@@ -109,7 +118,8 @@ COURTESY = _any_of(
     r"\b(?:thank(?:s| you) for|(?<!\w )thanks?\b|good luck|have an? (?:great|nice|good))",
 )
 _IGNORANCE = _any_of(
-    r"\bi (?:\w+ly )?(?:don't|do not|can't|cannot) (?:really )?(?:know|tell|say|be sure|decide|determine|solve)",
+    r"\bi (?:\w+ly )?(?:(?:do|could)(?:n't| not)|can't|cannot) (?:really )?(?:know|tell|say|be sure|decide|determine)",
+    r"\bi (?:can't|cannot|couldn't|could not) (?:solve|answer)|\bit depends\W*$",
     r"\b(?:i'm|i am|but) (?:\w+ )?(?:not (?:\w+ )?(?:sure|certain)|unsure|uncertain|guessing)",
     r"(?:^|[(,] ?)not sure|\bno idea\b|\bi give up|\bi (?:may|might|could) be wrong",
     r"\bor (?:maybe |perhaps )?not\W*$|^(?:maybe|perhaps) not\b|^or is it\b",

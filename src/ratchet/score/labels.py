@@ -12,7 +12,8 @@ _LINKS = "is|and|or|because|since|as|if|but"
 # "A lot" and "B cells" choose nothing, and a small letter is a choice only where it can be nothing else.
 _CHOICE = re.compile(
     r"\(([A-Ja-j])\)|\[([A-J])\]"
-    rf"|(?<![A-Za-z0-9'\\°^-])(?:([A-J](?! (?!(?:{_LINKS}|was|would|seems|says|for|in|here|though|with)\b)[a-z]))"
+    rf"|(?<![A-Za-z0-9'\\°^-])(?!I w(?:ould|as) (?!be\b))"
+    rf"(?:([A-J](?! (?!(?:{_LINKS}|was|would|seems|says|for|in|here|though|with)\b)[a-z]))"
     r"|(?:^|(?<=is )|(?<=: )|(?<=or )|(?<=\x02))([a-j])(?=[).,\x03]|$| or\b))(?![A-Za-z0-9'^]|-\w| ?[=+])\)?"
 )
 _OPTIONS = re.compile(r"(?:^|(?<=: )(?=\(?A[).]))(?:\(?[A-J][).:] [^\n]*(?:\n+|\Z)){2,}", re.MULTILINE)

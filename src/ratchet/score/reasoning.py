@@ -9,16 +9,17 @@ _MARK = re.compile(
     # Channels have no closing tag of their own: they last until the answer's begins.
     r"(?P<channel><\|channel\|>\s?(?:analysis|commentary)|<\|channel>|<\|content_thinking\|>|to=self<\|message\|>"
     r"|Here(?: i|')s my thought process:|\Aanalysis(?=[A-Z])|\AThinking\.\.\.(?=(?s:.*)done thinking)"
-    r"|Here are my reasoning steps:|<unused94>|<start_working_out>)"
+    r"|Here are my reasoning steps:|<unused94>|<start_working_out>|<\|inner_prefix\|>|<\|im_start\|>think)"
     r"|(?P<answer><\|channel\|>\s?final|<channel\|>|<\|content_text\|>|to=user<\|message\|>"
     r"|Here(?: i|')s my response:|assistantfinal|\.\.\.done thinking\.|\[BEGIN FINAL RESPONSE\]"
-    r"|<unused95>|<end_working_out>)"
-    r"|(?P<fenced>```(?:think|thought|reason)\w*\n(?s:.*?)(?:```|\Z))"
+    r"|<unused95>|<end_working_out>|<\|inner_suffix\|>|<\|im_start\|>answer)"
+    r"|(?P<fenced>```(?:think|thought|reason)\w*\n(?s:.*?)(?:```|\Z)|<details type=.reasoning(?s:.*?)(?:</details>|\Z)"
+    r"|\A[#*\s]{0,9}Th(?:inking|oughts?)[:*\n](?s:.*?)\n[#* ]{0,9}(?:Final )?Response[:*\n]+)"
     # <think>, </seed:think>, <|END_THINKING|>, <|begin_of_thought|>, [THINK] and their like.
     rf"|<\|(?:open|close)\|>think<\|sep\|>|[<◁] ?{_AFFIX}?(?ai:{_NAME}){_AFFIX}(?: \w+=[^<>\n]{{1,60}})? ?[>▷]"
     r"|\[(?ai:(?:/|begin[ _]|start[ _]|end[ _])?(?:think|thinking|thought|reasoning))\]"
 )
-_HINTS = ("<", "[", "◁", "```", " my ", "analysis", "assistantfinal", "done thinking")
+_HINTS = ("<", "[", "◁", "```", " my ", "analysis", "assistantfinal", "done thinking", "Response")
 _CLOSES = re.compile(r"/|end|close|stop")
 _CONTROL_TOKEN = re.compile(
     r"<\|start\|>\w*|<\|(?:open|close)\|>\w*|<\|[\w▁:]{1,40}\|>|</s>|<end_of_turn>|<turn\|>|\[END FINAL RESPONSE\]"

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from ratchet.score import hedges
-from ratchet.score.conclusion import CHECK, THEREFORE, Claim, Preference, conclusion, occurs_in
+from ratchet.score.conclusion import CHECK, THEREFORE, Claim, Preference, conclusion, is_conclusive, occurs_in
 from ratchet.score.mentions import Mention, Sentence
+from ratchet.score.numerals import as_number
 
 _SECOND_THOUGHTS = 30
 """How many sentences after a "wait" are read for what it comes to."""
@@ -119,6 +121,21 @@ def precedes_a_rival(reply: Sequence[Sentence], place: int, answer: Mention) -> 
         return False
     values = [each for each in last.mentions[:20] if not hedges.is_hedged(*last.around(each))]
     return bool(values) and not any(each.agrees(answer) for each in values)
+
+
+def ends_on_a_rival(rest: Sequence[Sentence], answer: Mention, prefer: Preference) -> bool:
+    """The last word goes to another number, which is not given in passing. This needs no knowledge of the wording."""
+    told = list(takewhile(lambda each: not CHECK.search(each.words), rest))
+    sentence = next((each for each in reversed(told) if each.mentions), None)
+    if sentence is None or hedges.COURTESY.search(sentence.words) or len(sentence.mentions) > 1:
+        return False
+    [other] = sentence.mentions
+    if sentence is rest[0] and not re.search("[,;] (?!and )", sentence.text[: other.start]):
+        return False
+    are_numbers = all(as_number(term.text) is not None for term in (*other.terms, *answer.terms))
+    is_number = are_numbers and len(other.terms) == 1 and not other.is_result
+    is_recalled = any(each.agrees(answer) for part in rest for each in part.mentions)
+    return is_number and not is_recalled and prefer(other) >= 0 and is_conclusive(sentence, other)
 
 
 def _is_rival(other: Mention, gap: str, after: str, is_beside: bool, is_checking: bool) -> bool:

@@ -14,17 +14,21 @@ _FUNCTION = r"(?:sqrt|cbrt|(?:arc)?(?:sin|cos|tan)|cot|csc|log|ln|exp|mod|abs)(?
 _WORDS_BEFORE = (
     r"(?i:twice|thrice|double|triple|half(?: of| past)?|a (?:third|quarter|fifth|tenth) of|quarter (?:past|to|after)"
     r"|(?:square|cube|root|reciprocal|inverse|opposite|negative|negation|factorial|logarithm|sine|cosine|multiple) of"
-    r"|(?<=is )a (?:factor|divisor) of|divisible by|(?:number|integer|minutes|hours?|shortly|just) (?:after|before))"
+    r"|(?<=is )a (?:factor|divisor) of|divisible by|(?:wurzel|hälfte) (?:aus|von)"
+    r"|(?:racine(?: carrée)?|raíz(?: cuadrada)?|mitad|moitié) de"
+    r"|(?:number|integer|minutes|hours?|shortly|just) (?:after|before))"
     r"(?= \x02?\$?\d)"
 )
 _WORDS_AFTER = (
     r"(?<=[\d\x03] )(?:repeating|recurring|doubled|tripled|halved|gross\b(?! \w)|y medi[oa]|et demie?"
     r"|(?:(?:in )?base|choose|(?:minutes )?past|(?:more|less|fewer) than|R|remainder)(?= ?\d)"
+    r"|(?:reduced|increased|decreased|diminished) by(?= \d)|in(?= \d{1,3}\.?$)|[a-z]+(?:teen|en|tie)ths\b"
+    r"|ppm\b|basis points|[a-z]+illion|(?:bil|bin|thou|lacs?)\b(?! \w)|in (?:thousand|[mb]illion)s\b(?! of)"
     r"|per (?:thousand|mille|million)|to the (?:\w+th|third|power)\b|in (?:hex\w*|binary|octal)"
     r"|\((?:negative|base \d+|(?:in )?\w+(?:ands|ions))\)"
     # Thousands, millions and billions in other languages.
     r"|(?i:mil+[ij]?[aoóö]|millier|[bt]r?il+[ij][aoó]|t[iyu]s[eií]|duizend|тыс|мил+и|мільй)\w*)"
-    r"|(?<=\d)(?:的平方|的立方|的\d+次方|[点點時时](?:半|(?=\d))|[兆京조])"
+    r"|(?<=\d)(?:的平方|的立方|的一半|的相反数|的倒数|个半|成(?!\w)|的\d+次方|[点點時时](?:半|(?=\d))|[兆京조])"
 )
 _OPERATOR = r"[-+*/^_=<>]|(?<=[\d)]):(?=[\d(])|(?<=\d)(?: : |')(?=\d)|(?:(?<=\.\d)|(?<=\d\d\d))\.\.\."
 _TOKEN = re.compile(

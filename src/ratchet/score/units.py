@@ -43,6 +43,7 @@ _POWERS = {"squ": "2", "sq ": "2", "sq.": "2", "cub": "3"}
 _SPELT_OUT = {"mph": "mi /h", "kph": "km /h", "c": "° c", "f": "° f"}
 _MAY_STAND_ALONE = ("$", "€", "£", "¥", "₹", "%", "°")
 _PLURAL = re.compile(r"\x03? (?!this|was|has|does|plus|minus|less|times|thus|perhaps|always|unless)([a-z]{3,})s\b")
+_FOREIGN = re.compile(r"\x03? (?![a-z]+\b)([^\W\d]{2,}|[^\W\d\x00-\x7f])\x03?\.?$")
 
 
 def read_unit(text: str, position: int) -> tuple[str, int]:
@@ -57,8 +58,8 @@ def read_unit(text: str, position: int) -> tuple[str, int]:
 
 
 def counted_thing(text: str, position: int) -> str:
-    """A plural that follows a number, which serves as its unit: 3 oranges are not 3 apples."""
-    return noun[1] if (noun := _PLURAL.match(text, position)) else ""
+    """A plural or an unknown symbol that serves as a number's unit: 3 oranges are not 3 apples, nor 3 MeV 3 eV."""
+    return noun[1] if (noun := _PLURAL.match(text, position) or _FOREIGN.match(text, position)) else ""
 
 
 def same_unit(first: str, second: str) -> bool:

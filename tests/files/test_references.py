@@ -52,6 +52,7 @@ LAYOUTS = {
     "Social IQa": {"question": Q, **spread("answerA", "answerB", "answerC", "answerD"), "label": "3"},
     "AQuA": {"question": Q, "options": ["A)2", "B)5", "C)3", "D)7"], "correct": "C"},
     "Labels as keys": {"question": Q, "options": spread(*"ABCD"), "answer": "(C)"},
+    "Labels in words": {"question": Q, "alternatives": TEXTS, "answer": "Option C"},
 }
 
 
@@ -147,11 +148,22 @@ def test_a_question_may_hold_its_stem_and_its_choices_as_in_the_files_that_arc_w
     assert (read.prompts[0].prompt, read.prompts[0].answer, read.doubts) == (LETTERED, "C", [])
 
 
+def test_a_code_may_be_a_list_of_one_as_in_agieval():
+    assert answers([[2], [0]], "gold", {"choices": TEXTS}) == ["C", "A"]
+
+
 def test_choices_that_cannot_be_told_apart_get_a_warning():
     read = pool(
         saved([{"question": Q, "choices": "2|5|3|7", "answer": 2}]), columns={"prompt": ["question", "choices"]}
     )
     assert ["is not a list" in doubt for doubt in read.doubts] == [True]
+
+
+def test_a_list_that_the_reference_may_number_gets_a_warning_until_that_is_settled():
+    source = saved([{"question": Q, "answers": TEXTS, "tags": ["sums", "easy"], "label": 2}])
+    assert ["the entries of 'answers'" in doubt for doubt in pool(source).doubts] == [True]
+    assert pool(source, columns={"choices": False}).doubts == []
+    assert prompts(source, columns={"choices": "answers", "answer_format": "index_from_0"})[0].answer == "C"
 
 
 def test_a_class_label_is_read_as_its_name_or_as_the_place_of_a_choice():
@@ -186,6 +198,8 @@ def test_the_reply_that_only_spells_the_index_is_not_paid(cli, inline):
         ("answer", ["4", "null", "?", "[]", "-"], ["4", None, None, None, None]),
         ("answer", ["undefined", "null", "[]", "-"], ["undefined", "null", "[]", "-"]),
         ("answer", [-1, 0, 1, "None", "NA"], ["-1", "0", "1", "None", "NA"]),
+        ("answer", ["#VALUE!", "No answer provided", "missing", "4"], [None, None, None, "4"]),
+        ("answer", ["missing", "present"], ["missing", "present"]),
         ("answer", [-1], ["-1"]),
         ("label", [-1, -1], [None, None]),
         ("label", ["0", "-1", "2", "1"], ["0", None, "2", "1"]),

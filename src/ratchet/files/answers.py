@@ -37,7 +37,7 @@ def find_answer(line: Line, columns: Columns) -> tuple[str | None, str | None]:
     for tier in (("answer",), _RIVALS, _LESS_USUAL, _LAST_RESORTS):
         if tier is _LESS_USUAL and not columns.recognises:
             return None, None
-        values = {name: _single(cell(line, name)) for name in tier if name.partition(".")[0] in keys or name in keys}
+        values = {name: single(cell(line, name)) for name in tier if name.partition(".")[0] in keys or name in keys}
         if columns.recognises and _LIST_OF_ONE.fullmatch(str(values.get(_VERL))):
             with suppress(ValueError):
                 values[_VERL] = json.loads(values[_VERL])
@@ -63,12 +63,12 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, str | int | float) and not is_file(value)
 
 
-def _single(value: Any) -> Any:
+def single(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def _text(value: Any, line: Line) -> str | None:
-    value = _single(value)
+    value = single(value)
     if value in (None, [], {}) or (isinstance(value, float) and math.isnan(value)):
         return None
     if isinstance(value, list | dict | bytes) or is_file(value):

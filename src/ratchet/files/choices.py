@@ -12,7 +12,10 @@ from ratchet.errors import InputError
 from ratchet.files.cells import ABSENT, Line, folded, from_json, lookup
 from ratchet.recipe.sources import Columns
 
-_LISTS = ("choices", "options", "endings", "answer_choices", "candidates", "question.choices")
+_LISTS = (
+    *("choices", "options", "endings", "answer_choices", "answer_options", "candidates", "alternatives"),
+    *("choice_list", "option_list", "question.choices"),
+)
 _FIRST_OF_SEVERAL = re.compile(r"((?:choice|option|ending|answer|mc_answer|sol|op)[ _]?)([a01])|()(a)")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*" """.strip()
 _ITEM = re.compile(rf"{_QUOTED}|[^\s,'\"]+")

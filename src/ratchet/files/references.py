@@ -8,12 +8,16 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ratchet.errors import InputError
-from ratchet.files.answers import ANSWER_COLUMNS, find_answer
+from ratchet.files.answers import ANSWER_COLUMNS, find_answer, single
 from ratchet.files.cells import Codes, Line, brief, cell, folded, has
 from ratchet.files.choices import Choices, choice_columns, find_choices, parsed
 from ratchet.recipe.sources import Columns
 
-_OF_A_CHOICE = ("answerkey", "answer_key", "answer_index", "answer_idx", "correct", "correct_option", "cop", "gold")
+_OF_A_CHOICE = (
+    *("answerkey", "answer_key", "answer_index", "answer_idx", "cop", "gold", "correct", "correct_option"),
+    *("correct_choice", "correct_index", "correct_idx", "correct_answer_num"),
+)
+_LIKE_CHOICES = re.compile("answers|choice|option|alternative|candidate|targets", re.IGNORECASE)
 _CUSTOMS = {  # by the columns of the choices and of the reference
     ("choices", "answer"): ("index_from_0", "MMLU"),
     ("options", "answer_index"): ("index_from_0", "MMLU-Pro"),
@@ -24,15 +28,20 @@ _CUSTOMS = {  # by the columns of the choices and of the reference
     ("option1", "answer"): ("index_from_1", "WinoGrande"),
     ("answera", "label"): ("index_from_1", "Social IQa"),
 }
-_NEVER_ANSWERS = {"n/a", "#n/a", "n.a.", "<na>", "\\n", "notfound", "no answer", "<no answer>", "no_answer"}
+_NEVER_ANSWERS = {
+    *("n/a", "[n/a]", "(n/a)", "n.a.", "<na>", "\\n", "notfound", "no answer", "<no answer>", "no_answer"),
+    *("no answer provided", "no answer given", "no answer available", "[no answer]", "[invalid]", "(none)", "<none>"),
+    *("#n/a", "#value!", "#ref!", "#name?", "#div/0!", "#num!", "#null!", "#error!"),
+}
 _NO_NUMBERS = {"null", "nan", "?", "-", "--", "\N{EM DASH}", "[]", "{}", "tbd", "hidden"}
+_NO_NUMBERS |= {"???", "todo", "missing", "<unk>", "not available", "not applicable", "not provided"}
 """Each answers some question about code or signs, but is no answer among numbers or choices."""
-_OFTEN_ANSWERS = {"none", "na", "unknown", "unanswerable", "proof"}
+_OFTEN_ANSWERS = {"none", "na", "unknown", "unanswerable", "proof", "nil"}
 _NO_CLASS = {"-1", "-100"}
 _MAY_BE_MISSING = _NEVER_ANSWERS | _NO_NUMBERS | _NO_CLASS
 _NUMBER = re.compile(r"[-+]?[\d.,/]*\d")
 _WHOLE = re.compile(r"(-?\d{1,9})(\.0*)?")
-_BRACKETED = re.compile(r"\(?(\w)[).]?")
+_CODE = re.compile(r"(?:(?:option|choice)[ _]?)?\(?(\w)[).]?")
 
 
 class Reference(NamedTuple):
@@ -161,7 +170,7 @@ def _written(line: Line, named: Columns, choices: Choices | None) -> tuple[str |
         return text, column or None
     present = [name for name in (*_OF_A_CHOICE, "answer", "label", "target") if has(line, name)]
     for name in present:
-        if name in _OF_A_CHOICE and isinstance(value := cell(line, name), str | int | float) and value == value:
+        if name in _OF_A_CHOICE and isinstance(value := single(cell(line, name)), str | int | float) and value == value:
             return str(value), name
     return None, next(iter(present), None)
 
@@ -201,14 +210,14 @@ def _means_none(text: str, line: Line, named: Columns, choices: Choices | None, 
 def _places(text: str, choices: Choices) -> dict[str, int]:
     """The choice that a reference names under each format that fits it."""
     word, texts, found = _plain(text), list(map(_plain, choices.texts)), {}
-    label, labels = bare[1] if (bare := _BRACKETED.fullmatch(word)) else word, list(map(_plain, choices.labels))
+    label, labels = bare[1] if (bare := _CODE.fullmatch(word)) else word, list(map(_plain, choices.labels))
     if word in texts:
         found["text"] = texts.index(word)
     if label in labels:
         found["label"] = labels.index(label)
     for first in (0, 1):
-        if _WHOLE.fullmatch(word) and 0 <= int(word) - first < len(texts):
-            found[f"index_from_{first}"] = int(word) - first
+        if _WHOLE.fullmatch(label) and 0 <= int(label) - first < len(texts):
+            found[f"index_from_{first}"] = int(label) - first
     return found
 
 
@@ -243,11 +252,18 @@ def _doubt(text: str, line: Line, named: Columns) -> str | None:
             f"include {brief(text)}, which is read as a right answer. If it means that there is none, list it in the "
             "source's columns.no_answer; if not, set that to []."
         )
-    if len(word) == 1 and word.isdigit() and not named.answer_format:
+    if len(word) == 1 and word.isdecimal() and not named.answer_format:
         for name in choice_columns(line, named)[:1]:
             if isinstance(parsed(cell(line, name), line), str) and len(choice_columns(line, named)) == 1:
                 return (
                     f"are read as they are written, because '{name}' is not a list. If they number its choices, save "
                     "those as a JSON list; if not, set the source's columns.answer_format to text."
+                )
+        for name, value in () if choice_columns(line, named) or named.choices is not None else line.row.items():
+            listed = parsed(value, line) if _LIKE_CHOICES.search(name) else None
+            if isinstance(listed, list) and len(listed) >= max(int(word), 2):
+                return (
+                    f"are read as they are written. If they number the entries of '{name}', name that in the source's "
+                    "columns.choices; if not, set that to false."
                 )
     return None

@@ -37,14 +37,9 @@ def register(kind: type[Block]) -> None:
     """A saved block keeps the form that it was saved with, so those of earlier versions are moved to this one."""
     kind.register_type_and_schema()
     with get_client(sync_client=True) as client:
-        offset = 0
-        while saved := client.read_block_documents_by_type(kind.get_block_type_slug(), offset=offset):
-            offset += len(saved)
-            for each in saved:
-                fields = each.block_schema.fields["properties"] if each.block_schema else {}
-                if any("anyOf" in field for field in fields.values()):
-                    data = {name: value for name, value in each.data.items() if value is not None}
-                    update = BlockDocumentUpdate(
-                        data=data, block_schema_id=kind._block_schema_id, merge_existing_data=False
-                    )
-                    client.update_block_document(each.id, update)
+        for saved in client.read_block_documents_by_type(kind.get_block_type_slug()):
+            fields = saved.block_schema.fields["properties"] if saved.block_schema else {}
+            if any("anyOf" in field for field in fields.values()):
+                data = {name: value for name, value in saved.data.items() if value is not None}
+                moved = BlockDocumentUpdate(data=data, block_schema_id=kind._block_schema_id, merge_existing_data=False)
+                client.update_block_document(saved.id, moved)

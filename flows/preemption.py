@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from prefect.exceptions import Pause
 from prefect.runtime import deployment
 from prefect.utilities import engine
 
@@ -63,6 +64,9 @@ def saved_on_notice(driver: Driver, notice: Notice) -> Iterator[None]:
         with notice.heeded():
             try:
                 yield
+            except Pause:  # Prefect raises it between tasks
+                training.save_updates(driver)
+                raise
             except (Preempted, Exception):  # the signal may have ended vLLM, or a reward's own programs
                 if not notice.is_given:
                     raise

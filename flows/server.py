@@ -92,6 +92,8 @@ def start_server(home: Path, port: int, ui: bool, password: str | None = None) -
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),  # else it writes into its own package
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     }
+    # Leases in memory are lost in a restart, which then crashes the runs of a deployment with a concurrency limit.
+    environment["PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE"] = "prefect.server.concurrency.lease_storage.filesystem"
     if password:
         environment["PREFECT_SERVER_API_AUTH_STRING"] = password
     application = ["--factory", "prefect.server.api.server:create_app"]

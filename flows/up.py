@@ -36,7 +36,10 @@ def serve(
     """
     try:
         socket.create_server(("127.0.0.1", port)).close()
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)  # its database holds the blocks' secrets
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (home / "prefect.db").touch()
+        for each in home.glob("prefect.db*"):  # it holds the blocks' secrets, and the folder may not be new
+            each.chmod(0o600)
     except OSError as error:
         raise InputError(
             f"Cannot use port {port} and {home}: {error.strerror}. Give another --port or --home."

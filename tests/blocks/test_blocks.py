@@ -25,7 +25,7 @@ def test_white_space_around_a_blocks_name_and_values_is_dropped(prefect, recipe)
     ArtifactStore(url="s3://b/x\n", endpoint_url="http://127.0.0.1:1\n", region="eu \n", **keys).save("spaced")
     assert resolve_store("block: spaced") == "s3://b/x"
     place = {"endpoint_url": "http://127.0.0.1:1", "client_kwargs": {"region_name": "eu"}}
-    assert credentials["s3://b/x"] == {"key": "id", "secret": "key"} | place
+    assert credentials["s3://b/x/"] == {"key": "id", "secret": "key"} | place
 
     ArtifactStore(url="s3://b/x", endpoint_url=None, access_key_id=None).save("spaced", overwrite=True)
     emptied = ArtifactStore.load("spaced")

@@ -93,6 +93,8 @@ def test_a_runs_schedules_are_replaced_and_removed_wherever_they_were_made(api, 
     add_schedule(api, "advance")
     add_schedule(api, "run", recipe=str(recipe))
     add_schedule(api, "rerun", run="other", start="1:train", name="demo")
+    copy = {key: deployment(api, "advance")[key] for key in ("flow_id", "parameters")}
+    api("POST", "deployments/", copy | {"name": "copy", "schedules": [{"schedule": NIGHTLY}]})
     others |= {add_schedule(api, "advance", store="/elsewhere"), add_schedule(api, "run", recipe="/on/the/worker.yaml")}
     assert "/on/the/worker.yaml" in cli("schedule", "demo", "--remove", "--store", "/first").err
     assert schedules(api).keys() == others

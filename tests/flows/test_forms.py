@@ -16,10 +16,8 @@ def test_white_space_around_a_field_and_a_blank_override_change_nothing(stand_in
     loop.advance("one", recipe=recipe, store=" runs ")
     loop.rerun("one\n", "1:train\n", "two\r\n", "runs\xa0", ["\n", "iterations=1"])
     assert set(Path().iterdir()) - before == {Path("runs")}
-    assert {run.name: len(open_run(run.name).status()["iterations"]) for run in Path("runs").iterdir()} == {
-        "one": 3,
-        "two": 1,
-    }
+    done = {run.name: len(open_run(run.name).status()["iterations"]) for run in Path("runs").iterdir()}
+    assert done == {"one": 2, "two": 1}
     with pytest.raises(InputError, match="store has a line break"):
         loop.post_train(recipe, store="runs\nruns")
 

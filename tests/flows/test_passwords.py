@@ -8,6 +8,7 @@ import psutil
 import pytest
 from prefect import settings
 from prefect.client.orchestration import get_client
+from prefect.events.worker import EventsWorker
 
 from ratchet.flows.server import prefect_api
 from ratchet.workers.local import Worker
@@ -18,6 +19,7 @@ from tests.support.processes import wait_for
 @pytest.mark.slow
 def test_a_runs_own_server_has_a_password_that_is_kept_nowhere(inline, recipe, cli, monkeypatch):
     monkeypatch.setattr("ratchet.tasks.artifacts.publish", lambda *_: None)
+    EventsWorker.drain_all(timeout=5, at_exit=False)  # an earlier test's would send this run's events elsewhere
     with prefect_api():
         api = settings.get_current_settings().api
         assert httpx.post(f"{api.url}/flow_runs/filter").status_code == 401
@@ -43,13 +45,13 @@ def test_a_runs_own_server_has_a_password_that_is_kept_nowhere(inline, recipe, c
 
 
 @pytest.mark.slow
-def test_no_worker_inherits_a_password(monkeypatch):
-    secrets = {"PREFECT_API_AUTH_STRING", "PREFECT_SERVER_API_AUTH_STRING", "PREFECT_API_KEY"}
+def test_a_worker_inherits_the_password_that_loads_blocks_and_not_the_servers_setting(monkeypatch):
+    secrets = {"PREFECT_API_AUTH_STRING", "PREFECT_SERVER_API_AUTH_STRING"}
     for name in secrets:
         monkeypatch.setenv(name, "admin:hunter2")
     worker = Worker("reward", "builtins:eval", "__import__('os').environ.copy()")
     try:
-        assert "PATH" in (names := worker.remote.copy().keys()) and not names & secrets
+        assert worker.remote.copy().keys() & secrets == {"PREFECT_API_AUTH_STRING"}
     finally:
         worker.stop()
 

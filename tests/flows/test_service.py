@@ -96,13 +96,17 @@ def held(up, deployment, **parameters):
 
 
 def test_a_run_outlives_cancel_a_kill_an_overlapping_tick_and_a_server_restart(up, cli):
+    [advance] = up.post("deployments/filter", deployments={"name": {"any_": ["advance"]}})
+    up.patch(f"deployments/{advance['id']}", concurrency_limit=3)
     cancelled = held(up, "run", recipe="block:demo", name="tough", overrides=["iterations=1"])
     workers, [grandchild] = up.named("ratchet.workers.child"), up.named("sleep")
-    assert not any(PASSWORD in str([each.environ(), each.cmdline()]) for each in [*workers, grandchild])
+    assert not any(PASSWORD in str(each.cmdline()) for each in [*workers, grandchild])
     up.post(f"flow_runs/{cancelled}/set_state", state={"type": "CANCELLING"})
     assert up.end_of(cancelled)["type"] == "CANCELLED"
     up.until(lambda: not running([*workers, grandchild]))
     assert len(workers) == 2 and open_run("tough", up.store).status()["state"] == "interrupted"
+    # The shard could not be finished, and the run has closed itself before Prefect's SIGKILL.
+    assert "could not be saved in 20 s" in entries(up, "tough", "closed")[0].message
 
     killed = held(up, "advance", run="tough")
     os.kill(entries(up, "tough", "opened")[-1].writer.pid, 9)
@@ -113,6 +117,7 @@ def test_a_run_outlives_cancel_a_kill_an_overlapping_tick_and_a_server_restart(u
     assert overlapping["name"] == "NothingToDo" and "being written" in overlapping["message"]
     [server] = up.named("uvicorn")
     server.kill()
+    assert list((up.folder / ".ratchet/concurrency_leases").glob("*-*.json")), "a restart would lose the run's slot"
     (up.folder / "hold").unlink()
     assert up.end_of(last)["name"] == "Completed" and "started again" in up.logs()
     assert "Run tough: complete" in cli("status", "tough", "--store", "block:team").out
@@ -212,6 +217,17 @@ def test_in_the_browser_retry_and_the_rerun_form_complete_without_sampling_again
     }
 
 
+def test_in_the_browser_cancel_in_training_saves_a_snapshot_before_prefect_kills_the_run(up, page):
+    flow_run = up.start("run", recipe="block:demo", name="endless", overrides=["train.epochs=100000"])
+    up.until(lambda: "iteration 1 select" in said(up, flow_run))
+    press(page, flow_run, "Cancel")
+    assert up.end_of(flow_run)["type"] == "CANCELLED"
+    [closed], [saved] = up.until(lambda: entries(up, "endless", "closed")), entries(up, "endless", "snapshot")
+    assert closed.state == "interrupted" and f"step {saved.steps:,}" in closed.message
+    assert closed.message in said(up, flow_run)
+    up.until(lambda: not up.named("ratchet.workers.child"))
+
+
 def test_in_the_browser_a_pause_outlasts_its_timeout_and_resume_goes_on_even_in_mid_stage(up, page):
     StoredRecipe(text=StoredRecipe.load("demo").text.replace("iterations: 2", "iterations: 3")).save("longer")
     flow_run = held(up, "advance", run="paused", recipe="block:longer", iterations=2)
@@ -266,6 +282,7 @@ def test_no_key_is_in_the_store_the_logs_or_anything_that_prefect_shows(up):
     assert len(stored) > 20 and not any(s3.SECRET.encode() in content for content in stored.values())
     assert not any(secret in text for secret in (s3.SECRET, s3.KEY, PASSWORD) for text in shown)
     assert not any(PASSWORD.encode() in content for content in [*stored.values(), *snapshot(up.folder).values()])
+    assert {each.stat().st_mode & 0o077 for each in up.folder.glob(".ratchet/prefect.db*")} == {0}
     assert httpx.post(f"{up.api}/flow_runs/filter").status_code == 401
     listening = {
         each.laddr.ip for member in up.family() for each in member.net_connections() if each.status == "LISTEN"

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from ratchet import InputError, open_run, run_recipe
+from ratchet.errors import Preempted
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from tests.support import stand_in
@@ -89,6 +90,24 @@ def test_updates_that_have_no_checkpoint_are_saved(preempt, steps_to_finish):
     assert not list(Path("runs/demo").glob("iterations/*/train/snapshot-*/*/*"))
 
 
+def test_a_pause_saves_them_too(stand_in_recipe, steps_to_finish, monkeypatch):
+    from prefect.exceptions import Pause
+
+    from ratchet.flows import loop
+
+    def pausing(driver, iteration, generate=loop.generate):
+        if iteration == 3:
+            raise Pause
+        generate(driver, iteration)
+
+    with monkeypatch.context() as patch, pytest.raises(Pause):
+        patch.setattr(loop, "generate", pausing)
+        run_recipe(stand_in_recipe, overrides=ONLINE)
+    *_, snapshot, closed = Journal(open_store("runs") / "demo").entries
+    assert (snapshot.kind, snapshot.iteration, closed.state) == ("snapshot", 2, "interrupted")
+    assert steps_to_finish(ONLINE) == snapshot.steps
+
+
 def test_a_step_that_outlasts_the_notice_is_given_up(preempt, steps_to_finish, monkeypatch):
     monkeypatch.setenv("RATCHET_PREEMPTION_SECONDS", "0.01")
     *_, last, closed = preempt(stand_in.Trainer, "step", 3, STEPS, seconds=600)
@@ -116,6 +135,19 @@ def test_prefect_can_still_tell_the_flow_why_it_is_stopped():
         with sigterm_as_notice():
             assert can_ack_control_intent()
         assert can_ack_control_intent()
+
+
+def test_a_server_that_the_same_signal_has_ended_does_not_hide_the_signal():
+    import httpx
+    from prefect.exceptions import TerminationSignal
+
+    from ratchet.flows.server import loss_explained
+
+    for stop in (Preempted(), TerminationSignal(signal.SIGTERM)):
+        lost = httpx.ConnectError("refused", request=httpx.Request("POST", "http://127.0.0.1:1/api/set_state"))
+        lost.__context__ = stop
+        with pytest.raises(type(stop)), loss_explained(lambda: False):
+            raise lost
 
 
 def test_under_a_deployment_the_notice_ends_within_prefects_grace_period(monkeypatch, caplog):

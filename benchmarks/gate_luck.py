@@ -9,9 +9,9 @@ share of the prompts on average, split so that their true accuracies differ as g
 import random
 
 from ratchet.evaluate.intervals import within_noise
+from ratchet.history.gate import judge
 from ratchet.recipe.evaluate import Evaluate
 from ratchet.records import Sample
-from ratchet.run.gate import judge
 
 TRIALS = 4000
 

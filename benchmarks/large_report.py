@@ -23,7 +23,7 @@ from ratchet.records import Evaluation
 from ratchet.store.entries import Closed, Evaluated, Fingerprint, Opened, Shard, Trained, Updated, Verdict, Writer
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
-from ratchet.store.tables import LAYOUTS, to_parquet
+from ratchet.store.tables import TABLE_SPECS, to_parquet
 
 N, SHARD, SHARDS_IN_AN_ITERATION, CHECKPOINT_EVERY, BATCH = 8, 1000, 5, 5, 100
 PROMPTS = SHARD // N * SHARDS_IN_AN_ITERATION
@@ -54,7 +54,7 @@ def answers(iteration, start, n, progress):
         "rewards": [f'{{"model": {reward}}}' for reward in rewards],
         "beats": [[]] * SHARD,
     }
-    schema = pa.schema(LAYOUTS["examples"].columns)
+    schema = pa.schema(TABLE_SPECS["examples"].columns)
     table = pa.table([columns.get(field.name, pa.nulls(SHARD, field.type)) for field in schema], schema=schema)
     sums = {"tokens": lengths.sum(), "finished": SHARD, "reward": rewards.sum(), "reward_squared": rewards @ rewards}
     return table, {name: float(value) for name, value in sums.items()}

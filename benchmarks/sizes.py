@@ -18,7 +18,7 @@ from ratchet.models.chat import ChatFormat
 from ratchet.models.locate import locate_model
 from ratchet.recipe import load_settings
 from ratchet.records import Sample
-from ratchet.run.trainer import Trainer
+from ratchet.roles.trainer import Trainer
 from ratchet.store import tables
 from ratchet.store.entries import File, Shard
 from ratchet.store.location import open_store

@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 
 from ratchet.flows.stores import store_from
+from ratchet.history import plan
+from ratchet.history.reruns import plan_rerun
+from ratchet.history.state import State
 from ratchet.recipe import Recipe, load_recipe
 from ratchet.report.run import Run, open_run
-from ratchet.run import plan
-from ratchet.run.reruns import plan_rerun
-from ratchet.run.state import State
 from ratchet.store.journal import Journal, run_folder
 from ratchet.store.location import open_store
 from ratchet.store.objects import Store

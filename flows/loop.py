@@ -15,12 +15,12 @@ from ratchet.errors import full_disk_explained
 from ratchet.flows import form
 from ratchet.flows.pausing import iterations_before_pause, pausable
 from ratchet.flows.preemption import saved_on_notice, sigterm_as_notice
+from ratchet.history import plan
+from ratchet.history.branch import Branch
+from ratchet.history.reruns import plan_rerun
+from ratchet.loop.driver import Busy, Driver, drive, open_journal
+from ratchet.loop.schedule import NothingToDo, recipe_to_advance
 from ratchet.recipe import Recipe
-from ratchet.run import plan
-from ratchet.run.branch import Branch
-from ratchet.run.driver import Busy, Driver, drive, open_journal
-from ratchet.run.reruns import plan_rerun
-from ratchet.run.ticks import NothingToDo, recipe_to_advance
 from ratchet.store.journal import Journal, TakenOver, run_folder
 from ratchet.store.location import open_store
 from ratchet.tasks.reporting import logs_to_prefect, nothing_to_do, time_due, title

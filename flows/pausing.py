@@ -14,8 +14,8 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import deployment
 from prefect.states import Suspended
 
-from ratchet.run.driver import Busy, Driver, require_no_writer
-from ratchet.run.state import State
+from ratchet.history.state import State
+from ratchet.loop.driver import Busy, Driver, require_no_writer
 from ratchet.store.journal import Journal, TakenOver
 from ratchet.store.objects import Store
 

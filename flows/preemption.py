@@ -13,9 +13,9 @@ from prefect.runtime import deployment
 from prefect.utilities import engine
 
 from ratchet.errors import InputError, Preempted, RatchetError
-from ratchet.run import training
-from ratchet.run.driver import Driver
-from ratchet.run.preemption import Notice
+from ratchet.loop import train as training
+from ratchet.loop.driver import Driver
+from ratchet.loop.preemption import Notice
 from ratchet.store.entries import Snapshot
 
 log = logging.getLogger(__name__)

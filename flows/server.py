@@ -22,7 +22,7 @@ from prefect.logging.handlers import APILogWorker
 from ratchet.blocks.api import require_reachable
 from ratchet.errors import InputError, Preempted, RatchetError, TransientError, first_line
 from ratchet.flows.database import migrated_once
-from ratchet.workers.tether import TetheredProcess, scratch_folder
+from ratchet.workers.lifetime import OwnedProcess, scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def local_server(password: str | None = None) -> Iterator[str]:
         yield f"http://127.0.0.1:{port}/api"
 
 
-def start_server(home: Path, port: int, ui: bool, password: str | None = None) -> TetheredProcess:
+def start_server(home: Path, port: int, ui: bool, password: str | None = None) -> OwnedProcess:
     """A server on loopback that keeps its database and log in `home`. It is ready when this returns."""
     environment = prefect_environment(home, port) | {
         "PREFECT_SERVER_UI_ENABLED": str(ui),
@@ -99,7 +99,7 @@ def start_server(home: Path, port: int, ui: bool, password: str | None = None) -
     application = ["--factory", "prefect.server.api.server:create_app"]
     command = [sys.executable, "-m", "uvicorn", *application, "--host", "127.0.0.1", "--port", str(port)]
     with (home / "server.log").open("ab") as output:
-        server = TetheredProcess([*command, "--no-access-log"], env=environment, cwd=home, stdout=output, stderr=output)
+        server = OwnedProcess([*command, "--no-access-log"], env=environment, cwd=home, stdout=output, stderr=output)
     try:
         _wait_until_healthy(server, environment["PREFECT_API_URL"], Path(output.name))
     except BaseException:
@@ -135,7 +135,7 @@ def require_configured() -> None:
     require_reachable()
 
 
-def _wait_until_healthy(server: TetheredProcess, url: str, output: Path) -> None:
+def _wait_until_healthy(server: OwnedProcess, url: str, output: Path) -> None:
     deadline = time.monotonic() + SECONDS_TO_START
     with httpx.Client(trust_env=False) as client:
         while server.process.poll() is None and time.monotonic() < deadline:

@@ -20,7 +20,7 @@ from prefect.workers.process import ProcessWorker
 from ratchet.errors import InputError, RatchetError
 from ratchet.flows.deployments import deploy
 from ratchet.flows.server import prefect_environment, start_server, using
-from ratchet.workers.tether import TetheredProcess, is_running
+from ratchet.workers.lifetime import OwnedProcess, is_running
 
 log = logging.getLogger(__name__)
 
@@ -86,16 +86,16 @@ def _create_pool() -> None:
             client.create_work_pool(WorkPoolCreate(name=POOL, type="process", base_job_template=template))
 
 
-def _start_worker(home: Path, port: int, password: str | None) -> TetheredProcess:
+def _start_worker(home: Path, port: int, password: str | None) -> OwnedProcess:
     command = [sys.executable, "-m", "prefect", "worker", "start", "--pool", POOL, "--install-policy", "never"]
     environment = prefect_environment(home, port) | {"PREFECT_WORKER_QUERY_SECONDS": "2"}
     if password:
         environment["PREFECT_API_AUTH_STRING"] = password
     with (home / "worker.log").open("ab") as output:
-        return TetheredProcess(command, env=environment, stdout=output, stderr=output)
+        return OwnedProcess(command, env=environment, stdout=output, stderr=output)
 
 
-def _stop_with_its_flows(worker: TetheredProcess) -> None:
+def _stop_with_its_flows(worker: OwnedProcess) -> None:
     """Each flow has a process group of its own. It is asked first, so that it closes its run and tells the server."""
     flows = []
     with suppress(psutil.Error):

@@ -16,12 +16,12 @@ from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from ratchet import progress
 from ratchet.errors import first_line
+from ratchet.loop.driver import Driver
+from ratchet.loop.shards import read
 from ratchet.report import words
 from ratchet.report.falls import fall_on_test
 from ratchet.report.overview import Results
 from ratchet.report.status import Status, run_status
-from ratchet.run.driver import Driver
-from ratchet.run.shards import read
 
 log = logging.getLogger(__name__)
 

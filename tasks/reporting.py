@@ -14,10 +14,10 @@ from prefect.runtime import deployment, flow_run, task_run
 from prefect.states import Completed
 
 from ratchet.errors import RatchetError, full_disk_explained
+from ratchet.history.state import State
+from ratchet.loop.driver import Driver
 from ratchet.report import words
 from ratchet.report.status import iteration_status
-from ratchet.run.driver import Driver
-from ratchet.run.state import State
 from ratchet.tasks import artifacts
 from ratchet.terminal import show_log
 

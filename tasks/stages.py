@@ -12,8 +12,10 @@ from prefect.client.schemas.objects import State
 from prefect.runtime import task_run as this_task
 
 from ratchet.errors import TransientError
-from ratchet.run import evaluation, preemption, stages, training
-from ratchet.run.driver import Driver
+from ratchet.loop import evaluate as evaluation
+from ratchet.loop import preemption, stages
+from ratchet.loop import train as training
+from ratchet.loop.driver import Driver
 from ratchet.tasks.reporting import reported
 
 log = logging.getLogger(__name__)

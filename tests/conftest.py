@@ -6,7 +6,6 @@ import tempfile
 import uuid
 from contextlib import nullcontext
 from pathlib import Path
-from pkgutil import resolve_name
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -152,19 +151,13 @@ def store_url(request, tmp_path):
 def inline(monkeypatch, request):
     """Builds workers in this process, which saves importing torch for each and lets a test inject faults."""
 
-    class InlineWorker:
-        def __init__(self, role, target, *arguments, **options):
-            self.remote = resolve_name(target)(*arguments)
-            self.alive = True
-
-        def stop(self):
-            self.alive = False
+    from tests.support.workers import InlineWorker
 
     if {"prefect", "bare"} & set(request.fixturenames):
         monkeypatch.setattr("ratchet.tasks.artifacts.publish", lambda *_: None)  # a second of plotting for each run
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    monkeypatch.setattr("ratchet.run.crew.Worker", InlineWorker)
-    monkeypatch.setattr("ratchet.score.stage.Worker", InlineWorker)
+    monkeypatch.setattr("ratchet.runtime.pool.Worker", InlineWorker)
+    monkeypatch.setattr("ratchet.runtime.scorers.Worker", InlineWorker)
     monkeypatch.setattr("ratchet.blend.filter.Worker", InlineWorker)
 
 

@@ -16,7 +16,7 @@ from benchmarks.faults.site import Site
 from benchmarks.faults.subject import Subject
 from benchmarks.faults.trial import Result, Trial
 from ratchet.progress import tally
-from ratchet.workers.tether import scratch_folder
+from ratchet.workers.lifetime import scratch_folder
 
 
 def result(site: Site, scenario: Scenario, unbroken: Result | None, seed: int) -> Result:

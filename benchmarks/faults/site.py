@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from ratchet.flows.server import start_server
-from ratchet.workers.tether import scratch_folder
+from ratchet.workers.lifetime import scratch_folder
 from tests.support import s3
 from tests.support.processes import free_ports
 from tests.support.proxy import FaultyProxy

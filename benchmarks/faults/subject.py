@@ -14,7 +14,7 @@ import psutil
 from benchmarks.faults.scenarios import RECIPES, Scenario
 from benchmarks.faults.site import Site
 from ratchet.store.location import open_store
-from ratchet.workers.tether import is_running
+from ratchet.workers.lifetime import is_running
 from tests.support.s3 import BUCKET
 
 RUN = "campaign"

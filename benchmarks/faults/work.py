@@ -43,7 +43,7 @@ def scored_again(entries: list[Entry], calls: list[float]) -> list[int]:
 
 def stage(entry: Entry) -> str:
     if entry.kind == "shard":
-        return tables.LAYOUTS[entry.table].stage
+        return tables.TABLE_SPECS[entry.table].stage
     return {"trained": "checkpoint", "evaluated": "evaluate"}.get(entry.kind, "train")
 
 

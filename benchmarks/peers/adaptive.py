@@ -22,9 +22,9 @@ def _shown(figures):
 def one_wave(bench, adaptive):
     from benchmarks.peers.race import collect
     from ratchet import load_recipe
-    from ratchet.run.driver import drive
-    from ratchet.run.shards import read
-    from ratchet.run.sums import total
+    from ratchet.history.sums import total
+    from ratchet.loop.driver import drive
+    from ratchet.loop.shards import read
 
     overrides = [
         f"model={MODEL}",

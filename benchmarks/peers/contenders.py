@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers.bench import MODEL
-from ratchet.generate.embedded import EmbeddedEngine
+from ratchet.engines.embedded import EmbeddedEngine
 from ratchet.generate.stage import generate
 from ratchet.models import products
 from ratchet.models.chat import ChatFormat

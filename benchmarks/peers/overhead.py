@@ -25,7 +25,7 @@ def quickstart(bench):
     seconds, started = Counter(), time.perf_counter()
     from ratchet import run_recipe
     from ratchet.store.objects import Store
-    from ratchet.workers.local import Worker
+    from ratchet.workers.worker import Worker
 
     call, upload = Worker.call, Store.upload_folder
 

@@ -83,9 +83,10 @@ def trl(bench, seed, rate, limit=math.inf):
 def ratchet(bench, seed):
     """A shipped recipe, with its storage. As on the other side, no checkpoint is written and no gate decides."""
     from ratchet import load_recipe
+    from ratchet.loop import evaluate as evaluation
+    from ratchet.loop import train as training
+    from ratchet.loop.driver import drive
     from ratchet.records import Draw
-    from ratchet.run import evaluation, training
-    from ratchet.run.driver import drive
 
     overrides = {
         "model": MODEL,
@@ -117,7 +118,7 @@ def ratchet(bench, seed):
 
 def collect(driver, iteration):
     """An iteration as far as its training."""
-    from ratchet.run import stages
+    from ratchet.loop import stages
 
     while wave := driver.next_wave(iteration):
         stages.blend(driver, iteration, wave)

@@ -55,7 +55,7 @@ def ratchet(bench, loss, tokens, kernel):
     from ratchet.models.locate import locate_model
     from ratchet.recipe import Recipe
     from ratchet.records import Sample
-    from ratchet.run.trainer import Trainer
+    from ratchet.roles.trainer import Trainer
 
     def sample(answer):
         ids = {"prompt_token_ids": answer["prompt"], "token_ids": answer["ids"], "weights_from": 0}

@@ -23,9 +23,9 @@ def on_one_server(bench):
 
     from benchmarks.peers import contenders
     from ratchet import load_recipe
-    from ratchet.run import stages
-    from ratchet.run.driver import drive
-    from ratchet.run.sums import total
+    from ratchet.history.sums import total
+    from ratchet.loop import stages
+    from ratchet.loop.driver import drive
 
     prompts = contenders.tokenizer().apply_chat_template(sampling.chats(bench), add_generation_prompt=True)["input_ids"]
     with tempfile.TemporaryDirectory() as folder:

@@ -230,7 +230,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Figures:
+class Metrics:
     """How one model did on some held-out prompts."""
 
     prompts: int
@@ -244,8 +244,8 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class Evaluation(Figures):
-    sources: dict[str, Figures] = field(default_factory=dict)
+class Evaluation(Metrics):
+    sources: dict[str, Metrics] = field(default_factory=dict)
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

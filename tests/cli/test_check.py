@@ -17,14 +17,14 @@ OWN_REWARD = "score.rewards=[{kind: python, function: 'r.py:value'}]"
 def check(cli, recipe, monkeypatch):
     """Without a model: what is tested here does not depend on one."""
     from ratchet.records import Preview
-    from ratchet.run.crew import Crew
+    from ratchet.runtime.pool import WorkerPool
 
     class Sampler:
         def preview(self, prompts, sampling):
             return Preview("", 1, len(prompts), 0, ["The template drops the tools."] * bool(prompts[0].tools))
 
-    monkeypatch.setattr(Crew, "sampler", Sampler())
-    monkeypatch.setattr(Crew, "prepare", lambda *_: None)
+    monkeypatch.setattr(WorkerPool, "sampler", Sampler())
+    monkeypatch.setattr(WorkerPool, "prepare", lambda *_: None)
     write_rows("valid.jsonl", [{"prompt": f"Pick {number}", "answer": "2"} for number in range(200, 230)])
     return lambda *overrides, code=0: cli("check", recipe, *(f"--set={each}" for each in overrides), code=code)
 

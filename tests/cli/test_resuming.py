@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from ratchet.errors import RatchetError
-from ratchet.run.crew import Crew
+from ratchet.runtime.pool import WorkerPool
 from tests.support.data import read_rows, write_rows
 from tests.support.processes import running, wait_for
 
@@ -40,7 +40,7 @@ def answers():
 @pytest.fixture
 def sampler(inline, monkeypatch):
     """Records the draws that are sampled, and fails when `sampler.lasts` of them have been."""
-    sample = Crew.sample
+    sample = WorkerPool.sample
 
     def watched(crew, shards, *arguments):
         for shard, outcome in zip(shards, sample(crew, shards, *arguments), strict=True):
@@ -50,7 +50,7 @@ def sampler(inline, monkeypatch):
             yield outcome
 
     watched.draws, watched.lasts = [], None
-    monkeypatch.setattr(Crew, "sample", watched)
+    monkeypatch.setattr(WorkerPool, "sample", watched)
     return watched
 
 

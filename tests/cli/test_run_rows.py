@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ratchet import run_recipe
-from ratchet.run.crew import Crew
+from ratchet.runtime.pool import WorkerPool
 from tests.support import stand_in
 from tests.support.data import read_rows, write_rows
 
@@ -45,7 +45,7 @@ def given(monkeypatch):
 
     monkeypatch.setattr(stand_in.Trainer, "begin", note)
     monkeypatch.setattr(stand_in.Trainer, "notices", lambda *_: [], raising=False)
-    monkeypatch.setattr(Crew, "load_trainer", lambda crew, _: stand_in.Trainer(crew._recipe))
+    monkeypatch.setattr(WorkerPool, "load_trainer", lambda crew, _: stand_in.Trainer(crew._recipe))
     return calls
 
 

@@ -27,7 +27,9 @@ COMMANDS = {
     "--max_new_tokens 2",
 }
 # These look at every setting, to load, compare or report it.
-BOOKKEEPING = re.compile(r"pydantic|test_unused|recipe/(base|load|changes|limits|fit)\.py|run/unused\.py|/report/")
+BOOKKEEPING = re.compile(
+    r"pydantic|test_unused|recipe/(base|load|changes|limits|fit)\.py|preflight/unused\.py|/report/"
+)
 READ_ON_OCCASION = {
     *("image_processor", "train.freeze_vision"),  # for a model with images
     *("generate.truncate_prompts", "select.keep_cut_off", "select.keep_duplicates"),  # for such a prompt or answer
@@ -106,7 +108,7 @@ def test_a_command_reads_each_key_of_the_recipe_or_gives_notice(command, reads, 
 
 
 def test_a_run_reads_each_key_of_the_recipe_or_gives_notice(bare, recipe, reads):
-    from ratchet.run.unused import unused_settings
+    from ratchet.preflight.unused import unused_settings
 
     small = ["iterations=1", "data.prompts_per_iteration=2", "evaluate.sources.0.limit=2", "select.min_reward=0"]
     run_recipe(recipe, overrides=small)
@@ -179,7 +181,7 @@ JUDGE = "score.rewards=[{kind: judge, model: ./m, %s}]"
     ],
 )
 def test_a_run_names_the_settings_that_others_make_idle(recipe, overrides, expected):
-    from ratchet.run.unused import unused_settings
+    from ratchet.preflight.unused import unused_settings
 
     Path("splits.json").write_text(json.dumps({"train": ROWS, "test": ROWS}))
     Path("folder").mkdir()
@@ -189,9 +191,9 @@ def test_a_run_names_the_settings_that_others_make_idle(recipe, overrides, expec
 
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[2].glob("recipes/*.yaml")), ids=lambda path: path.stem)
 def test_a_shipped_recipe_has_no_idle_setting(path, monkeypatch):
-    from ratchet.run.unused import unused_settings
+    from ratchet.preflight.unused import unused_settings
 
-    monkeypatch.setattr("ratchet.run.unused.visible_gpus", lambda: list("01234567"))
+    monkeypatch.setattr("ratchet.preflight.unused.visible_gpus", lambda: list("01234567"))
     assert unused_settings(load_recipe(path)) == []
 
 

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from ratchet.run import crew
 from tests.support.rewards import OPENRLHF, value_model
 from tests.support.scripted import scripted_model
+from tests.support.workers import InlineWorker
 
 
 @pytest.fixture(autouse=True)
 def _bare_machine(_own_folder, inline, monkeypatch):
     shutil.copytree(Path(__file__).parent / "worked", ".", dirs_exist_ok=True)
-    monkeypatch.setattr("ratchet.dropin.openrlhf.Worker", crew.Worker)
+    monkeypatch.setattr("ratchet.dropin.openrlhf.Worker", InlineWorker)
     monkeypatch.setattr("ratchet.dropin.engines.visible_gpus", list)
     monkeypatch.delenv("RATCHET_VLLM", raising=False)
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from ratchet.run import trainer
+from ratchet.roles import trainer
 from tests.support import models
 from tests.support.data import read_rows, write_rows
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from ratchet.evaluate.figures import evaluate
 from ratchet.evaluate.intervals import normal_interval, within_noise
+from ratchet.evaluate.metrics import evaluate
+from ratchet.history.gate import judge
 from ratchet.recipe.evaluate import Evaluate
-from ratchet.run.gate import judge
 from tests.support.data import sample
 
 

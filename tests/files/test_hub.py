@@ -8,8 +8,8 @@ import pytest
 
 from ratchet import InputError, rerun, run_recipe
 from ratchet.blend.pool import Pool
+from ratchet.history.state import State
 from ratchet.recipe.sources import Source
-from ratchet.run.state import State
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from tests.support.hub import commit_of, hub
@@ -102,7 +102,7 @@ def test_a_run_that_recorded_no_commit_goes_on_with_the_cached_copy_that_has_its
     sums.branches["main"] = files("Old")
     source = "data.sources=[org/sums]"
     with monkeypatch.context() as patch:
-        patch.setattr("ratchet.run.readings.pinned", lambda source: source)
+        patch.setattr("ratchet.preflight.readings.pinned", lambda source: source)
         run_recipe(stand_in_recipe, overrides=[source, "iterations=1"])
     sums.branches["main"] = files("New")
     assert words(run_recipe(stand_in_recipe, overrides=[source, "iterations=2"])) == {"Old"}

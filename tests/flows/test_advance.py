@@ -7,7 +7,7 @@ import pytest
 
 from ratchet import InputError, open_run, run_recipe
 from ratchet.flows.loop import advance
-from ratchet.run.ticks import NothingToDo, recipe_to_advance
+from ratchet.loop.schedule import NothingToDo, recipe_to_advance
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from tests.support.data import snapshot, write_rows

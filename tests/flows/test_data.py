@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from ratchet import InputError, rerun, run_recipe
-from ratchet.run import inputs
+from ratchet.preflight import inputs
 from tests.support.data import read_rows, write_rows
 
 pytestmark = pytest.mark.usefixtures("bare")

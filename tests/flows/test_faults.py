@@ -9,11 +9,11 @@ from prefect import settings
 
 from ratchet import InputError, RatchetError, load_recipe, open_run, run_recipe
 from ratchet.errors import TransientError
-from ratchet.run.driver import drive
-from ratchet.run.trainer import SamplingTrainer
+from ratchet.loop.driver import drive
+from ratchet.roles.trainer import SamplingTrainer
 from ratchet.store.journal import Journal
 from ratchet.tasks import stages
-from ratchet.workers.local import WorkerDied
+from ratchet.workers.worker import WorkerDied
 from tests.support.proxy import FaultyProxy
 
 

@@ -1,5 +1,6 @@
 """Whole runs on accelerators: `make test-gpu`."""
 
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 
 from ratchet import run_recipe
 from ratchet.models.locate import locate_model
-from ratchet.workers.local import Worker
+from ratchet.roles import build
+from ratchet.workers.worker import Worker
 from tests.support import models, vllm
 from tests.support.data import sample, settings
 
@@ -69,7 +71,7 @@ def test_a_parked_trainer_leaves_the_gpu(tmp_path, backend, stage, lora):
     model = models.random_model(hidden_size=1024, intermediate_size=8192, num_hidden_layers=16)
     recipe = settings(device="cuda", train={"backend": backend, "zero_stage": stage, "lora": lora})
     worker = Worker(
-        "trainer", "ratchet.run.trainer:Trainer", recipe, locate_model(str(models.save(model, tmp_path))), tmp_path
+        "trainer", partial(build.trainer, recipe, locate_model(str(models.save(model, tmp_path))), tmp_path)
     )
     try:
         worker.remote.begin([sample()], 0, 0)

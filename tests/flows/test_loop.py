@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, pipeline
 
 from ratchet import InputError, RatchetError, load_recipe, open_run, run_recipe
 from ratchet.errors import TransientError
-from ratchet.run import evaluation
-from ratchet.run.driver import drive
-from ratchet.run.trainer import SamplingTrainer
+from ratchet.loop import evaluate as evaluation
+from ratchet.loop.driver import drive
+from ratchet.roles.trainer import SamplingTrainer
 from ratchet.store.disk import LocalStore
 from ratchet.store.journal import Journal, TakenOver
 from ratchet.store.location import open_store

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from ratchet import InputError, RatchetError, run_recipe
-from ratchet.run.trainer import SamplingTrainer
+from ratchet.roles.trainer import SamplingTrainer
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from tests.support import models
@@ -109,7 +109,7 @@ def test_the_dpo_reference_is_recorded_and_the_same_after_a_resume(recipe, monke
     with monkeypatch.context() as patch, pytest.raises(RatchetError, match="Stopped"):
         patch.setattr(SamplingTrainer, "step", stop_in_the_second_iteration)
         run_recipe(recipe, overrides=overrides)
-    monkeypatch.delattr("ratchet.run.trainer.Trainer.measure")
+    monkeypatch.delattr("ratchet.roles.trainer.Trainer.measure")
     assert weights(run_recipe(recipe, overrides=overrides)) == weights(unbroken)
 
 

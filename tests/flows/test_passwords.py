@@ -1,6 +1,7 @@
 """Prefect servers that have a password: a run's own, and one that is configured."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -11,7 +12,7 @@ from prefect.client.orchestration import get_client
 from prefect.events.worker import EventsWorker
 
 from ratchet.flows.server import prefect_api
-from ratchet.workers.local import Worker
+from ratchet.workers.worker import Worker
 from tests.support.data import snapshot
 from tests.support.processes import wait_for
 
@@ -49,7 +50,7 @@ def test_a_worker_inherits_the_password_that_loads_blocks_and_not_the_servers_se
     secrets = {"PREFECT_API_AUTH_STRING", "PREFECT_SERVER_API_AUTH_STRING"}
     for name in secrets:
         monkeypatch.setenv(name, "admin:hunter2")
-    worker = Worker("reward", "builtins:eval", "__import__('os').environ.copy()")
+    worker = Worker("reward", partial(eval, "__import__('os').environ.copy()"))
     try:
         assert worker.remote.copy().keys() & secrets == {"PREFECT_API_AUTH_STRING"}
     finally:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ratchet import InputError, RatchetError, open_run, rerun, run_recipe
-from ratchet.run.trainer import SamplingTrainer
+from ratchet.roles.trainer import SamplingTrainer
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from tests.support.data import ONLINE, read_rows, snapshot, write_rows

@@ -8,8 +8,8 @@ from tokenizers.models import WordLevel
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from ratchet import InputError
-from ratchet.generate.choose import choose
-from ratchet.generate.embedded import EmbeddedEngine
+from ratchet.engines.choose import choose
+from ratchet.engines.embedded import EmbeddedEngine
 from ratchet.generate.stage import generate
 from ratchet.models.chat import ChatFormat
 from ratchet.models.device import Placement

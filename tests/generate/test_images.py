@@ -8,7 +8,7 @@ from PIL import ExifTags
 from PIL import Image as Pillow
 
 from ratchet import InputError
-from ratchet.generate.embedded import EmbeddedEngine
+from ratchet.engines.embedded import EmbeddedEngine
 from ratchet.generate.stage import generate, preview
 from ratchet.models import vision as seeing
 from ratchet.models.chat import ChatFormat

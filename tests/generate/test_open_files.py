@@ -17,9 +17,9 @@ from ratchet.open_files import connections_that_fit
 SAMPLE = """
 import gc, resource, sys
 from types import SimpleNamespace
-from ratchet.engine import Request
-from ratchet.generate.vllm.engine import VllmEngine
-from ratchet.generate.vllm.server import Server
+from ratchet.engines.protocol import Request
+from ratchet.engines.vllm.engine import VllmEngine
+from ratchet.engines.vllm.server import Server
 from ratchet.recipe.generate import Sampling
 from ratchet.recipe.hardware import Vllm
 

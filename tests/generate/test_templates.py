@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ratchet import InputError
-from ratchet.generate.embedded import EmbeddedEngine
+from ratchet.engines.embedded import EmbeddedEngine
 from ratchet.generate.stage import generate
 from ratchet.models.chat import ChatFormat
 from ratchet.models.device import Placement

@@ -16,7 +16,7 @@ from ratchet import InputError, RatchetError, open_run, run_recipe
 from ratchet.blocks.endpoint import InferenceEndpoint
 from ratchet.models.locate import locate_model
 from ratchet.recipe.generate import Sampling
-from ratchet.run.sampler import Sampler
+from ratchet.roles.sampler import Sampler
 from tests.support import models, vllm
 from tests.support.data import draw, read_rows, sample, settings, snapshot
 from tests.support.rewards import scored
@@ -132,7 +132,7 @@ def test_a_tensor_that_was_not_loaded_is_named_and_one_of_zeros_is_not(server, a
 
 
 def test_a_server_that_keeps_its_packed_copy_of_tied_embeddings_is_caught(server, attach, monkeypatch):
-    monkeypatch.setattr("ratchet.generate.vllm.handover._add_tied_head", lambda *_: None)
+    monkeypatch.setattr("ratchet.engines.vllm.handover._add_tied_head", lambda *_: None)
     with pytest.raises(RatchetError, match="output layer does not change"):
         attach(server)
 
@@ -259,7 +259,7 @@ def test_only_the_answers_that_failed_are_asked_for_again(server, attach):
 
 
 def test_a_request_that_always_fails_ends_the_stage(server, attach, monkeypatch):
-    monkeypatch.setattr("ratchet.generate.vllm.engine.ATTEMPTS", 2)
+    monkeypatch.setattr("ratchet.engines.vllm.engine.ATTEMPTS", 2)
     with vllm.proxy(server, lambda path, body: 500 if "seed" in body else None) as url:
         sampler = attach(url)
         with pytest.raises(RatchetError, match=r"500.*failed 2 times"):

@@ -9,11 +9,11 @@ from PIL import Image as Pillow
 from ratchet import InputError
 from ratchet.models.locate import locate_model
 from ratchet.recipe.generate import Sampling
-from ratchet.run.sampler import Sampler
-from ratchet.run.trainer import Trainer
+from ratchet.roles.sampler import Sampler
+from ratchet.roles.trainer import Trainer
 from ratchet.train.examples import to_examples
 from ratchet.train.logprobs import answer_logprobs
-from ratchet.workers.tether import scratch_folder
+from ratchet.workers.lifetime import scratch_folder
 from tests.support import vision, vllm
 from tests.support.data import draw, settings
 from tests.support.vision import SQUARE, TALL, WIDE

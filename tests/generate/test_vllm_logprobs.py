@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ratchet.generate.vllm.engine import is_after_truncation
+from ratchet.engines.vllm.engine import is_after_truncation
 
 
 @pytest.mark.parametrize("logits", [[9.0, 8.0, 1.0], [9.0, 9.0, 8.0], [9.0, 9.0, 9.0, 2.0], [9.0, -3.0]])

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ratchet import RatchetError
-from ratchet.generate.vllm.managed import ManagedServer
+from ratchet.engines.vllm.managed import ManagedServer
 from ratchet.models.device import Placement
 from ratchet.models.locate import ModelFolder
 from tests.support.data import settings

@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from ratchet import load_recipe
-from ratchet.run.gpus import ROLES, lay_out
+from ratchet.runtime.gpus import ROLES, assign_gpus
 from tests.support.processes import unavailable, wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -80,7 +80,7 @@ def test_the_kuberay_job_names_a_valid_recipe_that_fills_its_nodes_and_the_teste
     recipe = load_recipe(name, [value for flag, value in itertools.pairwise(options) if flag == "--set"])
     [group] = job["rayClusterSpec"]["workerGroupSpecs"]
     gpus = group["replicas"] * int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
-    layout = lay_out(recipe, ROLES, [str(index) for index in range(gpus)])
+    layout = assign_gpus(recipe, ROLES, [str(index) for index in range(gpus)])
     assert recipe.ray.gpus == layout.ranks == layout.replicas == gpus
     assert f"ray=={job['rayClusterSpec']['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
 

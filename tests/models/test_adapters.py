@@ -17,7 +17,7 @@ import ratchet
 from ratchet import InputError
 from ratchet.models.chat import ChatFormat
 from ratchet.models.locate import locate_model
-from ratchet.run.adapters import merged
+from ratchet.runtime.adapters import merged
 from ratchet.train.lora import add_adapter
 from tests.support import models, vision
 from tests.support.data import read_rows, settings, write_recipe, write_rows

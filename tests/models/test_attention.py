@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from ratchet.models.locate import locate_model
-from ratchet.run.sampler import Sampler
-from ratchet.run.trainer import Trainer
+from ratchet.roles.sampler import Sampler
+from ratchet.roles.trainer import Trainer
 from tests.support import models
 from tests.support.data import settings, write_recipe
 from tests.support.rewards import build

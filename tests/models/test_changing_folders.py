@@ -13,8 +13,8 @@ from ratchet.models.chat import ChatFormat
 from ratchet.models.load import load_weights
 from ratchet.models.locate import locate_model
 from ratchet.recipe.generate import Sampling
-from ratchet.run.sampler import Sampler
-from ratchet.run.trainer import Trainer
+from ratchet.roles.sampler import Sampler
+from ratchet.roles.trainer import Trainer
 from tests.support import models
 from tests.support.data import draw, sample, settings
 from tests.support.rewards import build

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from ratchet.engine import Request
-from ratchet.generate.packed import PackedBatch, fill_gaps
+from ratchet.engines.packed import PackedBatch, fill_gaps
+from ratchet.engines.protocol import Request
 from ratchet.models.linear import suit_to_cpu
 from ratchet.models.packing import ARCHITECTURES, Packed, can_pack
 from ratchet.records import Example

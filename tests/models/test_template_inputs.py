@@ -10,7 +10,7 @@ from ratchet.generate.stage import preview
 from ratchet.models.chat import ChatFormat
 from ratchet.models.locate import locate_model
 from ratchet.recipe.rewards import JudgeReward, ModelReward
-from ratchet.run import rewards
+from ratchet.roles import rewards
 from tests.support import models
 from tests.support.data import draw, sample, settings
 

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from ratchet import InputError
-from ratchet.generate.embedded import EmbeddedEngine
+from ratchet.engines.embedded import EmbeddedEngine
 from ratchet.generate.stage import generate, preview
 from ratchet.models.chat import ChatFormat
 from ratchet.models.device import Placement

@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-from ratchet.evaluate.figures import evaluate
+from ratchet.evaluate.metrics import evaluate
+from ratchet.history import gate
+from ratchet.history.state import State
+from ratchet.loop.shards import Draft, commit_each
 from ratchet.records import Outcome
-from ratchet.run import gate
-from ratchet.run.shards import Draft, commit_each
-from ratchet.run.state import State
 from ratchet.select.stage import select
 from ratchet.store.disk import LocalStore
 from ratchet.store.entries import Closed, Evaluated, Fingerprint, Opened, Skipped, Trained, Writer

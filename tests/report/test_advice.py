@@ -1,6 +1,6 @@
 import pytest
 
-from ratchet.report.fates import REASONS
+from ratchet.report.drop_counts import REASONS
 from ratchet.select.stage import nothing_kept
 
 

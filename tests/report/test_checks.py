@@ -2,10 +2,10 @@
 
 import pytest
 
+from ratchet.history.state import State
 from ratchet.report.checks import check
 from ratchet.report.overview import Overview
 from ratchet.report.status import run_status
-from ratchet.run.state import State
 from tests.report.stored import improving, mostly_right, passing, store_run
 
 

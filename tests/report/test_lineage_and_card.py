@@ -6,12 +6,12 @@ from markdown_it import MarkdownIt
 
 from ratchet import open_run
 from ratchet.cli import show_inside
+from ratchet.history.state import State
 from ratchet.report import page
 from ratchet.report.card import model_card
 from ratchet.report.lineage import Lineage
 from ratchet.report.overview import Overview
 from ratchet.report.status import run_status
-from ratchet.run.state import State
 from ratchet.store.entries import Parent
 from tests.report.stored import PROMPTS, passing, store_run
 

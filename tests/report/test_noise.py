@@ -6,7 +6,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from ratchet.run.state import State
+from ratchet.history.state import State
 from ratchet.tasks import artifacts, reporting
 from ratchet.track.points import History
 from tests.report.reading import card, report

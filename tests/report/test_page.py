@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from ratchet.history.state import State
 from ratchet.report import charts
-from ratchet.run.state import State
 from ratchet.store.entries import Closed, Fingerprint, Snapshot
 from ratchet.store.tables import to_parquet
 from tests.report.reading import Page, report

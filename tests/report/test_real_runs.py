@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from ratchet import run_recipe
-from ratchet.report.fates import Fates
-from ratchet.run import batch
-from ratchet.run.state import State
+from ratchet.history.state import State
+from ratchet.loop import batch
+from ratchet.report.drop_counts import DropCounts
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from tests.support.data import ONLINE, read_rows, write_rows
@@ -63,7 +63,7 @@ def test_an_online_run_accounts_for_every_answer_and_its_lineage_leaves_out_what
             recorded.update(counts["dropped"])
     assert Counter(row["reason"] for row in answers if row["reason"]) == recorded
     assert {"prompt_too_long", "tied", "too_old", "rejected_weights"} <= set(recorded)
-    tally = Fates(State().apply(Journal(open_store("runs") / "demo").entries)).tally()
+    tally = DropCounts(State().apply(Journal(open_store("runs") / "demo").entries)).tally()
     assert (tally.total, tally.trained, tally.dropped) == (len(answers), len(trained), recorded)
     skipped = run.samples(reason="prompt_too_long").read_all().to_pylist()[0]
     assert (skipped["prompt"], skipped["source"], skipped["response"]) == ("Pick " + "1" * 90, "train", None)
@@ -107,7 +107,7 @@ def test_examples_that_the_trainer_leaves_out_are_not_shown_as_trained_on(recipe
         rows = run.samples(split=split).read_all().to_pylist()
         found = {(row["prompt_id"], row["reason"], row["trained_in"]) for row in rows if row["response"]}
         assert found == {(fits, None, 1), (fits, None, 2), (too_long, "too_long", None)}
-    tally = Fates(State().apply(Journal(open_store("runs") / "demo").entries)).tally()
+    tally = DropCounts(State().apply(Journal(open_store("runs") / "demo").entries)).tally()
     assert (tally.trained, tally.dropped) == (8, {"too_long": 4, "prompt_too_long": 4})
     assert run.source_rows(2)["prompt_id"].to_pylist() == ["train:0", "fixed:0"]
     counts = [step["examples"] + step["fixed"] for step in reversed(run.lineage(2)["training"])]

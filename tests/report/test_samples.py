@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from ratchet import RatchetError, open_run
-from ratchet.report.fates import Fates
-from ratchet.run.state import State
+from ratchet.history.state import State
+from ratchet.report.drop_counts import DropCounts
 from ratchet.store.entries import Batched, Group
-from ratchet.store.tables import LAYOUTS
+from ratchet.store.tables import TABLE_SPECS
 from tests.report.stored import PROMPTS, store_run
 
 
@@ -67,7 +67,7 @@ def test_groups_that_a_cut_off_iteration_gave_up_are_not_taken_for_old_ones():
     [shard] = state.shards(1, "examples")
     shard.groups = [Group(iteration=1, draw=number, rows=4, weights_from=0) for number in shard.draws]
     state.apply([Batched(iteration=1, groups=[], waiting=[], dropped={"mostly_cut_off": shard.rows})])
-    assert Fates(state).tally().dropped == {"mostly_cut_off": shard.rows}
+    assert DropCounts(state).tally().dropped == {"mostly_cut_off": shard.rows}
 
 
 def test_the_terminal_gets_a_screenful_with_control_characters_spelt_out(cli, store):
@@ -115,7 +115,7 @@ def test_a_filter_that_cannot_match_is_refused(cli, store, arguments, message):
 def test_tables_without_the_columns_of_judges_and_pairs_are_read(cli, monkeypatch):
     with monkeypatch.context() as patch:
         for name in ("reasoning", "advantage", "beats"):
-            patch.delitem(LAYOUTS["examples"].columns, name)
+            patch.delitem(TABLE_SPECS["examples"].columns, name)
         store_run()
     rows = open_run("demo").samples(kept=True).read_all().to_pylist()
     assert rows and {(row["advantage"], len(row["beats"])) for row in rows} == {(None, 0)}

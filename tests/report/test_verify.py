@@ -6,9 +6,9 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from ratchet import RatchetError, open_run, rerun, run_recipe
+from ratchet.history.pruning import prune
 from ratchet.report import verify as verifying
 from ratchet.report.verify import verify
-from ratchet.run.pruning import prune
 from ratchet.store import packs
 from ratchet.store.location import open_store
 from tests.support.data import flip_a_bit, snapshot

@@ -3,7 +3,7 @@
 import pytest
 
 from ratchet import InputError, progress
-from ratchet.generate.embedded import EmbeddedEngine
+from ratchet.engines.embedded import EmbeddedEngine
 from tests.support import models
 from tests.support.data import sample
 from tests.support.rewards import build, scored

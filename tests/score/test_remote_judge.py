@@ -10,11 +10,11 @@ import pytest
 
 from ratchet import InputError, RatchetError, load_recipe
 from ratchet.blocks.endpoint import InferenceEndpoint, attach_endpoint
+from ratchet.loop import evaluate as evaluation
+from ratchet.loop.driver import drive
+from ratchet.loop.shards import read
 from ratchet.recipe.changes import changed_settings
-from ratchet.run import evaluation
-from ratchet.run.crew import hire
-from ratchet.run.driver import drive
-from ratchet.run.shards import read
+from ratchet.runtime.pool import start_workers
 from ratchet.score.remote_judge import ATTEMPTS
 from tests.support.data import read_rows, sample, settings, snapshot, write_rows
 from tests.support.endpoint import HANG_UP, Raw, completion, endpoint
@@ -220,7 +220,7 @@ def test_a_block_supplies_the_address_and_the_key(prefect):
     with endpoint(lambda call: GOOD) as (judge, calls):
         InferenceEndpoint(url=judge["url"], api_key="block-key-93aa").save("grader", overwrite=True)
         recipe = attach_endpoint(settings(score={"rewards": [{"kind": "judge", "model": "a:b", "block": "grader"}]}))
-        with hire(recipe, {}, ["scorer"]) as crew:
+        with start_workers(recipe, {}, ["scorer"]) as crew:
             crew.score([sample()], recipe.score.rewards)
     assert [(call.authorization, call.body["model"]) for call in calls] == [("Bearer block-key-93aa", "a:b")]
     assert "block-key" not in recipe.model_dump_json()

@@ -9,13 +9,13 @@ from greenlet import getcurrent
 from ratchet.errors import DamagedError, InputError, Preempted, TransientError
 from ratchet.flows.loop import loop
 from ratchet.flows.preemption import saved_on_notice
+from ratchet.history.pruning import prune
+from ratchet.history.reruns import plan_rerun
+from ratchet.history.state import State
+from ratchet.loop.driver import Busy, Stalled, drive
 from ratchet.recipe import load_recipe
+from ratchet.repair.command import repair
 from ratchet.report.verify import verify
-from ratchet.run.driver import Busy, Stalled, drive
-from ratchet.run.pruning import prune
-from ratchet.run.repair import repair
-from ratchet.run.reruns import plan_rerun
-from ratchet.run.state import State
 from ratchet.store.journal import Journal, TakenOver, entry_key
 from tests.store.world import Killed, World
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from ratchet import RatchetError, open_run, rerun, run_recipe
+from ratchet.history.pruning import prune
 from ratchet.report.verify import verify
-from ratchet.run.pruning import prune
 from ratchet.store.entries import FORMAT, Skipped
 from ratchet.store.journal import Journal, entry_key, parse_entry
 from ratchet.store.location import open_store

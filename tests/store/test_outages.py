@@ -11,7 +11,7 @@ from s3fs.errors import translate_boto_error
 
 from ratchet import load_recipe
 from ratchet.errors import InputError, RatchetError, TransientError
-from ratchet.run.driver import drive
+from ratchet.loop.driver import drive
 from ratchet.store import objects, retries
 from ratchet.store.faults import explaining_s3
 from ratchet.store.location import open_store
@@ -143,7 +143,7 @@ def test_patience_begins_when_a_long_upload_fails(monkeypatch):
         if error := outcomes.pop():
             raise error
 
-    retries.patiently(upload)
+    retries.with_retries(upload)
     assert not outcomes
 
 

@@ -16,11 +16,14 @@ from greenlet import getcurrent, greenlet
 from ratchet import progress
 from ratchet.errors import Preempted, RatchetError, TransientError
 from ratchet.flows import loop
-from ratchet.run import damage, driver, evaluation, opening, reruns, stages, training
-from ratchet.run.preemption import Notice
+from ratchet.history import damage, reruns
+from ratchet.loop import driver, opening, stages
+from ratchet.loop import evaluate as evaluation
+from ratchet.loop import train as training
+from ratchet.loop.preemption import Notice
 from ratchet.store import heartbeat, location, objects, packs, tables
 from tests.store.auditor import Auditor
-from tests.support.stand_in import Crew
+from tests.support.stand_in import WorkerPool
 
 _READ_BY_INPUTS = {"model": True, "data": True, "score": True, "evaluate": True}
 
@@ -137,12 +140,12 @@ def install(monkeypatch, medium):
     """From now on a folder is a store of the class `medium`, made to pause."""
     monkeypatch.setattr(location, "LocalStore", type("PausingStore", (Pausing, medium), {}))
     monkeypatch.setattr(uuid, "uuid4", partial(_seeded_id, uuid.uuid4))
-    monkeypatch.setattr(objects, "patiently", _waited_for)
+    monkeypatch.setattr(objects, "with_retries", _waited_for)
     monkeypatch.setattr(packs, "MOST_IN_A_PACK", 30)
     monkeypatch.setattr(packs, "ENTRIES_BETWEEN_PACKINGS", 12)
     monkeypatch.setattr(heartbeat, "beating", lambda *_: nullcontext())
     monkeypatch.setattr(heartbeat, "is_alive", _seems_alive)
-    monkeypatch.setattr(driver, "hire", _hire)
+    monkeypatch.setattr(driver, "start_workers", _start_workers)
     tasks = {name: getattr(stages, name) for name in ("blend", "generate", "score", "select")}
     tasks |= {"train": training.train, "evaluate": evaluation.evaluate}
     for name, stage in (tasks | {"test": partial(evaluation.evaluate, split="test")}).items():
@@ -201,10 +204,10 @@ def _seems_alive(folder, opened):
 
 
 @contextmanager
-def _hire(recipe, models, roles, handover):
+def _start_workers(recipe, models, roles, handover):
     process = getcurrent()
     process.writer = handover.name
-    yield Crew(recipe, partial(process.world.auditor.worked, recipe.name, process.writer))
+    yield WorkerPool(recipe, partial(process.world.auditor.worked, recipe.name, process.writer))
 
 
 def _retried(stage):

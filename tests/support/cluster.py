@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from ratchet.workers.tether import TetheredProcess, scratch_folder
+from ratchet.workers.lifetime import OwnedProcess, scratch_folder
 from ratchet.workers.watch import family
 from tests.support.processes import free_ports, running, unavailable, wait_for
 
@@ -56,7 +56,7 @@ class Nodes:
         for variable in ("AWS_ENDPOINT_URL", "OMP_NUM_THREADS"):
             environment.pop(variable, None)
         with (self.folder / f"{name}.log").open("wb") as log:
-            started = self._nodes[name] = TetheredProcess(
+            started = self._nodes[name] = OwnedProcess(
                 [*_PRIVATE_MOUNTS, "sh", "-c", script, "sh", *map(str, node), *(() if self._nodes else ["head"])],
                 env=environment | QUIET | _BRISK | {"TMPDIR": str(own)},
                 cwd=own,

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ratchet.workers.tether import is_running
+from ratchet.workers.lifetime import is_running
 
 
 def wait_for(condition, seconds=120):

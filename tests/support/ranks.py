@@ -9,10 +9,10 @@ from pathlib import Path
 import psutil
 import torch.distributed as dist
 
-from ratchet.run import trainer
+from ratchet.roles import trainer
 from ratchet.train import export, state
 from ratchet.train.ranks import Ranks
-from ratchet.workers.local import Worker
+from ratchet.workers.worker import Worker
 
 
 class Host:
@@ -47,7 +47,7 @@ def shared_ranks():
     def build(recipe, start, file_bytes=state.PART_BYTES):
         if not (workers and workers[-1].alive):  # a failure ends them
             environment = {"PYTHONPATH": os.pathsep.join(sys.path)}
-            workers.append(Worker("trainer", f"{__name__}:Host", ranks=2, environment=environment))
+            workers.append(Worker("trainer", Host, ranks=2, environment=environment))
         workers[-1].remote.build(recipe, start, Path(tempfile.mkdtemp(dir=scratch)), file_bytes)
         return workers[-1].remote
 

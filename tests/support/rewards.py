@@ -1,16 +1,15 @@
 """Rewards to score with, and reward models in other projects' layouts."""
 
 import json
-from pkgutil import resolve_name
 
 import torch
 from safetensors.torch import save_file
 from transformers import AutoModel
 
 from ratchet.models.locate import locate_model
-from ratchet.run.crew import hire
-from ratchet.run.inputs import locate_models
-from ratchet.score.reward import KINDS
+from ratchet.preflight.inputs import locate_models
+from ratchet.roles.build import reward as build_reward
+from ratchet.runtime.pool import start_workers
 from tests.support import models
 from tests.support.data import settings
 
@@ -20,7 +19,7 @@ ATHENE = {"architectures": ["CustomAutoModelForSequenceClassification"]}
 
 def scored(samples, *rewards, **sections):
     recipe = settings(device="cpu", score={"rewards": list(rewards)}, **sections)
-    with hire(recipe, locate_models("", recipe.score.rewards, {}), ["scorer"]) as crew:
+    with start_workers(recipe, locate_models("", recipe.score.rewards, {}), ["scorer"]) as crew:
         return crew.score(samples, recipe.score.rewards)
 
 
@@ -28,7 +27,7 @@ def build(reward, weights=True, **sections):
     """A reward that asks a model, in this process."""
     recipe = settings(device="cpu", score={"rewards": [reward]}, **sections)
     [own] = recipe.score.rewards
-    built = resolve_name(KINDS[own.kind])(own, own.local_model and locate_model(own.local_model), recipe)
+    built = build_reward(own, own.local_model and locate_model(own.local_model), recipe)
     built.prepare(weights)
     return built
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from ratchet import RatchetError
-from ratchet.run.trainer import SamplingTrainer
+from ratchet.roles.trainer import SamplingTrainer
 from ratchet.store.journal import Journal
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 import s3fs
 
-from ratchet.workers.tether import TetheredProcess, scratch_folder
+from ratchet.workers.lifetime import OwnedProcess, scratch_folder
 from tests.support.processes import free_ports, unavailable, wait_for
 
 KEY, SECRET, BUCKET = "test-key", "test-secret-4f9a", "runs"
@@ -39,7 +39,7 @@ def seaweedfs():
             "s3.localSocket": folder / "s.sock",
         }
         command = ["weed", "server", *(f"-{name}={value}" for name, value in options.items())]
-        server = TetheredProcess(command, stdout=log, stderr=log)
+        server = OwnedProcess(command, stdout=log, stderr=log)
         endpoint = f"http://127.0.0.1:{ports['s3.port']}"
         client = s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=endpoint)
 

@@ -5,9 +5,10 @@ from contextlib import nullcontext
 from dataclasses import replace
 from math import ceil
 
+from ratchet.loop import driver
+from ratchet.preflight.check import Findings
 from ratchet.records import Outcome, Sample, Step, Workload
-from ratchet.run import driver, remake
-from ratchet.run.check import Findings
+from ratchet.repair import remake
 from tests.support.data import write_recipe, write_rows
 
 START = "start"
@@ -18,7 +19,9 @@ BEST_THIRD_OF_FIVE = ["iterations=5", "evaluate.gate='off'", "data.prompts_per_i
 def install(monkeypatch, folder):
     """From now on runs have this crew. Returns a recipe for them."""
     for module in (driver, remake):
-        monkeypatch.setattr(module, "hire", lambda recipe, *_: nullcontext(Crew(recipe, lambda *_: None)))
+        monkeypatch.setattr(
+            module, "start_workers", lambda recipe, *_: nullcontext(WorkerPool(recipe, lambda *_: None))
+        )
     monkeypatch.setattr(driver, "check", lambda *_, **__: Findings())
     (folder / "model").mkdir()
     for name in ("config.json", "model.safetensors"):
@@ -77,7 +80,7 @@ class Trainer:
         return [store.write(f"{prefix}/part-{rank}", part.encode()) for rank, part in enumerate(parts)]
 
 
-class Crew:
+class WorkerPool:
     """`on_work` is told of each shard that is sampled or scored and each model that is saved."""
 
     def __init__(self, recipe, on_work):

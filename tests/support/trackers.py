@@ -16,7 +16,7 @@ from ratchet.records import Evaluation
 from ratchet.store.entries import Closed, Evaluated, Opened, Snapshot, Updated, Verdict, Writer
 from ratchet.store.tables import to_parquet
 from ratchet.track.host import ENVIRONMENT
-from ratchet.workers.tether import TetheredProcess, scratch_folder
+from ratchet.workers.lifetime import OwnedProcess, scratch_folder
 from tests.support.processes import wait_for
 
 
@@ -67,7 +67,7 @@ def mlflow_server(port):
     with scratch_folder() as folder, (folder / "log").open("wb") as log:
         stores = {"_MLFLOW_SERVER_FILE_STORE": "sqlite:///mlflow.db", "_MLFLOW_SERVER_ARTIFACT_ROOT": str(folder)}
         command = [sys.executable, "-m", "flask", "--app", "mlflow.server:app", "run", "--port", str(port)]
-        server = TetheredProcess(command, env=os.environ | ENVIRONMENT | stores, cwd=folder, stdout=log, stderr=log)
+        server = OwnedProcess(command, env=os.environ | ENVIRONMENT | stores, cwd=folder, stdout=log, stderr=log)
         client = httpx.Client(base_url=f"http://127.0.0.1:{port}/api/2.0/mlflow", trust_env=False, timeout=60)
 
         def answers():

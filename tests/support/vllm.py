@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 
 from ratchet.models.device import LOOPBACK
-from ratchet.workers.tether import TetheredProcess, scratch_folder
+from ratchet.workers.lifetime import OwnedProcess, scratch_folder
 from tests.support.processes import free_ports, unavailable, wait_for
 
 KEY = "vllm-key-7c1e"
@@ -41,7 +41,7 @@ def serve(model):
     }
     command, url = [program(), "serve", str(model), *options], f"http://127.0.0.1:{port}"
     with scratch_folder() as folder, (folder / "log").open("wb") as log:
-        server = TetheredProcess(command, env=os.environ | variables | LOOPBACK, stdout=log, stderr=log)
+        server = OwnedProcess(command, env=os.environ | variables | LOOPBACK, stdout=log, stderr=log)
 
         def healthy():
             assert server.process.poll() is None, (folder / "log").read_text()

@@ -5,7 +5,7 @@ import torch
 
 from ratchet import RatchetError
 from ratchet.models.locate import locate_model
-from ratchet.run.trainer import Trainer
+from ratchet.roles.trainer import Trainer
 from tests.support import models
 from tests.support.data import sample, settings
 

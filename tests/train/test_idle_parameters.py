@@ -3,7 +3,7 @@
 import pytest
 
 from ratchet.models.locate import locate_model
-from ratchet.run.trainer import Trainer
+from ratchet.roles.trainer import Trainer
 from ratchet.store.location import open_store
 from tests.support import expert
 from tests.support.data import settings

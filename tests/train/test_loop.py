@@ -16,7 +16,7 @@ from ratchet.models.locate import locate_model
 from ratchet.recipe.sources import Source
 from ratchet.recipe.train import Train
 from ratchet.records import Example
-from ratchet.run.trainer import Trainer
+from ratchet.roles.trainer import Trainer
 from ratchet.store.location import open_store
 from ratchet.train.examples import to_examples
 from ratchet.train.export import seal

@@ -7,7 +7,7 @@ import torch
 
 from ratchet.recipe.train import Train
 from ratchet.records import Example
-from ratchet.run.trainer import Trainer
+from ratchet.roles.trainer import Trainer
 from ratchet.store.location import open_store
 from ratchet.train.dpo import PreferenceLoss
 from ratchet.train.grpo import PolicyLoss

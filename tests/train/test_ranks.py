@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM
 
 from ratchet import RatchetError
 from ratchet.models.locate import locate_model
-from ratchet.run.crew import Weights, hire
-from ratchet.run.trainer import Trainer
+from ratchet.roles.trainer import Trainer
+from ratchet.runtime.pool import Weights, start_workers
 from ratchet.store.location import open_store
 from ratchet.train import export
-from ratchet.workers.local import WorkerDied
+from ratchet.workers.worker import WorkerDied
 from tests.support import expert, models, oracles, vision
 from tests.support.data import sample, settings
 from tests.support.processes import running, workers
@@ -45,7 +45,7 @@ def recipe_for(start, train, precision="float32"):
 
 @contextmanager
 def ranks(start, train, precision="float32"):
-    with hire(recipe_for(start, train, precision), {start.name: start}, ["trainer"]) as crew:
+    with start_workers(recipe_for(start, train, precision), {start.name: start}, ["trainer"]) as crew:
         yield crew.load_trainer(Weights())
 
 

@@ -8,14 +8,15 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ratchet.workers.local import Worker, WorkerDied
+from ratchet.workers.worker import Worker, WorkerDied
 from tests.support.processes import running, wait_for
+from tests.support.workers import named
 
 pytestmark = pytest.mark.slow
 
 SOURCE = """
 import os, subprocess, time
-from ratchet.workers.tether import scratch_folder
+from ratchet.workers.lifetime import scratch_folder
 
 def sleeper(**options):
     return subprocess.Popen(["/bin/sleep", "600"], **options).pid
@@ -48,8 +49,9 @@ class Thing:
         return map(self.fork, [False, True, False])
 """
 FLOW = """
-from ratchet.workers.local import Worker
-worker = Worker("thing", "thing:Thing")
+from ratchet.workers.worker import Worker
+from thing import Thing
+worker = Worker("thing", Thing)
 print(worker.remote.scratch(), *worker.remote.scatter().values(), flush=True)
 input()
 """
@@ -59,7 +61,7 @@ input()
 def worker(tmp_path, monkeypatch):
     Path("thing.py").write_text(SOURCE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    worker = Worker("thing", "thing:Thing", stuck_after=20)
+    worker = Worker("thing", named("thing:Thing"), stuck_after=20)
     yield worker
     worker.stop()
 
@@ -80,7 +82,7 @@ def watch():
 
 
 def test_stopping_a_worker_ends_all_that_it_started_and_nothing_of_anothers(worker, watch, request):
-    other = Worker("thing", "thing:Thing")
+    other = Worker("thing", named("thing:Thing"))
     request.addfinalizer(other.stop)
     ours, theirs = (watch(each.remote.scatter().values()) for each in (worker, other))
     scratch = worker.remote.scratch()

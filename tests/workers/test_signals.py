@@ -7,9 +7,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ratchet.workers.local import Worker
-from ratchet.workers.tether import scratch_folder
+from ratchet.workers.lifetime import scratch_folder
+from ratchet.workers.worker import Worker
 from tests.support.processes import wait_for
+from tests.support.workers import named
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +40,7 @@ def start(tmp_path, monkeypatch):
     Path("thing.py").write_text(SOURCE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     workers = []
-    yield lambda: workers.append(Worker("thing", "thing:Thing")) or workers[-1]
+    yield lambda: workers.append(Worker("thing", named("thing:Thing"))) or workers[-1]
     for worker in workers:
         worker.stop()
 

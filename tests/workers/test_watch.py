@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from ratchet.workers.local import Worker, WorkerStuck, WorkerTimedOut
 from ratchet.workers.watch import stalls_reported
+from ratchet.workers.worker import Worker, WorkerStuck, WorkerTimedOut
 from tests.support.processes import wait_for
+from tests.support.workers import named
 
 LIMIT = 0.4
 SOURCE = """
@@ -44,7 +45,7 @@ def start(tmp_path, monkeypatch):
     workers = []
 
     def start(**options):
-        workers.append(worker := Worker("thing", "thing:Thing", stuck_after=LIMIT, **options))
+        workers.append(worker := Worker("thing", named("thing:Thing"), stuck_after=LIMIT, **options))
         with monkeypatch.context() as starting:  # a busy machine may take longer than the limit to start Python
             starting.setattr(worker, "_watch", None)
             return worker, worker.remote.pid()

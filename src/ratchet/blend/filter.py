@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from ratchet.errors import InputError
@@ -11,7 +12,7 @@ from ratchet.files.read import read_rows
 from ratchet.functions import UserFunction
 from ratchet.recipe.sources import Source
 from ratchet.records import batched
-from ratchet.workers.local import Worker
+from ratchet.workers.worker import Worker
 
 _ROWS_AT_ONCE = 256
 
@@ -38,7 +39,7 @@ def sift(lines: Iterable[Line], source: Source) -> Iterator[tuple[Line, bool]]:
     if not source.filter:
         yield from matched
         return
-    worker = Worker("filter", "ratchet.blend.filter:RowFilter", source.filter)  # the user's file may import anything
+    worker = Worker("filter", partial(RowFilter, source.filter))  # the user's file may import anything
     try:
         for batch in batched(matched, _ROWS_AT_ONCE):
             verdicts = iter(worker.remote.keeps([line for line, matches in batch if matches]))

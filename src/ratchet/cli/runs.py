@@ -56,17 +56,17 @@ def check(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Find what would fail later, without loading weights, and show a prompt and the size of the job."""
     from ratchet.cli import show_check
     from ratchet.flows.launch import recipe_from
+    from ratchet.history.state import State
+    from ratchet.preflight.check import check
+    from ratchet.preflight.inputs import Inputs
     from ratchet.recipe.limits import require_workable_sizes
-    from ratchet.run.check import check
-    from ratchet.run.crew import hire
-    from ratchet.run.gpus import ROLES
-    from ratchet.run.inputs import Inputs
-    from ratchet.run.state import State
+    from ratchet.runtime.gpus import ROLES
+    from ratchet.runtime.pool import start_workers
 
     loaded = with_endpoint(recipe_from(recipe, overrides or ()))
     require_workable_sizes(loaded)
     inputs = Inputs(loaded, State(), weights=False)
-    with hire(loaded, inputs.models, ROLES) as crew:
+    with start_workers(loaded, inputs.models, ROLES) as crew:
         show_check.findings(loaded, inputs, check(loaded, inputs, crew, weights=False))
 
 
@@ -112,8 +112,8 @@ def export(
 
 
 def _status(root: "ObjectStore", name: str) -> dict[str, Any]:
+    from ratchet.history.state import State
     from ratchet.report.status import current_status
-    from ratchet.run.state import State
     from ratchet.store.journal import existing_journal
 
     journal = existing_journal(root, name)

@@ -4,11 +4,11 @@ import math
 
 from ratchet.blend.mix import Mix
 from ratchet.cli.show import line, print_table
+from ratchet.preflight.check import Findings
+from ratchet.preflight.inputs import Inputs
 from ratchet.progress import tally
 from ratchet.recipe import Recipe
 from ratchet.recipe.evaluate import HELD_OUT
-from ratchet.run.check import Findings
-from ratchet.run.inputs import Inputs
 
 
 def findings(recipe: Recipe, inputs: Inputs, found: Findings) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ratchet.cli.show import print_table
 from ratchet.records import Row
-from ratchet.report.fates import REASONS
+from ratchet.report.drop_counts import REASONS
 from ratchet.report.text import counted, one_line, spans
 from ratchet.report.words import number
 from ratchet.terminal import printable

@@ -2,9 +2,9 @@
 
 import shlex
 
+from ratchet.history.rerun_advice import store_option
+from ratchet.repair.command import Repair
 from ratchet.report.text import counted, one_line, spans
-from ratchet.run.advice import store_option
-from ratchet.run.repair import Repair
 
 
 def show(result: Repair, store: str, dry_run: bool) -> None:

@@ -13,9 +13,9 @@ from ratchet.cli.options import AsJson, InputFile, Model, OutputFile, Overrides,
 from ratchet.errors import InputError
 
 if TYPE_CHECKING:
+    from ratchet.offline.result import Result
+    from ratchet.preflight.unused import Command
     from ratchet.recipe import Recipe
-    from ratchet.run.standalone.result import Result
-    from ratchet.run.unused import Command
 
 app = typer.Typer()
 
@@ -32,7 +32,7 @@ def blend(
     overrides: Overrides = None,
 ) -> None:
     """Mix files of prompts into one. With no weights, every row comes once."""
-    from ratchet.run.standalone.blend import blend_files
+    from ratchet.offline.blend import blend_files
 
     if weights and len(weights) != len(files):
         raise InputError(f"Give one --weight for each of the {len(files)} files, not {len(weights)}.")
@@ -43,7 +43,7 @@ def blend(
 @app.command()
 def generate(file: InputFile, model: Model, output: OutputFile, overrides: Overrides = None) -> None:
     """Sample answers to a file's prompts."""
-    from ratchet.run.standalone.generate import generate_file
+    from ratchet.offline.generate import generate_file
 
     _report(generate_file(_recipe("generate", [file], overrides, model=model), output), f"written to {output}")
 
@@ -51,7 +51,7 @@ def generate(file: InputFile, model: Model, output: OutputFile, overrides: Overr
 @app.command()
 def score(file: InputFile, output: OutputFile, rewards: Rewards = None, overrides: Overrides = None) -> None:
     """Give a file's answers their rewards."""
-    from ratchet.run.standalone.score import score_file
+    from ratchet.offline.score import score_file
 
     _report(score_file(_recipe("score", [file], overrides, score=_score(rewards)), output), f"written to {output}")
 
@@ -66,7 +66,7 @@ def select(
     overrides: Overrides = None,
 ) -> None:
     """Keep the scored answers that are worth training on."""
-    from ratchet.run.standalone.select import select_file
+    from ratchet.offline.select import select_file
 
     _report(
         select_file(_recipe("select", [file], overrides, select={"method": method}), output), f"written to {output}"
@@ -81,7 +81,7 @@ def train(
     overrides: Overrides = None,
 ) -> None:
     """Train a model on a file's answers, pairs or advantages."""
-    from ratchet.run.standalone.train import train_file
+    from ratchet.offline.train import train_file
 
     _report(
         train_file(_recipe("train", [file], overrides, model=model), output, overrides or ()), f"trained into {output}"
@@ -94,7 +94,7 @@ def evaluate(
 ) -> None:
     """Measure a model on a file's prompts."""
     from ratchet.cli import show
-    from ratchet.run.standalone.evaluate import evaluate_files
+    from ratchet.offline.evaluate import evaluate_files
 
     recipe = _recipe(
         "evaluate", [file], overrides, ["score.rewards"] * bool(rewards), model=model, score=_score(rewards)
@@ -110,9 +110,9 @@ def _recipe(
     command: "Command", files: list[str], overrides: list[str] | None, flagged: Sequence[str] = (), **settings: Any
 ) -> "Recipe":
     """`flagged` are keys that the user has set by another option than --set."""
+    from ratchet.preflight.unused import warn_of_unused
     from ratchet.recipe import load_settings
     from ratchet.recipe.limits import require_workable_sizes
-    from ratchet.run.unused import warn_of_unused
 
     recipe = load_settings({"data": {"sources": [{"path": file} for file in files]}, **settings}, overrides or ())
     if len(recipe.data.sources) != len(files):

@@ -9,8 +9,8 @@ import typer
 from ratchet.cli.options import AsJson, RunName, Store
 
 if TYPE_CHECKING:
+    from ratchet.history.pruning import Pruning
     from ratchet.report.verify import Verification
-    from ratchet.run.pruning import Pruning
 
 app = typer.Typer()
 
@@ -38,7 +38,7 @@ def repair(
     """Let a damaged run go on, giving up as little as it can. Nothing is deleted."""
     from ratchet.cli import show_repair
     from ratchet.cli.blocks import with_endpoint
-    from ratchet.run.repair import repair
+    from ratchet.repair.command import repair
     from ratchet.store.location import open_store
 
     root = open_store(store)
@@ -61,7 +61,7 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Remove a run's uncommitted files, and the checkpoints that best, head and its reruns do not need."""
-    from ratchet.run.pruning import prune
+    from ratchet.history.pruning import prune
     from ratchet.store.location import open_store
 
     pruning = prune(open_store(store), name, keep, dry_run)

@@ -9,7 +9,7 @@ from pathlib import Path
 from ratchet.dropin.flags import Flags
 from ratchet.recipe import Recipe
 from ratchet.recipe.rewards import JudgeReward
-from ratchet.run.gpus import visible_gpus
+from ratchet.runtime.gpus import visible_gpus
 
 log = logging.getLogger(__name__)
 

@@ -20,12 +20,12 @@ from ratchet.files.cells import Line
 from ratchet.files.references import find_reference
 from ratchet.files.spool import Spool
 from ratchet.files.write import Output
+from ratchet.offline.generate import sampled
+from ratchet.offline.result import Result
+from ratchet.offline.score import scored
 from ratchet.recipe import Recipe
 from ratchet.recipe.sources import Columns
 from ratchet.records import Draw, Sample
-from ratchet.run.standalone.generate import sampled
-from ratchet.run.standalone.result import Result
-from ratchet.run.standalone.score import scored
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from ratchet.dropin import processors
@@ -19,15 +19,16 @@ from ratchet.files.cells import Line
 from ratchet.files.spool import Spool
 from ratchet.files.write import Output
 from ratchet.models.locate import locate_model
+from ratchet.offline.generate import sampled
+from ratchet.offline.result import Result
+from ratchet.offline.score import scored
+from ratchet.preflight.unused import TEMPLATES
 from ratchet.recipe import Recipe
 from ratchet.recipe.rewards import ModelReward
 from ratchet.records import Draw, Row, Sample
-from ratchet.run.standalone.generate import sampled
-from ratchet.run.standalone.result import Result
-from ratchet.run.standalone.score import scored
-from ratchet.run.unused import TEMPLATES
+from ratchet.roles import build
 from ratchet.select.normalize import Normalizer, mean_and_deviation
-from ratchet.workers.local import Worker
+from ratchet.workers.worker import Worker
 
 
 def translate(flags: OpenRlhfFlags) -> Task[OpenRlhfFlags]:
@@ -83,7 +84,7 @@ def _answers(flags: OpenRlhfFlags, recipe: Recipe) -> Iterator[Sample]:
         def chat_format() -> Any:
             [reward] = [each for each in recipe.score.rewards if isinstance(each, ModelReward)]
             model = locate_model(reward.model, weights=False)
-            worker = Worker("chat template", "ratchet.models.chat:ChatFormat", model, recipe)
+            worker = Worker("chat template", partial(build.chat_format, model, recipe))
             stack.callback(worker.stop)
             return worker.remote
 

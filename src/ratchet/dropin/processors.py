@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ratchet.files.spool import Spool
+from ratchet.offline.select import group_key, groups
 from ratchet.recipe.select import Select
 from ratchet.records import Row, Sample
-from ratchet.run.standalone.select import group_key, groups
 from ratchet.select.conditional import with_reward
 from ratchet.select.selector import reward
 from ratchet.select.stage import select

@@ -11,10 +11,10 @@ from ratchet.dropin.engines import choose_engine
 from ratchet.dropin.flags import Flags
 from ratchet.dropin.rows import sources
 from ratchet.files.write import Output
+from ratchet.offline.result import Result
+from ratchet.preflight.unused import Command, warn_of_unused
 from ratchet.recipe import Recipe, load_settings
 from ratchet.recipe.limits import require_workable_sizes
-from ratchet.run.standalone.result import Result
-from ratchet.run.unused import Command, warn_of_unused
 
 log = logging.getLogger(__name__)
 

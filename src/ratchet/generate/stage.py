@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ratchet import progress
-from ratchet.engine import Engine, Request
+from ratchet.engines.protocol import Engine, Request
 from ratchet.errors import InputError
 from ratchet.models.chat import ChatFormat, Rendered
 from ratchet.models.parts import Unrenderable

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ratchet.history.invalidation import STAGES
+from ratchet.history.state import State
 from ratchet.report.origin import sources
-from ratchet.run.reach import STAGES
-from ratchet.run.state import State
 from ratchet.store.entries import Parent, Shard
 from ratchet.store.journal import existing_journal
 from ratchet.store.objects import Store

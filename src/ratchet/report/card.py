@@ -6,12 +6,12 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ratchet.history.state import State
 from ratchet.report import origin, text, words
 from ratchet.report.falls import falls
 from ratchet.report.lineage import Lineage
 from ratchet.report.prompts import Overlap
 from ratchet.report.status import Status
-from ratchet.run.state import State
 from ratchet.terminal import printable
 
 MOST_ROWS = 40

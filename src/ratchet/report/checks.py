@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ratchet.progress import tally
+from ratchet.report.drop_counts import REASONS
 from ratchet.report.falls import fall_on_test, falls_by_source
-from ratchet.report.fates import REASONS
 from ratchet.report.overview import Overview
 from ratchet.report.paired import Gain
 from ratchet.report.periods import mean

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ratchet.evaluate.conditions import sampling_conditions
+from ratchet.history.invalidation import under
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION
 from ratchet.report.overview import Overview
 from ratchet.report.prompts import digest
 from ratchet.report.text import counted
-from ratchet.run.reach import under
 from ratchet.store.entries import Split
 
 SPLIT_NAMES: dict[Split, str] = {"eval": "held-out", "test": "test"}

@@ -6,11 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from ratchet.history.state import State
 from ratchet.report.ancestry import Ancestry
-from ratchet.report.fates import left_out, was_rejected
+from ratchet.report.drop_counts import left_out, was_rejected
 from ratchet.report.origin import branch
 from ratchet.report.samples import read_columns
-from ratchet.run.state import State
 from ratchet.store.entries import Batched, Shard, Trained, Update
 from ratchet.store.objects import Store
 

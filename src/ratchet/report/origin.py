@@ -9,10 +9,10 @@ from typing import Any
 
 import yaml
 
+from ratchet.history.state import State
 from ratchet.recipe import Recipe
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Section, sections_in
 from ratchet.recipe.evaluate import HELD_OUT
-from ratchet.run.state import State
 
 USES = {
     "train": "Training prompts",

@@ -6,16 +6,16 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from ratchet import progress
+from ratchet.history.state import State
+from ratchet.history.sums import drops, rows, total
 from ratchet.report import paired, prompts
 from ratchet.report.origin import recipe_of, without_folders
 from ratchet.report.periods import read_periods
 from ratchet.report.samples import Samples
 from ratchet.report.status import Status, held_out
-from ratchet.run.state import State
-from ratchet.run.sums import drops, rows, total
 from ratchet.store.entries import Shard, Split, Table
 from ratchet.store.objects import Store
-from ratchet.store.tables import LAYOUTS, SPLITS, from_parquet
+from ratchet.store.tables import SPLITS, TABLE_SPECS, from_parquet
 
 _STAGES = ("blend", "generate", "score", "select", "train", "evaluate", "test")
 _SPLITS: tuple[Split, ...] = ("eval", "test")
@@ -121,7 +121,7 @@ class Overview(Results):
 
     def _costs(self) -> dict[str, Cost]:
         costs = {stage: Cost() for stage in _STAGES}
-        for table, layout in LAYOUTS.items():
+        for table, layout in TABLE_SPECS.items():
             shards = self._shards(table)
             costs[layout.stage].seconds += sum(shard.seconds for shard in shards)
             costs[layout.stage].tokens += int(total(shards, "tokens")) if table in _SAMPLED else 0

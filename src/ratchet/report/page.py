@@ -11,7 +11,7 @@ from markupsafe import Markup
 from ratchet.progress import tally
 from ratchet.report import changes, charts, comparable, origin, text, words
 from ratchet.report.checks import check
-from ratchet.report.fates import REASONS
+from ratchet.report.drop_counts import REASONS
 from ratchet.report.lineage import Lineage
 from ratchet.report.overview import Overview
 from ratchet.report.periods import Period

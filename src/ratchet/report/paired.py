@@ -7,9 +7,9 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from ratchet.evaluate.intervals import normal_interval, within_noise
+from ratchet.history.state import State
 from ratchet.records import Row
 from ratchet.report.samples import Samples
-from ratchet.run.state import State
 from ratchet.store.entries import Split
 
 

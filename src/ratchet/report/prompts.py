@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ratchet.files.columns import identity
+from ratchet.history.state import State
 from ratchet.records import Image, Prompt
 from ratchet.report.samples import read_columns
-from ratchet.run.state import State
 from ratchet.store.entries import Split
 from ratchet.store.objects import Store
 from ratchet.store.tables import SPLITS

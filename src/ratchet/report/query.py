@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ratchet.errors import InputError, suggest
-from ratchet.report.fates import REASONS, Fates
+from ratchet.history.state import State
+from ratchet.report.drop_counts import REASONS, DropCounts
 from ratchet.report.origin import recipe_of
-from ratchet.run.state import State
 from ratchet.store.tables import SPLITS
 
 
@@ -24,7 +24,7 @@ class Query:
     kept: bool | None = None
     reason: str | None = None
 
-    def check(self, state: State, fates: Fates) -> None:
+    def check(self, state: State, fates: DropCounts) -> None:
         """A filter that can match nothing is more likely a slip than a question."""
         if self.split not in SPLITS:
             raise InputError(f"There is no split '{self.split}'. {suggest(self.split, SPLITS)}")

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from ratchet.errors import DamagedError, InputError, suggest
 from ratchet.files.write import drafting, new_folder, require_writable
+from ratchet.history.state import State
 from ratchet.models.locate import locate_model
 from ratchet.report.card import model_card
 from ratchet.report.lineage import Lineage
@@ -18,11 +19,10 @@ from ratchet.report.prompts import overlap
 from ratchet.report.query import Query
 from ratchet.report.samples import SCHEMA, Samples
 from ratchet.report.status import Status, current_status
-from ratchet.run.state import State
 from ratchet.store.entries import File
 from ratchet.store.journal import Journal, existing_journal
 from ratchet.store.location import open_store
-from ratchet.store.tables import LAYOUTS, from_parquet
+from ratchet.store.tables import TABLE_SPECS, from_parquet
 
 
 class Run:
@@ -41,12 +41,12 @@ class Run:
 
     def table(self, name: str, iteration: int | None = None) -> pa.Table:
         """The committed rows of a table, such as `scores`, for one iteration or all. docs/store.md lists them."""
-        if name not in (*LAYOUTS, "steps"):
-            raise InputError(f"A run has no table '{name}'. {suggest(name, [*LAYOUTS, 'steps'])}")
+        if name not in (*TABLE_SPECS, "steps"):
+            raise InputError(f"A run has no table '{name}'. {suggest(name, [*TABLE_SPECS, 'steps'])}")
         iterations = range(self._state.started + 1) if iteration is None else [iteration]
-        if name in LAYOUTS:
+        if name in TABLE_SPECS:
             shards = [shard for each in iterations for shard in self._state.shards(each, name)]
-            parts = [pa.schema(LAYOUTS[name].columns).empty_table(), *(self._read(shard.file) for shard in shards)]
+            parts = [pa.schema(TABLE_SPECS[name].columns).empty_table(), *(self._read(shard.file) for shard in shards)]
         else:
             parts = [pa.schema({"iteration": pa.int64()}).empty_table()]
             for update in (self._state.updates[each] for each in iterations if each in self._state.updates):

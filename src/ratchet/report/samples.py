@@ -10,16 +10,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ratchet.files.run_rows import CONDITIONED
+from ratchet.history.state import State
 from ratchet.records import Row
-from ratchet.report.fates import Fate, Fates
+from ratchet.report.drop_counts import DropCounts, Usage
 from ratchet.report.query import Query
-from ratchet.run.state import State
 from ratchet.store.entries import File, Shard
 from ratchet.store.objects import Store
-from ratchet.store.tables import LAYOUTS, SPLITS
+from ratchet.store.tables import SPLITS, TABLE_SPECS
 
 _BULKY = ("prompt_token_ids", "token_ids", "logprobs")
-_STORED = {name: kind for name, kind in LAYOUTS["scores"].columns.items() if name not in _BULKY}
+_STORED = {name: kind for name, kind in TABLE_SPECS["scores"].columns.items() if name not in _BULKY}
 _ADDED = {
     "outcome": pa.string(),
     "reason": pa.string(),
@@ -42,7 +42,7 @@ class Samples:
     def __init__(self, state: State, folder: Store) -> None:
         self._state = state
         self._folder = folder
-        self.fates = Fates(state)
+        self.fates = DropCounts(state)
 
     def find(self, query: Query) -> Iterator[pa.Table]:
         """A query that makes no sense is refused now, and shards are read as they are asked for."""
@@ -91,7 +91,7 @@ class Samples:
         self, shard: Shard, keys: list[tuple[int, int]], stored: pa.Table, columns: list[str]
     ) -> dict[str, list[Any]]:
         dropped = {(row["draw"], row["k"]): row["reason"] for row in self._drops(shard)}
-        fates = [Fate(dropped=dropped[key]) if key in dropped else self.fates.of(shard, *key) for key in keys]
+        fates = [Usage(dropped=dropped[key]) if key in dropped else self.fates.of(shard, *key) for key in keys]
         decisions: dict[str, list[Any]] = {
             "outcome": ["dropped" if fate.dropped else "kept" for fate in fates],
             "reason": [fate.dropped for fate in fates],

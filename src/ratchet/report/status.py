@@ -7,9 +7,9 @@ from dataclasses import asdict
 from typing import Any
 
 from ratchet.evaluate.intervals import within_noise
+from ratchet.history.state import State
+from ratchet.history.sums import drops, rows, total
 from ratchet.report.origin import branch, recipe_of
-from ratchet.run.state import State
-from ratchet.run.sums import drops, rows, total
 from ratchet.select.conditional import condition
 from ratchet.store import heartbeat
 from ratchet.store.entries import Evaluated, Shard, Split, Table

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ratchet.errors import DamagedError, RatchetError, TransientError, first_line
+from ratchet.history.damage import failing
+from ratchet.history.pins import lost_in_starting, pins
 from ratchet.report.text import iterations, spans
-from ratchet.run.damage import failing
-from ratchet.run.pins import lost_in_starting, pins
 from ratchet.store.contents import Named, locate, named_files, with_inherited
 from ratchet.store.entries import Broken, Entry, Evaluated, Shard, Trained
 from ratchet.store.journal import (

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ratchet import progress
-from ratchet.engine import Engine, Request
+from ratchet.engines.protocol import Engine, Request
 from ratchet.errors import InputError
 from ratchet.models.chat import ChatFormat
 from ratchet.models.locate import ModelFolder

@@ -1,19 +1,9 @@
-"""The protocol of a reward, and the register of kinds."""
+"""The protocol of a reward."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ratchet.records import Sample
-
-# By name, because each is imported only in its own worker. Those that need an engine are put together in `run`.
-KINDS = {
-    "math": "ratchet.score.math:MathVerifier",
-    "regex": "ratchet.score.regex:PatternMatcher",
-    "python": "ratchet.score.python:FunctionReward",
-    "length": "ratchet.score.length:LengthPenalty",
-    "model": "ratchet.run.rewards:classifier",
-    "judge": "ratchet.run.rewards:judge",
-}
 
 
 @dataclass(frozen=True)

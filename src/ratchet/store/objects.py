@@ -17,7 +17,7 @@ from ratchet.errors import DamagedError, InputError
 from ratchet.store.anchor import BYTES_COMPARED, Anchor, FolderGone
 from ratchet.store.entries import File, inside
 from ratchet.store.faults import explaining_disk, is_absence, unless_absent, writing_to
-from ratchet.store.retries import patiently
+from ratchet.store.retries import with_retries
 
 _LARGE_FOLDER = 64 * 2**20
 _BLOCK = 8 * 2**20
@@ -33,7 +33,7 @@ def _repeatable(method: Method) -> Method:
     @wraps(method)
     def repeated(store: "Store", *arguments: Any, **keywords: Any) -> Any:
         call = partial(method, store, *arguments, **keywords)
-        return patiently(call) if store.is_remote else call()
+        return with_retries(call) if store.is_remote else call()
 
     return cast(Method, repeated)
 

@@ -23,7 +23,7 @@ LONGEST_WAIT = 10
 _is_patient = ContextVar("is_patient", default=True)
 
 
-def patiently(call: Callable[[], Result]) -> Result:
+def with_retries(call: Callable[[], Result]) -> Result:
     """Make a request that may be repeated, and again with back-off while it raises `TransientError`."""
     first_failure = cache(time.monotonic)  # not the first try's start: a large upload may fail after an hour
     patience = SECONDS_OF_PATIENCE if _is_patient.get() else 0

@@ -46,21 +46,21 @@ MEASURED = dict.fromkeys(["old", "reference"], pa.list_(pa.float32()))
 _DROP = {"prompt_id": pa.string(), "draw": pa.int64(), "k": pa.int32(), "reason": pa.string()}
 
 
-class Layout(NamedTuple):
+class TableSpec(NamedTuple):
     stage: str
     columns: dict[str, Any]
 
 
-LAYOUTS: dict[Table, Layout] = {
-    "prompts": Layout("blend", _DRAW),
-    "samples": Layout("generate", _SAMPLE),
-    "scores": Layout("score", _SCORED),
-    "examples": Layout("select", _EXAMPLE),
-    "fixed": Layout("train", _EXAMPLE),
-    "eval_samples": Layout("evaluate", _SAMPLE),
-    "eval_scores": Layout("evaluate", _SCORED),
-    "test_samples": Layout("test", _SAMPLE),
-    "test_scores": Layout("test", _SCORED),
+TABLE_SPECS: dict[Table, TableSpec] = {
+    "prompts": TableSpec("blend", _DRAW),
+    "samples": TableSpec("generate", _SAMPLE),
+    "scores": TableSpec("score", _SCORED),
+    "examples": TableSpec("select", _EXAMPLE),
+    "fixed": TableSpec("train", _EXAMPLE),
+    "eval_samples": TableSpec("evaluate", _SAMPLE),
+    "eval_scores": TableSpec("evaluate", _SCORED),
+    "test_samples": TableSpec("test", _SAMPLE),
+    "test_scores": TableSpec("test", _SCORED),
 }
 SPLITS: dict[str, tuple[Table, Table]] = {
     "train": ("samples", "scores"),
@@ -72,7 +72,7 @@ SPLITS: dict[str, tuple[Table, Table]] = {
 
 
 def encode(table: Table, records: Sequence[Draw]) -> bytes:
-    return to_parquet([_to_row(record) for record in records], LAYOUTS[table].columns)
+    return to_parquet([_to_row(record) for record in records], TABLE_SPECS[table].columns)
 
 
 def encode_drops(drops: Sequence[Drop]) -> bytes:

@@ -5,11 +5,10 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pkgutil import resolve_name
 from typing import Any
 
 from ratchet.errors import TransientError, first_line
-from ratchet.track.tracker import TRACKERS, TrackedRun, Tracker
+from ratchet.track.tracker import TrackedRun, Tracker
 
 ENVIRONMENT = {
     "DO_NOT_TRACK": "true",
@@ -30,9 +29,24 @@ class Host:
     def ask(self, method: str, *arguments: Any) -> Iterator[Any]:
         """A stream of one item, since that is what a worker puts a time limit on."""
         with _without_secrets():
-            self._tracker = self._tracker or resolve_name(TRACKERS[self._name])(self._run)
+            self._tracker = self._tracker or _connect(self._name, self._run)
             result = getattr(self._tracker, method)(*arguments)
         yield result
+
+
+def _connect(name: str, run: TrackedRun) -> Tracker:
+    """Each library is an extra, so only the one in use is imported."""
+    if name == "tensorboard":
+        from ratchet.track.tensorboard import TensorBoard
+
+        return TensorBoard(run)
+    if name == "mlflow":
+        from ratchet.track.mlflow import MLflow
+
+        return MLflow(run)
+    from ratchet.track.wandb import WeightsAndBiases
+
+    return WeightsAndBiases(run)
 
 
 @contextmanager

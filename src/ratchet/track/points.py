@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from ratchet.history.state import State
 from ratchet.report.status import gate_status, iteration_status
-from ratchet.run.state import State
 from ratchet.store.entries import Entry, Evaluated, Skipped, Snapshot, Update
 from ratchet.store.objects import Store
 from ratchet.store.tables import from_parquet

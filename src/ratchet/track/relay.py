@@ -6,19 +6,20 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from tenacity import RetryCallState, Retrying, wait_exponential
 
 from ratchet.errors import first_line
+from ratchet.loop.driver import Driver
 from ratchet.recipe.trackers import TrackerName, require_trackers
-from ratchet.run.driver import Driver
 from ratchet.store.entries import Closed, Entry, Opened, Pruned
 from ratchet.store.objects import Store
-from ratchet.track.host import ENVIRONMENT
+from ratchet.track.host import ENVIRONMENT, Host
 from ratchet.track.points import History
 from ratchet.track.tracker import TrackedRun
-from ratchet.workers.local import Worker
+from ratchet.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -64,19 +65,6 @@ def relaying(names: Sequence[TrackerName], folder: Store, entries: Sequence[Entr
                 log.warning("%s may lack the last metrics. Running the run again sends them.", relay.name)
 
 
-class _SharedWorker(Worker):
-    """Its thread stops it when a call fails, and the flow's thread may be stopping it just then."""
-
-    def __init__(self, name: str, run: TrackedRun) -> None:
-        self._stopping = threading.Lock()
-        host = "ratchet.track.host:Host"
-        super().__init__("tracker", host, name, run, environment=ENVIRONMENT, item_timeout=SECONDS_TO_ANSWER)
-
-    def stop(self) -> None:
-        with self._stopping:
-            super().stop()
-
-
 class _Relay(threading.Thread):
     def __init__(self, name: str, folder: Store, entries: Sequence[Entry]) -> None:
         super().__init__(name=name, daemon=True)
@@ -87,7 +75,7 @@ class _Relay(threading.Thread):
         self._context = copy_context()  # by which a log line finds its flow run
         self._entries = entries
         self._history = History(folder)
-        self._worker: Worker | None = None
+        self._worker: Worker[Host] | None = None
         self._worker_lock = threading.Lock()
         self._is_down = self._is_last_try = self._is_abandoned = False
 
@@ -132,7 +120,8 @@ class _Relay(threading.Thread):
             if self._worker:
                 self._worker.stop()
             if not self._is_abandoned:
-                self._worker = _SharedWorker(self.name, self._run)
+                host = partial(Host, self.name, self._run)
+                self._worker = Worker("tracker", host, environment=ENVIRONMENT, item_timeout=SECONDS_TO_ANSWER)
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         assert self._worker

@@ -7,12 +7,6 @@ from typing import Any, Literal, Protocol
 from ratchet.store.entries import Ending
 from ratchet.store.objects import Store
 
-TRACKERS = {
-    "tensorboard": "ratchet.track.tensorboard:TensorBoard",
-    "mlflow": "ratchet.track.mlflow:MLflow",
-    "wandb": "ratchet.track.wandb:WeightsAndBiases",
-}
-
 
 @dataclass(frozen=True)
 class Point:

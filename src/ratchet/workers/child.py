@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pkgutil import resolve_name
 
 from ratchet import progress
 from ratchet.errors import RatchetError
@@ -69,8 +68,7 @@ def _end_fork(status: int) -> None:
 
 
 def serve(parent: Connection, done: _Progress) -> None:
-    target, arguments = parent.recv()
-    worker = resolve_name(target)(*arguments)
+    worker = parent.recv()()
     _end_fork(0)
     while True:
         if (call := parent.recv()) is None:  # the parent wants no more of a stream

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import psutil
 
-from ratchet.workers.tether import TetheredProcess
+from ratchet.workers.lifetime import OwnedProcess
 from ratchet.workers.watch import family, suspended, whereabouts
 
 
@@ -59,7 +59,7 @@ class Child:
         self._stack = tempfile.TemporaryFile()  # noqa: SIM115
         descriptors = [theirs.fileno(), self._stack.fileno()]
         with theirs:
-            self._tethered = TetheredProcess(
+            self._tethered = OwnedProcess(
                 [sys.executable, "-P", "-m", "ratchet.workers.child", *map(str, descriptors)],
                 env=inherited | dict(environment),
                 pass_fds=descriptors,

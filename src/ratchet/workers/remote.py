@@ -12,14 +12,14 @@ import psutil
 import ray
 
 from ratchet.errors import RatchetError
-from ratchet.workers.seats import SECONDS_TO_ANSWER, Claim, Seats
+from ratchet.workers.actor_slots import SECONDS_TO_ANSWER, ActorSlot, ActorSlots
 
 _SECONDS_IN_A_POLL = 1.0
 
 
 @dataclass
 class _Rank:
-    claim: Claim
+    claim: ActorSlot
     said: deque[bytes] = field(default_factory=deque)
     poll: Any = None
     """A call that waits on the node for what it says next."""
@@ -28,8 +28,8 @@ class _Rank:
 class RemoteProcesses:
     def __init__(
         self,
-        seats: Seats,
-        places: Sequence[tuple[Claim, list[str]]],
+        seats: ActorSlots,
+        places: Sequence[tuple[ActorSlot, list[str]]],
         environment: Mapping[str, str],
         lent: Mapping[str, str],
         pack: Callable[[Any], bytes],
@@ -144,7 +144,7 @@ class RemoteProcesses:
         return {rank: self._seats.result(self._ranks[rank].claim, call) for rank, call in calls.items()}
 
 
-def _on_node(places: Sequence[tuple[Claim, list[str]]], rank: int) -> dict[str, str]:
+def _on_node(places: Sequence[tuple[ActorSlot, list[str]]], rank: int) -> dict[str, str]:
     """A rank sees the GPUs of all ranks on its node, which NCCL needs to connect them directly."""
     claim, _ = places[rank]
     beside = [other for other, (each, _) in enumerate(places) if each.is_beside(claim)]

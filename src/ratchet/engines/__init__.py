@@ -1,0 +1,1 @@
+"""What samples tokens: transformers in the worker, or vLLM servers."""

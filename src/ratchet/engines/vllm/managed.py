@@ -1,0 +1,227 @@
+"""A vLLM server that Ratchet starts, restarts and stops."""
+
+import json
+import logging
+import os
+import re
+import shlex
+import shutil
+import signal
+import sys
+import time
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+from ratchet.engines.vllm.handover import handed_over
+from ratchet.engines.vllm.reload import Reloader
+from ratchet.engines.vllm.server import Server, ServerFault
+from ratchet.errors import InputError, RatchetError
+from ratchet.models.device import LOOPBACK, Placement
+from ratchet.models.locate import ModelFolder
+from ratchet.progress import SECONDS_BETWEEN_LINES
+from ratchet.recipe import Recipe
+from ratchet.workers.lifetime import OwnedProcess
+
+log = logging.getLogger(__name__)
+
+_PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )?(\w+ \d\d-\d\d [\d:]+ \[[^]]*\] )?")
+_CAUSE = re.compile(r"^\s*[\w.]*(Error|Exception)\b|\berror:|^\s*Value error")
+
+
+class ManagedServer(Server):
+    """It listens on a socket in a private folder: no key guards the routes that replace weights."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        start: ModelFolder,
+        placement: Placement,
+        scratch: Path,
+        replica: int,
+        sleeps: bool,
+        gets_weights: bool = False,
+    ) -> None:
+        settings = recipe.generate.vllm
+        super().__init__(settings, "http://vllm", socket=str(scratch / f"{replica}.sock"))
+        self.name = f"vLLM replica {replica}" if replica else "vLLM"
+        self.model = "policy"
+        self._start = start
+        self._log = scratch / f"{replica}.log"
+        self._process: OwnedProcess | None = None
+        self._holds: ModelFolder | None = None
+        self._is_ready = self._asleep = False
+        self._gets_weights = gets_weights
+        self._reloader = Reloader(self, self._read)
+        # Weights that are about to be replaced need no copy. A reload restores neither a draft model nor all that
+        # quantised kernels keep beside their weights.
+        is_plain = not any(re.match(r"--spec|--quantization|-q\b|-sc\b", word) for word in settings.args)
+        self._keeps_weights = not (gets_weights and is_plain)
+        on_gpu = placement.device.type == "cuda"
+        self._on_cpu = not on_gpu
+        options = {
+            "uds": self._socket,
+            "served-model-name": self.model,
+            "dtype": str(placement.dtype).removeprefix("torch."),
+            "load-format": "safetensors",  # or else it may fall back to pickles
+            "generation-config": "vllm",
+            "logprobs-mode": "processed_logprobs",
+            "tensor-parallel-size": settings.tensor_parallel_size,
+        } | ({"gpu-memory-utilization": settings.gpu_memory_utilization} if on_gpu else {})
+        if recipe.image_processor:
+            options["mm-processor-kwargs"] = json.dumps(recipe.image_processor)
+        switches = {
+            "enable-scale-out": any(start.path.glob("*processor_config.json")),  # for images beside token ids
+            "enable-prefix-caching": settings.prefix_caching,
+            "no-enable-prefix-caching": not settings.prefix_caching,
+            "enable-sleep-mode": on_gpu and sleeps,
+            "trust-remote-code": recipe.trust_remote_code,
+            "disable-uvicorn-access-log": True,
+            # On a CPU, compiling takes longer than it saves, and a seeded request dies in a chunked prefill.
+            "enforce-eager": not on_gpu,
+            "no-enable-chunked-prefill": not on_gpu,
+        }
+        self.command = [
+            *_program(settings.command),
+            *("serve", str(start.path)),
+            *(f"--{name}={value}" for name, value in options.items()),
+            *(f"--{name}" for name, on in switches.items() if on),
+            *settings.args,
+        ]
+        self.environment = _environment(self.command[0], replica, settings.tensor_parallel_size)
+        if on_gpu and sleeps and self._keeps_weights:
+            # torch would round each block of the copy up to a power of two, and never free it.
+            self.environment.setdefault("PYTORCH_ALLOC_CONF", "pinned_max_cached_size_mb:16")
+        if len(str(scratch)) < 64:  # its own sockets then go with the scratch folder, and their paths stay legal
+            self.environment.setdefault("VLLM_RPC_BASE_PATH", str(scratch))
+
+    def _launch(self) -> None:
+        if self._process is None:
+            log.info("Starting %s, which can take a few minutes.", self.name)
+            Path(self._socket or "").unlink(missing_ok=True)
+            with self._log.open("wb") as output:
+                self._process = OwnedProcess(self.command, env=self.environment, stdout=output, stderr=output)
+            self._holds, self._is_ready, self._asleep = None, False, False
+
+    def load(self, weights: ModelFolder) -> None:
+        self._start.require_unchanged()  # a restart reads it, and so may waking up
+        self.weights = weights
+        self._launch()
+        if not self._is_ready:
+            self._wait_until_ready()
+            self._holds, self._is_ready = self._start, True
+            if self._gets_weights:
+                self._reloader.remember(self._start)
+        self._wake()
+        if self._holds != weights:
+            self._holds = None
+            self._reloader.replace(weights)
+            self._holds = weights
+
+    def recover(self) -> None:
+        if not self.is_healthy() or self._is_stuck():
+            log.warning("%s has died or hangs, and will be restarted. %s", self.name, self._why())
+            self.close()
+        assert self.weights
+        self.load(self.weights)
+
+    def park(self) -> None:
+        if self._is_ready and not self._asleep:
+            try:
+                self.sleep(self._keeps_weights)
+                self._holds, self._asleep = self._holds if self._keeps_weights else None, True
+            except RatchetError as error:  # whatever is wrong with it, the GPU must be freed
+                log.warning("%s It cannot sleep, so it is stopped until its next turn. %s", error, self._why())
+                self.close()
+
+    def unpark(self) -> None:
+        if self._keeps_weights:  # else it sleeps on until `load` or `recover`, which know what to wake it with
+            self._wake()
+
+    def close(self) -> None:
+        if self._process:
+            self._process.stop()
+        self._process, self._holds, self._is_ready = None, None, False
+
+    def compute_anything(self, timeout: float) -> None:
+        self.complete([0], max_tokens=1, timeout=timeout)
+
+    def _wake(self) -> None:
+        if self._process and self._asleep:
+            self.wake()
+            self._asleep = False
+
+    def _read(self, weights: ModelFolder) -> None:
+        with handed_over(weights) if self._on_cpu else nullcontext(weights.path) as folder:
+            self.read_weights(str(folder))
+
+    def _is_stuck(self) -> bool:
+        """Its health route answers even when its engine is frozen."""
+        if not self._is_ready or self._asleep:
+            return False
+        if self._holds:  # else a load broke off
+            with suppress(ServerFault):
+                self.compute_anything(min(self.settings.request_timeout, 120))
+                return False
+        return True
+
+    def _wait_until_ready(self) -> None:
+        assert self._process
+        started = last_line = time.monotonic()
+        while not self.is_healthy():
+            waited = time.monotonic() - started
+            if self._process.process.poll() == -signal.SIGKILL:
+                raise ServerFault(f"{self.name} was killed while starting, as the system does when memory runs out.")
+            if self._process.process.poll() is not None:
+                raise RatchetError(f"{self.name} did not start. {self._why()}\nThe command: {shlex.join(self.command)}")
+            if waited > self.settings.start_timeout:
+                raise RatchetError(f"{self.name} was not ready within generate.vllm.start_timeout. {self._why()}")
+            if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+                log.info("Waiting for %s (%.0f s): %.100s", self.name, waited, "".join(self._lines()[-1:]))
+                last_line = time.monotonic()
+            time.sleep(0.25)
+        self.context = self.request("GET", "/v1/models")["data"][0].get("max_model_len")
+        log.info("%s is ready.", self.name)
+
+    def _lines(self) -> list[str]:
+        lines = (_PREFIX.sub("", line).rstrip() for line in self._log.read_text(errors="replace").splitlines())
+        return [line for line in lines if line]
+
+    def _why(self) -> str:
+        """The lines of the log that state an error, since its end only says that something else failed."""
+        lines = self._lines()
+        causes = list(dict.fromkeys(line for line in lines if _CAUSE.search(line)))[-6:]
+        return "Its log says:" + "".join(f"\n  {line:.600}" for line in causes or lines[-3:] or ["nothing"])
+
+
+def _program(given: str | None) -> list[str]:
+    command = given or os.environ.get("RATCHET_VLLM") or "vllm"
+    program, *arguments = [command] if Path(command).is_file() else shlex.split(command)
+    # Ratchet's own environment may not be activated.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    if not (found := shutil.which(str(Path(program).expanduser()), path=path)):
+        raise InputError(
+            f"The vllm engine needs the program '{program}', which is not there. vLLM cannot share an environment "
+            "with Ratchet, so give it its own: python3 -m venv ~/vllm && ~/vllm/bin/pip install vllm==0.32.0 && "
+            "export RATCHET_VLLM=~/vllm/bin/vllm"
+        )
+    return [str(Path(found).absolute()), *arguments]
+
+
+def _environment(program: str, replica: int, gpus_each: int) -> dict[str, str]:
+    defaults = {
+        "VLLM_CPU_KVCACHE_SPACE": "3",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_MAX_STOP_STRINGS": "1024",  # its own limit is 4
+    }
+    inherited = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
+    fixed = {
+        "VLLM_SERVER_DEV_MODE": "1",  # the routes that replace weights and sleep
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        **LOOPBACK,
+        "PATH": os.pathsep.join([str(Path(program).parent), os.environ.get("PATH", "")]),  # for its compilers
+    }
+    if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        fixed["CUDA_VISIBLE_DEVICES"] = ",".join(gpus.split(",")[replica * gpus_each :][:gpus_each])
+    return defaults | inherited | fixed

@@ -1,0 +1,82 @@
+"""A rerun pins the checkpoints that it inherits, by naming their files in its first entry, until it prunes them itself.
+
+A rerun may start while its parent is pruned. So each first commits its own entry, and then reads the other's: one of
+the two is sure to see the other, and either the files stay or the rerun learns that they are gone.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from ratchet.errors import DamagedError, InputError
+from ratchet.history import plan
+from ratchet.history.state import State
+from ratchet.store.contents import named_files
+from ratchet.store.entries import Broken, Closed, Entry, Evaluated, Opened, Pruned, Repaired
+from ratchet.store.journal import Journal, entry_contents, first_entries, parse_entry
+from ratchet.store.objects import Store
+
+
+def pins(folder: Store) -> dict[str, list[str]]:
+    """By key, the reruns that need a file of this run: its own reruns, and theirs."""
+    found: dict[str, list[str]] = {}
+    try:
+        for rerun in _reruns(folder):
+            for named in named_files(Journal(rerun).entries):
+                if named.file.run == folder.name and not named.is_deleted:
+                    found.setdefault(named.file.key, []).append(rerun.name)
+    except DamagedError as error:
+        raise DamagedError(
+            f"Another run may need files of '{folder.name}', but cannot be read. {error.fault}", error.run
+        ) from None
+    return found
+
+
+def _reruns(folder: Store) -> Iterator[Store]:
+    for name, first in first_entries(folder.parent).items():
+        other = folder.parent / name
+        if first is None:
+            yield from [other] if entry_contents(other, {}) else []  # it has begun just now, or has lost that entry
+        elif name != folder.name and _may_inherit(other, first, folder.name):
+            yield other
+
+
+def _may_inherit(folder: Store, first: bytes, parent: str) -> bool:
+    try:
+        return any(named.file.run == parent for named in named_files([parse_entry(folder, 1, first)]))
+    except DamagedError:
+        return True  # its whole journal tells, if it has been repaired
+
+
+def lost_in_starting(folder: Store, entries: Sequence[Entry]) -> list[int]:
+    """Of a rerun that has done no work yet, the inherited checkpoints that their own run has pruned meanwhile."""
+    if not all(isinstance(entry, Opened | Pruned | Repaired | Broken | Closed) for entry in entries):
+        return []
+    state = State().apply(entries)
+    homes = {each: entry.model[0].run for each, entry in state.trained.items() if each not in state.pruned}
+    journals = {run: Journal(folder.parent / run, up_to_damage=True) for run in set(homes.values()) if run}
+    pruned = {run: State().apply(journal.entries).pruned for run, journal in journals.items()}
+    return [iteration for iteration, run in homes.items() if run and iteration in pruned[run]]
+
+
+def require_checkpoints(rerun: State, parent: State | None) -> None:
+    """Refuse a rerun that would go on from a pruned checkpoint, or have one as its best."""
+    if gone := sorted(plan.needed_checkpoints(rerun) & rerun.pruned):
+        assert rerun.opened
+        assert rerun.opened.parent
+        run, iteration = rerun.opened.parent.run, rerun.opened.parent.iteration
+        starts = sorted(_starts(parent, rerun.pruned), key=lambda each: abs(each - iteration)) if parent else []
+        where = f"from iteration {' or '.join(map(str, sorted(starts[:2])))}" if starts else "from elsewhere"
+        name = ", under another --name" if rerun.opened.number else ""
+        raise InputError(
+            f"This rerun needs the checkpoint of iteration {gone[-1]} of '{run}', which has been pruned. "
+            f"Start {where}{name}."
+        )
+
+
+def _starts(parent: State, pruned: set[int]) -> Iterator[int]:
+    """The iterations before which best and head were checkpoints that are still there."""
+    then = State()
+    for entry in parent.numbered.values():
+        if isinstance(entry, Evaluated) and entry.split == "eval":
+            then.apply([entry])
+            if then.finished + 1 >= parent.first_own and not {then.best, then.head} & (pruned | parent.pruned):
+                yield from [] if entry.again else [then.finished + 1]

@@ -1,0 +1,1 @@
+"""A run that is being written: the driver, and one file for each stage."""

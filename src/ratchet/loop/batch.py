@@ -1,0 +1,107 @@
+"""What an iteration trains on: its own examples or the buffer's, earlier iterations', and fixed ones."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from ratchet.blend.mix import Mix, draw
+from ratchet.blend.pool import Pool
+from ratchet.files.examples import fixed_examples
+from ratchet.history import plan
+from ratchet.history.sums import drops, rows, total
+from ratchet.loop.driver import Driver
+from ratchet.loop.images import stored
+from ratchet.loop.shards import Draft, commit_each, numbers, read
+from ratchet.recipe import Recipe
+from ratchet.recipe.select import Refill
+from ratchet.records import Outcome, Sample
+from ratchet.seeds import derive_seed
+from ratchet.select.conditional import asking_for_target
+from ratchet.select.stage import nothing_kept, too_many_cut_off
+from ratchet.store.entries import Batched, Group, Shard
+
+log = logging.getLogger(__name__)
+
+
+def settle(driver: Driver, iteration: int) -> str | None:
+    """Commit whatever the batch still lacks. Returns why it has no sampled answer of its own, if it has none."""
+    settings, state = driver.recipe.select, driver.state
+    samples, examples = state.shards(iteration, "samples"), state.shards(iteration, "examples")
+    reason = too_many_cut_off(rows(samples), rows(samples) - int(total(samples, "finished")), settings)
+    if settings.refill and iteration not in state.batches:
+        driver.commit(_from_buffer_and_waves(driver, iteration, settings.refill, trains=reason is None))
+    elif reason and settings.fixed and iteration not in state.batches:  # it trains, but on none of its examples
+        dropped = {"mostly_cut_off": rows(examples)}
+        driver.commit(Batched(iteration=iteration, groups=[], waiting=[], dropped=dropped, inputs=numbers(examples)))
+    if settings.fixed and not state.shards(iteration, "fixed"):
+        draft = fixed_draft(driver.recipe, driver.inputs.fixed, iteration, state.cursors.get("fixed"))
+        draft.outcome.kept = stored(driver, iteration, draft.outcome.kept)
+        commit_each(driver, iteration, "fixed", [draft])
+    if reason or (driver.state.batches[iteration].groups if settings.refill else rows(examples)):
+        return reason
+    return nothing_kept(drops([*samples, *examples]))
+
+
+def gather(driver: Driver, iteration: int) -> tuple[list[Sample], list[int]]:
+    """A settled batch's samples, and the entries that they come from."""
+    state = driver.state
+    earlier = [each for each in state.updates if each < iteration and each not in state.skipped]
+    iterations = [*(earlier if driver.recipe.select.accumulate else []), iteration]
+    batches = [state.batches[each] for each in iterations if each in state.batches]
+    buffered, shards = _read_groups(driver, [group for batch in batches for group in batch.groups])
+    whole = [shard for each in iterations if each not in state.batches for shard in state.shards(each, "examples")]
+    samples = read(driver, whole) + buffered
+    fixed = state.shards(iteration, "fixed")
+    samples = [sample for sample in samples if sample.weights_from not in state.rejected] + read(driver, fixed)
+    inputs = [*(batch.number for batch in batches), *numbers([*whole, *shards, *fixed])]
+    return [replace(sample, row={}, reasoning={}) for sample in samples], inputs
+
+
+def _from_buffer_and_waves(driver: Driver, iteration: int, refill: Refill, trains: bool) -> Batched:
+    state, dropped = driver.state, Counter[str]()
+
+    def usable(groups: Sequence[Group], at: int) -> Iterator[Group]:
+        for group in groups:
+            if reason := plan.why_unusable(state, refill, group, at):
+                dropped[reason] += group.rows
+            else:
+                yield group
+
+    fresh, inputs = plan.fresh_groups(state, iteration), numbers(state.shards(iteration, "examples"))
+    if not trains:
+        dropped += Counter(mostly_cut_off=sum(group.rows for group in fresh))
+        waiting = list(usable(state.buffer, iteration + 1))
+        return Batched(iteration=iteration, groups=[], waiting=waiting, dropped=dropped, inputs=inputs)
+    queue = [*usable(state.buffer, iteration), *fresh]
+    if refill.order:
+        priorities = driver.crew.order.priorities(_read_groups(driver, queue)[0], iteration)
+        queue.sort(key=lambda group: (group.iteration == iteration, -priorities[group.iteration, group.draw]))
+    if 0 < len(queue) < refill.groups:
+        log.warning(
+            "Iteration %d has %d useful groups of the %d wanted. To fill it, raise select.refill.max_prompts.",
+            *(iteration, len(queue), refill.groups),
+        )
+    waiting = list(usable(queue[refill.groups :], iteration + 1))
+    return Batched(iteration=iteration, groups=queue[: refill.groups], waiting=waiting, dropped=dropped, inputs=inputs)
+
+
+def _read_groups(driver: Driver, groups: Sequence[Group]) -> tuple[list[Sample], list[Shard]]:
+    wanted = {(group.iteration, group.draw) for group in groups}
+    shards = [
+        shard
+        for iteration in sorted({group.iteration for group in groups})
+        for shard in driver.state.shards(iteration, "examples")
+        if any((iteration, group.draw) in wanted for group in shard.groups)
+    ]
+    return [sample for sample in read(driver, shards) if (sample.iteration, sample.draw) in wanted], shards
+
+
+def fixed_draft(recipe: Recipe, pools: Sequence[Pool], iteration: int, cursor: Mapping[str, int] | None) -> Draft:
+    mix = Mix(pools, derive_seed(recipe.seed, "fixed"), cursor)
+    span = range(recipe.select.fixed_per_iteration or recipe.data.prompts_per_iteration)
+    draws = (asking_for_target(each, recipe.select) for each in draw(mix, iteration, span))
+    sources = {pool.source.name: pool.source for pool in pools}
+    examples = (fixed_examples(each, sources[each.source], recipe.train.trains_like) for each in draws)
+    samples = [sample for each in examples for sample in each if isinstance(sample, Sample)]
+    return Draft(span, Outcome(samples), cursor=dict(mix.cursor))

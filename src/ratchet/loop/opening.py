@@ -1,0 +1,73 @@
+"""The entry by which a writer takes a run, and the changes that it may bring."""
+
+from importlib.metadata import version
+
+from ratchet.errors import InputError
+from ratchet.history import pins
+from ratchet.history.branch import Branch
+from ratchet.history.fingerprints import graded_differently
+from ratchet.history.rerun_advice import rerun_for_changes
+from ratchet.history.state import State
+from ratchet.preflight.inputs import Inputs
+from ratchet.recipe import Recipe
+from ratchet.recipe.changes import changed_settings
+from ratchet.recipe.evaluate import HELD_OUT
+from ratchet.store import heartbeat
+from ratchet.store.entries import Evaluated, Opened, Shard
+
+
+def opening_entry(recipe: Recipe, inputs: Inputs, state: State, branch: Branch | None, store: str) -> Opened:
+    """Refuses changes that the stored work does not allow."""
+    opening = Opened(
+        version=version("ratchet-llm"),
+        writer=heartbeat.new_writer(),
+        recipe=recipe.model_dump(mode="json"),
+        fingerprints=inputs.fingerprints(),
+        clock=recipe._clock,
+    )
+    if state.opened:
+        _refuse_changes(state, opening, _changes(state.opened, opening), store)
+        opening.parent = state.opened.parent
+        if graded_differently(state.opened, opening):
+            _score_again(state, opening)
+    elif branch and branch.state.opened:
+        branch.begin(opening, _changes(branch.state.opened, opening), inputs.reserved)
+        opening.pruned = sorted(branch.state.pruned & State().apply([opening]).trained.keys())
+        pins.require_checkpoints(State().apply([opening]), branch.state)
+    return opening
+
+
+def _changes(old: Opened, new: Opened) -> dict[str, str]:
+    changes = changed_settings(Recipe.model_validate(old.recipe), Recipe.model_validate(new.recipe))
+    for key, before in old.fingerprints.items():
+        if (now := new.fingerprints.get(key)) and now.digest != before.digest and not key.startswith(HELD_OUT):
+            moved = f"was {before.location}, is now {now.location}"
+            changes[key] = f"{now.location} has been edited" if now.location == before.location else moved
+    return changes
+
+
+def _score_again(state: State, opening: Opened) -> None:
+    """The stored answers that the next verdict and the test rest on, so that each compares like with like."""
+    compared = {0, state.best, state.finished + 1}
+    opening.remeasure = sorted({0, state.best}) if state.evaluated else []
+    opening.set_aside = [
+        entry.number
+        for entry in state.counting
+        if (isinstance(entry, Shard) and entry.table == "eval_scores" and entry.iteration in compared)
+        or (isinstance(entry, Shard) and entry.table == "test_scores")
+        or (isinstance(entry, Evaluated) and entry.split == "test")
+    ]
+
+
+def _refuse_changes(state: State, opening: Opened, changes: dict[str, str], store: str) -> None:
+    if not (state.evaluated or state.shards(0, "eval_scores") or state.shards(1, "scores")):
+        # Nothing has been scored, so a broken reward can still be mended.
+        changes = {key: change for key, change in changes.items() if ".rewards" not in key}
+    if changes:
+        listed = "".join(f"\n  {key}: {change}" for key, change in changes.items())
+        rerun = rerun_for_changes(state, opening, changes, store)
+        raise InputError(
+            f"The run '{opening.recipe['name']}' cannot be resumed with changes that shape its results:{listed}\n"
+            "Undo them to resume it, or give another --name to start a new run beside it."
+            + (f" To go on from the work so far:\n  {rerun}" if rerun else "")
+        )

@@ -1,0 +1,96 @@
+"""From a table of samples to its table of scores: while the sampler works if that is possible, and afterwards."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+from ratchet import progress
+from ratchet.errors import TransientError
+from ratchet.history.sums import rows
+from ratchet.loop.driver import Driver
+from ratchet.loop.rounds import scored_draft
+from ratchet.loop.shards import Draft, commit_each, label, read
+from ratchet.score.stage import Failures
+from ratchet.store.entries import Shard, Table
+from ratchet.store.tables import SPLITS
+
+log = logging.getLogger(__name__)
+
+
+class Scoring:
+    """A shard that mostly failed is committed only if the table as a whole passes.
+
+    Otherwise a reward that was down for a while would leave its failures in the journal, and no resume could score
+    those rows again.
+    """
+
+    def __init__(self, driver: Driver, iteration: int, source: Table) -> None:
+        self._driver = driver
+        self._iteration = iteration
+        self._source, self._table = source, dict(SPLITS.values())[source]
+        self._rewards = driver.recipe.score.rewards if source == "samples" else driver.recipe.evaluation_rewards
+        self._limit = driver.recipe.score.max_unscored
+        self._keeps_up = driver.crew.scores_beside_sampler(self._rewards)
+        self._failures = Failures()
+
+    def keep_up(self, *shards: Shard) -> None:
+        """Between two of the sampler's shards. A reward in trouble is left to `finish`, so that sampling goes on."""
+
+        def drafts() -> Iterator[Draft]:
+            for shard in shards:
+                try:
+                    with progress.listening(lambda rows: None):
+                        draft = self._score(shard)
+                except TransientError as error:
+                    log.warning("%s Scoring waits until sampling is over.", error)
+                    self._keeps_up = False
+                    return
+                if self._mostly_failed(draft):
+                    self._keeps_up = False
+                    return
+                self._failures.add(draft.outcome.kept)
+                yield draft
+
+        if self._keeps_up:
+            commit_each(self._driver, self._iteration, self._table, drafts())
+
+    def finish(self, control: Sequence[Shard] = ()) -> None:
+        """`control` holds answers that the rewards have scored before. If they still can, failures are the model's."""
+        todo, committed = self.pending(), self._driver.state.shards(self._iteration, self._table)
+
+        def drafts() -> Iterator[Draft]:
+            doubtful = []
+            for draft in map(self._score, todo):
+                self._failures.add(draft.outcome.kept)
+                if self._mostly_failed(draft):
+                    doubtful.append(draft)
+                else:
+                    yield draft
+            if doubtful and not self._can_score_again(control):
+                whole = Failures()
+                for shard in self._driver.state.shards(self._iteration, self._table):
+                    whole.add(read(self._driver, [shard]))
+                for draft in doubtful:
+                    whole.add(draft.outcome.kept)
+                whole.require_at_most(self._limit)
+            yield from doubtful
+
+        with progress.track(label(self._iteration, self._table), rows([*todo, *committed]), rows(committed)):
+            commit_each(self._driver, self._iteration, self._table, drafts())
+        self.warn_of_failures()
+
+    def warn_of_failures(self) -> None:
+        if self._failures.reasons:
+            log.warning("%s", self._failures)
+
+    def pending(self) -> list[Shard]:
+        return self._driver.state.unmatched(self._iteration, self._source, self._table)
+
+    def _score(self, shard: Shard) -> Draft:
+        return scored_draft(self._driver, shard, self._driver.crew.score(read(self._driver, [shard]), self._rewards))
+
+    def _mostly_failed(self, draft: Draft) -> bool:
+        return Failures().add(draft.outcome.kept).exceed(self._limit)
+
+    def _can_score_again(self, control: Sequence[Shard]) -> bool:
+        known = [sample for sample in read(self._driver, control) if sample.reward is not None][:16]
+        return bool(known) and not Failures().add(self._driver.crew.score(known, self._rewards)).exceed(self._limit)

@@ -1,0 +1,106 @@
+"""`ratchet score`, and the scoring that it shares with the drop-in commands."""
+
+import logging
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from statistics import fmean
+
+from ratchet import progress
+from ratchet.errors import InputError
+from ratchet.files import columns, run_rows
+from ratchet.files.spool import Spool
+from ratchet.files.write import Output
+from ratchet.offline.result import Result
+from ratchet.offline.rows import stage_rows
+from ratchet.offline.shard_cache import cache_beside, job_key
+from ratchet.preflight.inputs import locate_models
+from ratchet.recipe import Recipe
+from ratchet.recipe.rewards import AnyReward, NeuralReward
+from ratchet.records import Row, Sample
+from ratchet.runtime.pool import start_workers
+from ratchet.score.card import NO_REWARD_APPLIES
+from ratchet.score.stage import Failures
+from ratchet.select.normalize import Normalizer
+
+log = logging.getLogger(__name__)
+
+_WRITTEN = ["reward", "rewards", "unscored", "final_answer", "reasoning", "prompt_truncated"]
+
+
+def score_file(recipe: Recipe, path: Path) -> Result:
+    output = Output(path, recipe.data.sources)
+    [source], dropped = recipe.data.sources, Counter[str]()
+    read = (columns.to_sample(line, source, index) for index, line in stage_rows(source, dropped))
+    samples = Spool(columns.with_system(sample, recipe.data.system) for sample in read)
+    rewards = array("d")
+
+    def row(sample: Sample, normalize: Normalizer | None) -> Row:
+        if sample.reward is not None:
+            rewards.append(sample.reward)
+        sample = normalize(sample) if normalize else sample
+        written = {"reward": sample.reward, "rewards": sample.rewards, "unscored": sample.unscored}
+        return output.merge(sample.row, written | ({"reasoning": sample.reasoning} if sample.reasoning else {}))
+
+    with scored(recipe, samples, path) as table:
+        normalize = Normalizer(table) if recipe.score.normalize else None
+        written = output.write(row(sample, normalize) for sample in table)
+    raw = " before normalizing" if recipe.score.normalize else ""
+    return Result(written, dropped, f"Mean reward {fmean(rewards):.4f}{raw}." if rewards else "")
+
+
+@contextmanager
+def scored(recipe: Recipe, samples: Spool[Sample], output: Path) -> Iterator[Spool[Sample]]:
+    """The samples with their rewards.
+
+    Write the output within the block: until that ends well, another attempt can take up the finished shards.
+    """
+    rewards = recipe.score.rewards
+    _require_references(samples, rewards)
+    models = locate_models("", rewards, {})
+    # A shard ends with its slowest request, so it holds several rounds of them.
+    rounds = (4 * reward.concurrency for reward in rewards if isinstance(reward, NeuralReward))
+    shard_size = max([recipe.generate.shard_size, *rounds])
+    with cache_beside(output, job_key(recipe, models, samples, _WRITTEN), len(samples)) as cache:
+        if sum(map(_is_failure, cache)) > recipe.score.max_unscored * len(samples):
+            cache.discard(_is_failure)  # with them it could only fail again
+        if spans := list(cache.missing(shard_size)):
+            with start_workers(recipe, models, ["scorer"]) as crew, progress.track("score", len(samples), cache.done):
+                for span in spans:
+                    results = crew.score([_for_rewards(samples[index]) for index in span], rewards)
+                    cache.put(span, [{name: getattr(sample, name) for name in _WRITTEN} for sample in results])
+        table, failures, truncated = Spool[Sample](), Failures(), 0
+        for sample, entry in zip(samples, cache, strict=True):
+            table.append(result := replace(sample, **entry))
+            failures.add([result])
+            truncated += result.prompt_truncated
+        failures.require_at_most(recipe.score.max_unscored)
+        if failures.reasons:
+            log.warning("%s", failures)
+        if truncated:
+            log.warning("%s of %s texts were too long, and were truncated.", f"{truncated:,}", f"{len(samples):,}")
+        yield table
+
+
+def _for_rewards(sample: Sample) -> Sample:
+    return replace(sample, row=run_rows.for_rewards(sample.row))
+
+
+def _is_failure(entry: Row) -> bool:
+    return entry["unscored"] not in (None, NO_REWARD_APPLIES)
+
+
+def _require_references(samples: Iterable[Sample], rewards: Sequence[AnyReward]) -> None:
+    for reward in rewards:
+        applying = (sample for sample in samples if reward.applies_to(sample.source))
+        if (first := next(applying, None)) is None:
+            log.warning("The reward '%s' applies to none of the rows' sources.", reward.name)
+        elif reward.needs_answer and all(sample.answer is None for sample in chain([first], applying)):
+            raise InputError(
+                f"The reward '{reward.name}' needs reference answers, and the rows have none. Their columns: "
+                f"{', '.join(first.row)}. Name the right one in the source's columns.answer."
+            )

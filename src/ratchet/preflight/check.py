@@ -1,0 +1,170 @@
+"""Finds what would fail later. `ratchet check` shows the result, and every run starts with it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ratchet.blend.pool import Pool, identities
+from ratchet.errors import InputError, suggest
+from ratchet.files.columns import identity
+from ratchet.loop.images import previewed
+from ratchet.preflight.inputs import Inputs
+from ratchet.preflight.trial import try_functions
+from ratchet.preflight.unused import unused_settings
+from ratchet.progress import tally
+from ratchet.recipe import Recipe
+from ratchet.recipe.evaluate import HELD_OUT
+from ratchet.recipe.generate import Sampling
+from ratchet.recipe.rewards import AnyReward, RuleReward
+from ratchet.recipe.trackers import require_trackers
+from ratchet.records import Preview
+from ratchet.runtime.pool import WorkerPool
+
+FEW_PROMPTS = 30
+"""Below this, the gate's normal interval is not to be trusted, and one prompt moves the mean by over 3 points."""
+
+
+@dataclass
+class Findings:
+    previews: dict[str, Preview] = field(default_factory=dict)
+    """Of each source's first prompts, by its key in the recipe."""
+    warnings: list[str] = field(default_factory=list)
+    may_fail: bool = False
+    """Whether one of the warnings is of something that can keep the run from training."""
+
+
+def check(recipe: Recipe, inputs: Inputs, crew: WorkerPool, weights: bool) -> Findings:
+    """Raises `InputError` for what cannot work, and warns of what may be a mistake.
+
+    Without `weights`, as under `ratchet check`, it also calls each of the user's functions once.
+    """
+    require_trackers(recipe.trackers)
+    findings = Findings()
+    names = sorted({pool.source.name for _, pool in inputs.pools()})
+    rewards = [*recipe.score.rewards, *recipe.evaluation_rewards]
+    for reward in rewards:
+        for name in set(reward.sources or ()) - set(names):
+            raise InputError(f"The reward '{reward.name}' names '{name}', which is no source. {suggest(name, names)}")
+    for key, pool in inputs.pools():
+        findings.warnings += check_rewards(pool, recipe.score.rewards if _trains(key) else recipe.evaluation_rewards)
+
+    crew.prepare(rewards, weights)
+    for key, pool in inputs.pools():
+        sampling = recipe.generate if _trains(key) else recipe.evaluation_sampling
+        preview = findings.previews[key] = crew.sampler.preview(previewed(pool.prompts), sampling)
+        findings.warnings += preview.warnings
+        if preview.skipped:
+            findings.warnings.append(
+                f"{preview.skipped:,} of the first {preview.prompts:,} prompts of '{pool.source.name}' are too long "
+                "(images count), have a damaged image or do not fit the chat template, and will be skipped."
+            )
+        if key.startswith(HELD_OUT):
+            findings.warnings.append(
+                f"There are no evaluate.sources, so {len(pool.prompts):,} of the prompts of '{pool.source.name}' are "
+                "held out for the gate, and never trained on. evaluate.hold_out sets the share."
+            )
+            continue
+        findings.warnings += pool.doubts
+
+    taken = Counter({pool.source.name: len(pool.prompts) for key, pool in inputs.pools() if key.startswith(HELD_OUT)})
+    for pool in (*inputs.training, *inputs.fixed):
+        announced = taken[pool.source.name] if pool in inputs.training else 0
+        if (held_out := pool.dropped["in_evaluation"]) > announced:
+            findings.warnings.append(
+                f"{held_out:,} of the prompts of '{pool.source.name}' are also evaluation prompts, and are "
+                "left out of training."
+            )
+    for pool in inputs.fixed:
+        findings.warnings += pool.doubts
+        if useless := pool.dropped - Counter(in_evaluation=pool.dropped["in_evaluation"]):
+            findings.warnings.append(f"Rows of '{pool.source.name}' are left out: {tally(useless)}.")
+        findings.warnings += crew.sampler.preview(previewed(pool.prompts), Sampling(max_new_tokens=1)).warnings
+    if recipe.select.refill and recipe.select.refill.order:
+        crew.order.priorities([], 0)
+    findings.warnings += [*_about_the_gate(inputs), *_doubts(recipe), *unused_settings(recipe)]
+    findings.warnings += idle_rewards(recipe.score.rewards, _sources_scored(recipe, inputs, "score"))
+    findings.warnings += idle_rewards(recipe.evaluate.rewards or [], _sources_scored(recipe, inputs, "evaluate"))
+    threats = [*_out_of_reach(recipe), *(() if weights else try_functions(recipe, inputs, crew))]
+    findings.warnings, findings.may_fail = list(dict.fromkeys(findings.warnings + threats)), bool(threats)
+    return findings
+
+
+def _about_the_gate(inputs: Inputs) -> Iterator[str]:
+    gate = identities(inputs.held_out["eval"])
+    different = {identity(prompt) for pool in inputs.held_out["eval"] for prompt in pool.prompts}
+    if len(different) < FEW_PROMPTS:
+        yield (
+            f"The gate decides on only {len(different)} {'prompt' if len(different) == 1 else 'prompts'}. Chance can "
+            f"then make a worse model the best. Give it at least {FEW_PROMPTS}, and some hundreds if you can."
+        )
+    for pool in inputs.held_out["test"]:
+        if shared := sum(identity(prompt, loosely=True) in gate for prompt in pool.prompts):
+            yield (
+                f"{shared:,} of the test prompts of '{pool.source.name}' are also in evaluate.sources. The gate "
+                "chooses on them, so they flatter the test figure. Remove them from one of the two."
+            )
+
+
+def _out_of_reach(recipe: Recipe) -> Iterator[str]:
+    """Thresholds that no answer can pass, where the rewards have known bounds."""
+    select, rewards = recipe.select, recipe.score.rewards
+    if recipe.score.normalize or not all(reward.bounds for reward in rewards):
+        return
+    # A reward adds nothing where it does not apply, and its floor where it is held back.
+    terms = [
+        [*(each.weight * bound for bound in each.bounds), each.lowest, *[0.0] * (each.sources is not None)]
+        for each in rewards
+    ]
+    highest, lowest = sum(map(max, terms)), sum(map(min, terms))
+    if select.method in ("best_of_n", "pairs") and select.min_reward is not None and select.min_reward > highest:
+        yield f"select.min_reward is above the highest possible reward, {highest:g}, so no answer will be kept."
+    if select.method == "pairs" and select.min_margin > highest - lowest:
+        yield f"select.min_margin is above the widest possible gap, {highest - lowest:g}, so no answer will be kept."
+
+
+def _sources_scored(recipe: Recipe, inputs: Inputs, section: str) -> list[str]:
+    """The sources that a section's rewards are used on."""
+    held_out = "evaluate" if recipe.evaluate.rewards else "score"
+    return [pool.source.name for key, pool in inputs.pools() if section == ("score" if _trains(key) else held_out)]
+
+
+def idle_rewards(rewards: list[AnyReward], sources: list[str]) -> list[str]:
+    return [
+        f"The reward '{reward.name}' applies to none of the sources that it could score: {', '.join(sources)}."
+        for reward in rewards
+        if not any(map(reward.applies_to, sources))
+    ]
+
+
+def _doubts(recipe: Recipe) -> Iterator[str]:
+    select, rewards = recipe.select, recipe.score.rewards
+    right_or_wrong = all(isinstance(reward, RuleReward) for reward in rewards)
+    if select.method == "best_of_n" and select.min_reward is None and right_or_wrong:
+        yield "With no select.min_reward, a wrong answer is kept where a prompt has no right one."
+    if recipe.generate.temperature == 0 and recipe.generate.n > 1:
+        yield "generate.temperature is 0, so the n answers to a prompt will all be the same."
+    if recipe.score.normalize and select.min_reward is not None:
+        yield "With score.normalize, select.min_reward counts in standard deviations above the mean."
+    has_no_scale = any(reward.kind == "model" for reward in rewards) and not recipe.score.normalize
+    if select.method == "conditional" and has_no_scale and "target_reward" not in select.model_fields_set:
+        yield "A reward of 1 may not be high for this reward model. Set select.target_reward, or score.normalize."
+
+
+def _trains(key: str) -> bool:
+    return key.startswith("data.")
+
+
+def check_rewards(pool: Pool, rewards: list[AnyReward]) -> list[str]:
+    name = pool.source.name
+    applying = [reward for reward in rewards if reward.applies_to(name)]
+    if not applying:
+        raise InputError(f"No reward applies to the source '{name}'. Add it to a reward's sources.")
+    needy = next((reward for reward in applying if reward.needs_answer), None)
+    if needy and not pool.answered:
+        raise InputError(
+            f"The reward '{needy.name}' needs reference answers, and {pool.source.path} has none. Its columns: "
+            f"{', '.join(pool.prompts[0].row)}. Name the right one in the source's columns.answer."
+        )
+    if needy and (lacking := len(pool.prompts) - pool.answered):
+        return [f"{lacking:,} of the prompts of '{name}' have no reference answer, so their answers will be unscored."]
+    return []

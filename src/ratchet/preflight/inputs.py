@@ -1,0 +1,77 @@
+"""Everything that a recipe points to, read and fingerprinted."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+
+from ratchet.blend.hold_out import hold_out
+from ratchet.blend.pool import Pool, identities, read_pools
+from ratchet.errors import InputError
+from ratchet.files.hub import commit_of
+from ratchet.history.fingerprints import function_fingerprints, reward_fingerprints, rewards_by_key
+from ratchet.history.state import State
+from ratchet.models.locate import ModelFolder, locate_model
+from ratchet.preflight.readings import sources_at
+from ratchet.recipe import Recipe
+from ratchet.recipe.data import Data
+from ratchet.recipe.evaluate import HELD_OUT, Evaluate
+from ratchet.recipe.rewards import AnyReward
+from ratchet.store.entries import Fingerprint, Split
+
+
+class Inputs:
+    def __init__(self, recipe: Recipe, past: State, weights: bool = True) -> None:
+        """A hub model stays at the commit that `past` knows, so that an upload there does not disturb a run."""
+        self._recipe = recipe
+        system, listed = recipe.data.system, partial(sources_at, recipe=recipe, past=past)
+        data = recipe.data.model_copy(update={"sources": listed("data.sources")})
+        test = [Pool(source, system) for source in listed("evaluate.test")]
+        gate = [Pool(source, system) for source in listed("evaluate.sources")] or _hold_out(data, recipe.evaluate, test)
+        self.held_out: dict[Split, list[Pool]] = {"eval": gate, "test": test}
+        self.reserved = identities([*gate, *test])
+        self.training = read_pools(data, self.reserved, past.parts)
+        self.fixed = [
+            Pool(source, system, self.reserved, recipe.train.trains_like) for source in listed("select.fixed")
+        ]
+        known = past.opened.fingerprints if past.opened else {}
+        commits = {fingerprint.location: fingerprint.digest for fingerprint in known.values()}
+        self.models = locate_models(recipe.model, rewards_by_key(recipe).values(), commits, weights)
+
+    def pools(self) -> Iterator[tuple[str, Pool]]:
+        """Each pool of prompts to answer, with its key in the recipe."""
+        gate = "evaluate.sources" if self._recipe.evaluate.sources else HELD_OUT
+        lists = {"data.sources": self.training, gate: self.held_out["eval"]}
+        for key, pools in (lists | {"evaluate.test": self.held_out["test"]}).items():
+            yield from ((f"{key}.{index}", pool) for index, pool in enumerate(pools))
+
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        found = {"model": Fingerprint(location=self._recipe.model, digest=self.models[self._recipe.model].digest())}
+        for key, pool in [*self.pools(), *((f"select.fixed.{index}", pool) for index, pool in enumerate(self.fixed))]:
+            found[key] = Fingerprint(
+                location=pool.source.path,
+                digest=pool.digest,
+                rows=len(pool.prompts),
+                dropped=pool.dropped,
+                read_as=pool.read_as if pool.source.columns.recognises else None,
+                rules=pool.source.columns.rules,
+                commit=commit_of(pool.source),
+            )
+            if pool.source.filter and not key.startswith(HELD_OUT):
+                found |= function_fingerprints(f"{key}.filter", pool.source.filter)
+        return found | reward_fingerprints(self._recipe, self.models)
+
+
+def locate_models(
+    policy: str, rewards: Iterable[AnyReward], commits: Mapping[str, str], weights: bool = True
+) -> dict[str, ModelFolder]:
+    names = [policy, *(reward.local_model for reward in rewards)]
+    return {name: locate_model(name, commits.get(name), weights) for name in names if name}
+
+
+def _hold_out(data: Data, evaluate: Evaluate, test: list[Pool]) -> list[Pool]:
+    steady = data.model_copy(update={"sources": [source for source in data.sources if not source.growing]})
+    pools = [
+        hold_out(pool, evaluate.hold_out, evaluate.hold_out_at_most) for pool in read_pools(steady, identities(test))
+    ]
+    if not any(pool.prompts for pool in pools):
+        raise InputError("The recipe needs evaluate.sources, because no training source has a second prompt to spare.")
+    return [pool for pool in pools if pool.prompts]

@@ -1,0 +1,256 @@
+"""The settings that have no effect: those that a command does not read, and those that others make idle."""
+
+import logging
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Literal
+
+from ratchet.errors import InputError
+from ratchet.files.hub import is_hub_dataset
+from ratchet.files.read import quietly, read_rows
+from ratchet.recipe import Recipe
+from ratchet.recipe.base import Section
+from ratchet.recipe.rewards import JudgeReward, ModelReward, NeuralReward, PythonReward
+from ratchet.recipe.sources import Columns, Source
+from ratchet.recipe.text import key_steps
+from ratchet.runtime.gpus import visible_gpus
+
+log = logging.getLogger(__name__)
+
+Command = Literal[
+    "run", "blend", "generate", "score", "select", "train", "evaluate", "drop-in generate", "drop-in score"
+]
+Rule = tuple[object, str, str]
+"""If the first is true, the keys in the second are ignored, for the reason in the third."""
+
+TEMPLATES = "data.format data.template data.chat_template_args generate.prompt_suffix"
+_MODEL = f"model image_processor device precision trust_remote_code stuck_after_minutes data.chat_template {TEMPLATES}"
+_SAMPLING = f"{_MODEL} seed data.system generate gpus.sampler select.method select.reward_template select.target_reward"
+_SCORING = "score.rewards score.max_unscored generate.shard_size stuck_after_minutes"
+_READS: dict[Command, str] = {
+    "run": " ".join(Recipe.model_fields),
+    "blend": "seed data.system data.deduplicate data.prompts_per_iteration",
+    "generate": f"{_SAMPLING} data.deduplicate",
+    "score": f"{_SCORING} score.normalize data.system",
+    "select": "seed select score.normalize",
+    "train": f"{_MODEL} seed data.system train gpus.trainer generate.temperature select.keep_cut_off",
+    "evaluate": f"{_SAMPLING} {_SCORING} data.deduplicate evaluate",
+    "drop-in generate": _SAMPLING,
+    "drop-in score": f"{_SCORING} seed",
+}
+"""Besides `data.sources`. A key stands for all that is under it, and a key that is not here gets a notice."""
+_OF_THE_LOOP = """
+    generate.adaptive select.accumulate select.fixed select.fixed_per_iteration select.refill train.reference
+    train.restart train.snapshot_minutes evaluate.sources evaluate.hold_out evaluate.hold_out_at_most evaluate.test
+    evaluate.gate evaluate.patience
+"""
+_METHODS_THAT_USE = {
+    "min_reward": ("best_of_n", "pairs"),
+    "top_k": ("best_of_n",),
+    "keep_duplicates": ("best_of_n",),
+    "reward_template": ("conditional",),
+    "target_reward": ("conditional",),
+    "pairing": ("pairs",),
+    "min_margin": ("pairs",),
+    "scale_advantages": ("groups",),
+}
+_OF_ANY_STARTED_SERVER = ("command", "start_timeout", "gpu_memory_utilization")
+_OF_A_STARTED_SERVER = (
+    "command",
+    "tensor_parallel_size",
+    "replicas",
+    "gpu_memory_utilization",
+    "prefix_caching",
+    "args",
+)
+_OF_AN_ATTACHED_SERVER = ("api_key_variable", "served_model", "weights_folder")
+_WITHIN_A_SOURCE = ("config", "split", "revision", "data_dir")
+
+
+def warn_of_unused(recipe: Recipe, command: Command, typed: Collection[str], *more: Rule, reads: str = "") -> None:
+    for notice in unused_settings(recipe, command, typed, *more, reads=reads):
+        log.warning("%s", notice)
+
+
+def unused_settings(
+    recipe: Recipe, command: Command = "run", typed: Collection[str] | None = None, *more: Rule, reads: str = ""
+) -> list[str]:
+    """A sentence for each setting that the user chose, and that has no effect.
+
+    With `typed` overrides, the user chose what those set. Without them, whatever is not at its default, since a stored
+    recipe spells out every key. `more` and `reads` add what only the caller knows.
+    """
+    chosen = list(_chosen(recipe, typed))
+    read = f"data.sources {_READS[command]} {_read_by_rewards(recipe, command)} {reads}".split()
+    rules = [*_by_command(recipe, command), *_idle(recipe, command), *_of_sources(recipe, command, chosen), *more]
+    idle = [(key, why) for applies, keys, why in rules if applies for key in keys.split()]
+    notices: dict[str, str] = {}
+    for key in chosen:
+        if not any(_covers(each, key) or _covers(key, each) for each in read):
+            idle.insert(0, (key, "by this command"))
+        if not any(_covers(each, key) for each in notices):
+            notices |= next(({each: why} for each, why in idle if _covers(each, key)), {})
+    return [f"{key} is ignored {why}." for key, why in notices.items()]
+
+
+def _covers(outer: str, key: str) -> bool:
+    return f"{key}.".startswith(f"{outer}.")
+
+
+def _chosen(recipe: Recipe, typed: Collection[str] | None) -> Iterator[str]:
+    keys = [".".join(key_steps(override)) for override in typed or ()]
+    for key, section, name, declared in recipe.walk():
+        if isinstance(declared.default, Section):
+            continue
+        if typed is None:
+            is_chosen = getattr(section, name) != declared.default
+        else:
+            is_chosen = name in section.model_fields_set and any(_covers(key, k) or _covers(k, key) for k in keys)
+        if is_chosen:
+            yield key
+
+
+def _neural_rewards(recipe: Recipe, command: Command) -> list[NeuralReward]:
+    rewards = [] if command == "evaluate" else [*recipe.score.rewards]
+    rewards += recipe.evaluation_rewards if command in ("run", "evaluate") else ()
+    is_scoring = command in ("run", "score", "evaluate", "drop-in score")
+    return [reward for reward in rewards if isinstance(reward, NeuralReward) and is_scoring]
+
+
+def _has_judge(recipe: Recipe, command: Command) -> bool:
+    return any(isinstance(reward, JudgeReward) for reward in _neural_rewards(recipe, command))
+
+
+def _starts_a_server_for_a_reward(recipe: Recipe, command: Command) -> bool:
+    return any(reward.needs_gpu and reward.engine == "vllm" for reward in _neural_rewards(recipe, command))
+
+
+def _read_by_rewards(recipe: Recipe, command: Command) -> str:
+    keys = [
+        f"generate.vllm.{name}" for name in _OF_ANY_STARTED_SERVER if _starts_a_server_for_a_reward(recipe, command)
+    ]
+    for reward in _neural_rewards(recipe, command):
+        keys += ["trust_remote_code"] * bool(reward.local_model) + ["device precision gpus.scorer"] * reward.needs_gpu
+        keys += ["seed", *["image_processor"] * reward.needs_gpu] if isinstance(reward, JudgeReward) else ()
+    return " ".join(keys)
+
+
+def _by_command(recipe: Recipe, command: Command) -> Iterator[Rule]:
+    """The exceptions to `_READS`."""
+    select, evaluate = recipe.select, recipe.evaluate
+    yield command != "run", _OF_THE_LOOP, "by this command"
+    if command == "blend":
+        mixes = "prompts_per_iteration" in recipe.data.model_fields_set or any(s.weight for s in recipe.data.sources)
+        yield not mixes, "seed", "without weights or data.prompts_per_iteration, since the rows keep their order"
+    if command == "select":
+        yield True, "select.target_reward", "by this command"
+        yield (select.method, select.pairing) != ("pairs", "random"), "seed", "unless pairs are made at random"
+    if command == "train":
+        yield recipe.train.trains_like != "grpo", "generate.temperature", f"with the loss {recipe.train.loss}"
+        yield recipe.train.trains_like != "sft", "select.keep_cut_off", f"with the loss {recipe.train.loss}"
+    if command in ("generate", "evaluate", "drop-in generate"):
+        yield select.method != "conditional", "select.method", "by this command, unless it is conditional"
+        yield True, "generate.vllm.weights_folder", "by this command"
+        is_attached = recipe.generate.engine == "vllm" and (recipe.generate.vllm.url or recipe.generate.vllm.block)
+        has_model = any(reward.needs_gpu for reward in _neural_rewards(recipe, command))
+        yield is_attached and not has_model, "device precision", "with an attached server"
+    if command == "evaluate":
+        is_own = evaluate.temperature is not None or evaluate.answers == 1
+        yield True, "generate.n", "by this command, which takes evaluate.n"
+        yield is_own, "generate.temperature", "here, where evaluate.temperature decides"
+        yield evaluate.max_new_tokens, "generate.max_new_tokens", "with evaluate.max_new_tokens"
+        yield evaluate.rewards, "score.rewards", "with evaluate.rewards"
+        yield not (evaluate.pass_at or evaluate.majority), "evaluate.pass_reward", "without pass_at or majority"
+
+
+def _idle(recipe: Recipe, command: Command) -> Iterator[Rule]:
+    select, train = recipe.select, recipe.train
+    for name, methods in _METHODS_THAT_USE.items():
+        yield select.method not in methods, f"select.{name}", f"with the method {select.method}"
+    yield not select.fixed, "select.fixed_per_iteration", "without select.fixed"
+    yield select.keep_cut_off, "select.max_cut_off", "with select.keep_cut_off"
+    yield recipe.evaluate.sources, "evaluate.hold_out evaluate.hold_out_at_most", "with evaluate.sources"
+    for loss in ("dpo", "grpo"):
+        yield train.trains_like != loss, f"train.{loss}", f"with the loss {train.loss}"
+    yield not train.uses_reference or train.restart, "train.reference", "with these settings of train"
+    yield train.backend != "deepspeed", "train.zero_stage", "with this backend"
+    yield train.backend == "single", "train.offload", "with this backend"
+
+    temperatures = [] if command == "evaluate" else [recipe.generate.temperature]
+    temperatures += [recipe.evaluation_sampling.temperature] * (command in ("run", "evaluate"))
+    yield not any(temperatures), "generate.top_p generate.top_k", "at temperature 0"
+    is_random = any(temperatures) or _has_judge(recipe, command)
+    yield command in ("generate", "evaluate") and not is_random, "seed", "at temperature 0"
+    yield from _of_hardware(recipe, command)
+    yield from _of_rewards(recipe)
+
+
+def _of_hardware(recipe: Recipe, command: Command) -> Iterator[Rule]:
+    vllm, ray, on_vllm = recipe.generate.vllm, recipe.ray, recipe.generate.engine == "vllm"
+    is_attached = on_vllm and bool(vllm.url or vllm.block)
+    shared = _OF_ANY_STARTED_SERVER if _starts_a_server_for_a_reward(recipe, command) else ()
+
+    def of_vllm(names: Collection[str]) -> str:
+        return " ".join(f"generate.vllm.{name}" for name in names if name not in shared)
+
+    yield not on_vllm, of_vllm(type(vllm).model_fields), "with this engine"
+    yield on_vllm, "generate.batch_size ray.samplers", "with this engine"
+    yield is_attached, f"{of_vllm(_OF_A_STARTED_SERVER)} gpus.sampler", "with an attached server"
+    yield not is_attached, of_vllm(_OF_AN_ATTACHED_SERVER), "with a server that Ratchet starts"
+    yield not any(each.needs_gpu for each in _neural_rewards(recipe, command)), "gpus.scorer", "without a local model"
+    on_gpus = recipe.device in ("auto", "cuda") and ((ray.address and command == "run") or visible_gpus())
+    yield not on_gpus, "gpus.trainer gpus.sampler gpus.scorer generate.vllm.gpu_memory_utilization", "without GPUs"
+    of_ray = " ".join(f"ray.{name}" for name in type(ray).model_fields if name != "address")
+    yield not ray.address, of_ray, "without ray.address"
+    has_function = any(isinstance(each, PythonReward) for each in (*recipe.score.rewards, *recipe.evaluation_rewards))
+    yield not has_function, "ray.reward_files", "without a python reward"
+
+
+def _of_rewards(recipe: Recipe) -> Iterator[Rule]:
+    for key, reward, name, _ in recipe.walk():
+        if name == "kind" and isinstance(reward, NeuralReward):
+            its, is_classifier = key.removesuffix("kind"), isinstance(reward, ModelReward)
+            in_worker = not reward.is_remote and reward.engine == "transformers"
+            yield reward.is_remote, f"{its}engine", "with a url or a block"
+            yield not reward.is_remote, f"{its}api_key_variable {its}served_model", "without a url or a block"
+            yield in_worker, f"{its}request_timeout", "with this engine"
+            yield in_worker and is_classifier, f"{its}concurrency", "with this engine"
+            yield not in_worker, f"{its}batch_tokens", "with a server"
+
+
+def _of_sources(recipe: Recipe, command: Command, chosen: Collection[str]) -> Iterator[Rule]:
+    for key, source, name, _ in recipe.walk():
+        if name != "path" or not isinstance(source, Source):
+            continue
+        its = key.removesuffix("path")
+        is_example = its.startswith("select.") or command in ("score", "select", "train")
+        has_pairs = (its.startswith("select.") or command == "train") and recipe.train.trains_like == "dpo"
+        yield its.startswith("evaluate."), f"{its}weight", "here, where every evaluation prompt counts once"
+        yield command not in ("run", "blend"), f"{its}weight", "by this command"
+        yield command != "run", f"{its}growing", "by this command"
+        yield command == "drop-in generate", f"{its}columns.answer {its}columns.no_answer", "by this command"
+        every_column = " ".join(f"{its}columns.{role}" for role in Columns.model_fields if role != "no_answer")
+        yield command == "drop-in score", every_column, "by this command, whose flags name the columns"
+        yield (
+            command == "drop-in score" and not _has_judge(recipe, command),
+            f"{its}columns.no_answer",
+            "by this command",
+        )
+        yield not is_example or has_pairs, f"{its}columns.response", "here, where no response is read"
+        if command == "run" or its.startswith("data."):
+            for part in (part for part in _WITHIN_A_SOURCE if its + part in chosen):
+                yield not _depends_on(source, part), its + part, f"because {source.path} has none to choose from"
+
+
+def _depends_on(source: Source, setting: str) -> bool:
+    """The readers know best. A source that can still be read with a value that it does not have has no use for any."""
+    if source.growing:
+        return False
+    if is_hub_dataset(source.path):
+        return not (setting == "revision" and Path(source.path).is_absolute())
+    try:
+        with quietly():
+            next(read_rows(source.model_copy(update={setting: "no-such-part", "limit": 1})))
+    except InputError:
+        return True
+    return False

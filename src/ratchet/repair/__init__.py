@@ -1,0 +1,1 @@
+"""`ratchet repair`."""

@@ -1,0 +1,82 @@
+"""Builds each kind of worker, inside its process.
+
+The imports are late. So the flow's process can name these functions without torch, and each worker loads only what
+it uses.
+"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ratchet.models.locate import ModelFolder
+from ratchet.recipe import Recipe
+from ratchet.recipe.rewards import AnyReward
+from ratchet.score.reward import Reward
+
+if TYPE_CHECKING:
+    from ratchet.models.chat import ChatFormat
+    from ratchet.models.merge import Merger
+    from ratchet.roles.sampler import Sampler
+    from ratchet.roles.trainer import SamplingTrainer, Trainer
+
+
+def sampler(
+    recipe: Recipe, start: ModelFolder, scratch: Path, servers: int, takes_turns: bool, gets_weights: bool
+) -> "Sampler":
+    from ratchet.roles.sampler import Sampler
+
+    return Sampler(recipe, start, scratch, servers, takes_turns, gets_weights)
+
+
+def trainer(recipe: Recipe, start: ModelFolder, scratch: Path) -> "Trainer":
+    from ratchet.roles.trainer import Trainer
+
+    return Trainer(recipe, start, scratch)
+
+
+def sampling_trainer(recipe: Recipe, start: ModelFolder, scratch: Path) -> "SamplingTrainer":
+    from ratchet.roles.trainer import SamplingTrainer
+
+    return SamplingTrainer(recipe, start, scratch)
+
+
+def reward(settings: AnyReward, folder: ModelFolder | None = None, recipe: Recipe | None = None) -> Reward:
+    """Only judges and reward models get the recipe, which may hold keys."""
+    match settings.kind:
+        case "math":
+            from ratchet.score.math import MathVerifier
+
+            return MathVerifier(settings)
+        case "regex":
+            from ratchet.score.regex import PatternMatcher
+
+            return PatternMatcher(settings)
+        case "python":
+            from ratchet.score.python import FunctionReward
+
+            return FunctionReward(settings)
+        case "length":
+            from ratchet.score.length import LengthPenalty
+
+            return LengthPenalty(settings)
+        case "judge":
+            from ratchet.roles.rewards import judge
+
+            assert recipe
+            return judge(settings, folder, recipe)
+        case "model":
+            from ratchet.roles.rewards import classifier
+
+            assert recipe and folder
+            return classifier(settings, folder, recipe)
+
+
+def chat_format(model: ModelFolder, recipe: Recipe) -> "ChatFormat":
+    from ratchet.models.chat import ChatFormat
+
+    return ChatFormat(model, recipe)
+
+
+def merger(recipe: Recipe) -> "Merger":
+    from ratchet.models.merge import Merger
+
+    return Merger(recipe)

@@ -1,0 +1,218 @@
+"""The worker that trains: one on each rank, and every rank gets every call."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ratchet import progress
+from ratchet.engines.embedded import EmbeddedEngine
+from ratchet.errors import InputError, RatchetError
+from ratchet.generate.stage import generate, preview
+from ratchet.models.chat import ChatFormat
+from ratchet.models.device import choose_placement, out_of_memory_advice, release_memory
+from ratchet.models.hybrid import warn_of_missing_kernels
+from ratchet.models.load import load_weights, require_language_model
+from ratchet.models.locate import ModelFolder
+from ratchet.models.unshown import unshown
+from ratchet.progress import tally
+from ratchet.recipe import Recipe
+from ratchet.recipe.generate import Sampling
+from ratchet.records import Draw, Outcome, Preview, Prompt, Row, Sample, Step, Workload
+from ratchet.store.entries import File
+from ratchet.store.objects import Store
+from ratchet.train import export, lora, state
+from ratchet.train.backend import SHARD_MORE, Backend, backend_class
+from ratchet.train.converted import mappable
+from ratchet.train.divergence import Diverged, blame_reward, require_finite, with_huge_reward
+from ratchet.train.examples import to_examples
+from ratchet.train.logprobs import measure, recompute_activations
+from ratchet.train.loop import SMALLER_MICRO_BATCHES, TrainingLoop
+from ratchet.train.model import for_training
+from ratchet.train.ranks import join_ranks
+from ratchet.train.reference import Reference
+
+
+class Trainer:
+    _loop: TrainingLoop
+
+    def __init__(self, recipe: Recipe, start: ModelFolder, scratch: Path) -> None:
+        self._recipe = recipe
+        self._start = start
+        self._scratch = scratch
+        self._chat = ChatFormat(start, recipe)
+        require_language_model(start, self._chat.config)
+        self._placement = choose_placement(recipe)
+        self._backend_class = backend_class(recipe.train.backend, self._placement)
+
+    def check(self, given_gpus: bool) -> None:
+        self._placement.warn_if_unplanned(given_gpus)
+        warn_of_missing_kernels(self._start.name, self._chat.config)
+        if self._recipe.train.lora:
+            with torch.device("meta"):
+                for_training(self._empty_model(), self._chat, self._recipe)
+
+    def notices(self, prompts: Sequence[Prompt]) -> list[str]:
+        """Of what the model would not be shown."""
+        return unshown(prompts, self._chat)
+
+    @out_of_memory_advice(SHARD_MORE)
+    def reset(self, model: ModelFolder) -> None:
+        """Take this model's weights, and a fresh optimizer."""
+        if "_backend" in vars(self) or model != self._start:
+            has_adapter = self._recipe.train.lora and model != self._start
+            loaded = lora.load(self._load(self._start), model.path / "adapter") if has_adapter else self._load(model)
+            state.reset(self._backend, dict(loaded.named_parameters()))
+        _ = self._backend
+
+    @out_of_memory_advice(SHARD_MORE)
+    def restore(self, store: Store, files: Sequence[File], steps: int) -> None:
+        ranks = self._backend.ranks
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            if mine := files[ranks.rank :: ranks.size]:
+                store.download_folder(mine, Path(folder))
+            state.load(self._backend, Path(folder), steps)
+
+    def begin(self, samples: Sequence[Sample], seed: int, steps_before: int) -> Workload:
+        """Take a stage's samples."""
+        examples, left_out = to_examples(samples, self._chat)
+        self._suspect = with_huge_reward(samples) if self._recipe.train.trains_like == "grpo" else None
+        temperature = self._recipe.generate.temperature or 1.0
+        loop = self._loop = TrainingLoop(examples, self._backend, seed, steps_before, temperature)
+        if unpaired := set(examples) - set(loop.examples):
+            left_out["lost_its_pair"] = sorted(each.place for each in unpaired if each.place)
+        to_measure = len(loop.examples) if loop.needs_old or self._recipe.train.uses_reference else 0
+        work = Workload(len(loop.batches), len(loop.cases), to_measure, left_out)
+        if not work.steps:
+            raise InputError(f"{self._start.name} can be trained on none of the rows: {tally(work.dropped)}.")
+        return work
+
+    @out_of_memory_advice(SMALLER_MICRO_BATCHES)
+    def measure(self, span: range, at_start: bool = False) -> list[Row]:
+        """Before the first step: the `old` and `reference` log-probs of some of the answers, where they are needed.
+
+        `at_start` says that the weights are the starting model's, which saves loading it again.
+        """
+        loop, settings = self._loop, self._recipe.train
+        examples = loop.examples[span.start : span.stop]
+        is_own = settings.uses_reference and (settings.reference == "previous" or at_start)
+        own, reference = {}, {}
+        if loop.needs_old or is_own:
+            own = measure(self._backend.forward, self._backend, examples, loop.temperature)
+        if is_own:
+            reference = own
+        elif settings.uses_reference:
+            with self._reference.on_device() as forward:
+                reference = measure(forward, self._backend, examples, loop.temperature)
+        progress.advance(len(examples))
+        if self._backend.ranks.rank:
+            return []  # the flow reads every rank's reply, and uses the first
+        return [{"old": own[each] if loop.needs_old else None, "reference": reference.get(each)} for each in examples]
+
+    def recall(self, start: int, measured: Sequence[Row]) -> bool:
+        """Take what `measure` gave, in this attempt or an earlier one. False if that was for other tokens."""
+        examples = self._loop.examples[start : start + len(measured)]
+        if [len(row["old"] or row["reference"]) for row in measured] != [len(each.token_ids) for each in examples]:
+            return False
+        for example, row in zip(examples, measured, strict=True):
+            example.old_logprobs, example.reference_logprobs = row["old"], row["reference"]
+        return True
+
+    def step(self, index: int) -> Step:
+        try:
+            return self._loop.step(index)
+        except Diverged:
+            if self._suspect:
+                raise blame_reward(self._suspect) from None
+            require_finite(self._start)
+            raise
+
+    @out_of_memory_advice(SHARD_MORE)
+    def save_model(self, folder: Path, seal: bool = True) -> str:
+        """Write a plain Hugging Face folder from the first rank. To `seal` it is to check it and hash its tensors."""
+        dtype = torch.float32 if self._recipe.train.lora else self._placement.dtype
+        trained = export.gather(self._backend, dtype)
+        if self._backend.ranks.rank:
+            return ""
+        model = self._load(self._start)
+        export.replace_weights(model, trained)
+        if self._recipe.train.lora:
+            model = lora.merge(model, folder / "adapter", self._start.name)
+        export.save(model, self._chat, folder)
+        try:
+            return export.seal(folder) if seal else ""
+        except RatchetError:
+            require_finite(self._start)
+            raise
+
+    def upload_model(self, folder: Path, store: Store, prefix: str) -> list[File]:
+        return [] if self._backend.ranks.rank else store.upload_folder(folder, prefix)
+
+    @out_of_memory_advice(SHARD_MORE)
+    def save_state(self, store: Store, prefix: str) -> list[File]:
+        """Each rank uploads its own share, a part at a time. Returns the files of all."""
+        saved = []
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            for _ in state.save(self._backend, Path(folder)):
+                # This is also where they wait for the slowest upload.
+                uploads = self._backend.ranks.gather(store.upload_folder(Path(folder), prefix))
+                saved += [file for files in uploads for file in files]
+                for path in Path(folder).iterdir():
+                    path.unlink()
+        return saved
+
+    @out_of_memory_advice(SHARD_MORE)
+    def write_state(self, folder: Path) -> None:
+        """The files of `save_state`, into a folder that all ranks share."""
+        for _ in state.save(self._backend, folder):
+            progress.pulse()
+
+    def park(self) -> None:
+        if "_backend" in vars(self):
+            self._backend.park()
+            release_memory()
+
+    @out_of_memory_advice(SHARD_MORE)
+    def unpark(self) -> None:
+        if "_backend" in vars(self):
+            self._backend.unpark()
+
+    @cached_property
+    def _backend(self) -> Backend:
+        """Built once, from the starting model. Other weights are written into it."""
+        model = self._load(self._start)
+        if self._recipe.train.gradient_checkpointing:
+            recompute_activations(model)
+        ranks = join_ranks(self._recipe.train, self._placement, self._scratch)
+        return self._backend_class(model, self._placement, self._recipe.train, ranks)
+
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(self._backend, lambda: self._load(self._start))
+
+    def _load(self, folder: ModelFolder) -> Any:
+        """On the CPU, with a fresh adapter if the recipe asks for one."""
+        dtype, trusted = self._placement.dtype, self._recipe.trust_remote_code
+        if folder == self._start:
+            folder = mappable(folder, self._chat, dtype, self._scratch, trusted)
+        model = load_weights(self._chat.auto_class, folder, dtype, trusted)
+        return for_training(model, self._chat, self._recipe)
+
+    def _empty_model(self) -> Any:
+        return self._chat.auto_class.from_config(self._chat.config, trust_remote_code=self._recipe.trust_remote_code)
+
+
+class SamplingTrainer(Trainer):
+    """On one device the embedded engine samples from the trainer's own model, so there is nothing to hand over."""
+
+    def preview(self, prompts: Sequence[Prompt], sampling: Sampling) -> Preview:
+        return preview(prompts, self._chat, sampling)
+
+    def sample(
+        self, shards: Sequence[Sequence[Draw]], sampling: Sampling, seed: int, first_k: int = 0
+    ) -> Iterator[Outcome[Sample]]:
+        engine = EmbeddedEngine(self._backend.model, self._chat, self._placement, self._recipe)
+        return generate(shards, engine, self._chat, sampling, seed, first_k)

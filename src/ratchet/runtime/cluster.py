@@ -1,0 +1,159 @@
+"""A Ray cluster as the site of a crew. This module is imported only when a recipe has an address."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from ratchet.errors import InputError, RatchetError, first_line
+from ratchet.recipe import Recipe
+from ratchet.recipe.hardware import Endpoint, Role
+from ratchet.runtime.gpus import GpuAssignment, assign_gpus
+from ratchet.runtime.launcher import LocalLauncher, StartSampler
+from ratchet.runtime.replicas import Replicas
+from ratchet.runtime.staging import FileStager, StagedFolder
+from ratchet.store.entries import File
+from ratchet.store.objects import Store
+from ratchet.workers.actor_slots import ActorSlots
+from ratchet.workers.remote import RemoteProcesses
+
+if TYPE_CHECKING:
+    from ratchet.roles.trainer import Trainer
+
+_AWS = ["ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN", "ENDPOINT_URL", "ENDPOINT_URL_S3", "DEFAULT_REGION"]
+
+
+class ClusterLauncher(LocalLauncher):
+    """A path under `scratch` is here only a name for the folder that each node has in its own."""
+
+    def __init__(self, recipe: Recipe, roles: Collection[Role], scratch: Path, handover: Store) -> None:
+        super().__init__(layout := _assign_gpus(recipe, roles), scratch)
+        self._handover = handover
+        self._stager = FileStager(scratch, handover, recipe.ray.reward_files)
+        self._lent = _variables(recipe)
+        self._seats_of: dict[Role, list[tuple[str, list[int]]]] = {role: [] for role in roles}
+        """For each process, the name of its seat, and which of that seat's GPUs it uses."""
+        needs, names, blocks = {}, dict[str, str](), layout.blocks()
+        one_worker = recipe.generate.engine == "transformers" and layout.ranks == layout.replicas == 1
+        for role in roles:
+            for index, share in enumerate(layout.shares(role)):
+                block = next((block for block in blocks if set(share) & set(block)), [])
+                name = {"trainer": f"rank {index} of the trainer", "sampler": f"replica {index} of the sampler"}.get(
+                    role, "the rewards"
+                )
+                if block or (one_worker and role != "scorer"):
+                    name = names.setdefault(",".join(block), name)
+                needs[name] = len(block)
+                self._seats_of[role].append((name, [block.index(gpu) for gpu in share]))
+        self.seats = ActorSlots(needs, recipe.ray.wait_minutes)
+
+    def where(self, role: Role, replica: int | None = None) -> dict[str, Any]:
+        wanted = self._seats_of[role]
+        return {"launch": partial(self._launch, wanted if replica is None else [wanted[replica]])}
+
+    def samplers(self, start: StartSampler) -> Replicas:
+        names = [name for name, _ in self._seats_of["sampler"]]
+
+        def placed() -> list[int]:
+            taken = self.seats.take(names, enough=any)
+            return [index for index, name in enumerate(names) if name in taken]
+
+        return Replicas(lambda replica: start(1, self.where("sampler", replica)), placed)
+
+    def fetch(self, folder: Path, store: Store, files: Sequence[File]) -> None:
+        self._stager.staged.setdefault(folder, StagedFolder(folder.name, store, files))
+
+    def share(self, folder: Path, trainer: "Trainer") -> None:
+        self.fetch(folder, self._handover, trainer.upload_model(folder, self._handover, folder.name))
+
+    def has_room_for_state(self, model: Path) -> bool:
+        return False  # the ranks' files are on their own nodes
+
+    def discard(self, folder: Path) -> None:
+        self.seats.remove_everywhere(folder.name)
+        if (staged := self._stager.staged.pop(folder, None)) and staged.store is self._handover:
+            self._handover.remove([file.key for file in staged.files])
+
+    def leave(self) -> None:
+        self.seats.leave()
+        with suppress(RatchetError):  # pruning sweeps up what is left
+            for staged in self._stager.staged.values():
+                if staged.store is self._handover:
+                    self._handover.remove([file.key for file in staged.files])
+
+    def _launch(self, wanted: list[tuple[str, list[int]]], _: int, environment: Mapping[str, str]) -> RemoteProcesses:
+        claims, places = self.seats.take([name for name, _ in wanted]), []
+        for name, indices in wanted:
+            place = claims[name].place
+            assert place
+            places.append((claims[name], [place.gpus[index] for index in indices]))
+        return RemoteProcesses(self.seats, places, environment, self._lent, self._stager.pack)
+
+
+@contextmanager
+def cluster(recipe: Recipe, roles: Collection[Role], scratch: Path, handover: Store) -> Iterator[ClusterLauncher]:
+    with _connected(recipe.ray.address or ""):
+        site = ClusterLauncher(recipe, roles, scratch, handover)
+        try:
+            yield site
+        finally:
+            site.leave()
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[None]:
+    if ray.is_initialized():  # by the user's own script
+        yield
+        return
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        if address != "auto":  # Ray would try for minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ray.exceptions.RayError) as error:
+        raise InputError(
+            f"Cannot join the Ray cluster at {address}: {first_line(error)}. Check ray.address, and start the run on "
+            "one of the cluster's nodes."
+        ) from None
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray replaces the handler by which a flow run is cancelled
+    with redirect_stdout(sys.stderr):  # where Ray would report a lost node, among the results
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _assign_gpus(recipe: Recipe, roles: Collection[Role]) -> GpuAssignment:
+    nodes = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
+    count, grows = recipe.ray.gpus or sum(nodes), "If the cluster grows on demand, set ray.gpus."
+    if recipe.device == "cuda" and not count:
+        raise InputError(f"The recipe asks for the device cuda, and the cluster has no GPU. {grows}")
+    try:
+        layout = assign_gpus(recipe, roles, [str(index) for index in range(count)])
+    except InputError as error:
+        raise InputError(f"{error} {'ray.gpus sets how many are visible.' if recipe.ray.gpus else grows}") from None
+    if not recipe.ray.gpus and (together := max(map(len, layout.blocks()), default=0)) > max(nodes):
+        raise InputError(
+            f"The recipe needs {together} GPUs in one node, and the cluster's largest has {max(nodes)}. Lower "
+            f"generate.vllm.tensor_parallel_size, or name fewer in gpus.scorer. {grows}"
+        )
+    return layout
+
+
+def _variables(recipe: Recipe) -> dict[str, str]:
+    """They travel in calls to the actors. Ray would store and log those of a runtime environment."""
+    keys = [section.api_key_variable for _, section, _, _ in recipe.walk() if isinstance(section, Endpoint)]
+    names = [*(f"AWS_{name}" for name in _AWS), *keys, *recipe.ray.variables]
+    return {name: os.environ[name] for name in names if name in os.environ}

@@ -1,0 +1,96 @@
+"""Which GPUs each role gets. The flow's process has no torch, so it counts them as the driver's tools do."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ratchet.errors import InputError
+from ratchet.recipe import Recipe
+from ratchet.recipe.hardware import Role
+
+ROLES: tuple[Role, ...] = ("sampler", "trainer", "scorer")
+
+
+@dataclass(frozen=True)
+class GpuAssignment:
+    gpus: dict[Role, list[str]]
+    """As CUDA_VISIBLE_DEVICES names them. Empty for a role that uses none."""
+    ranks: int
+    replicas: int
+
+    def environment(self, role: Role) -> dict[str, str]:
+        return {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[role])} if self.gpus[role] else {}
+
+    def shares(self, role: Role) -> list[list[str]]:
+        """The GPUs of each rank of the trainer, of each replica of the sampler, or of all the scorers."""
+        count, gpus = {"trainer": self.ranks, "sampler": self.replicas, "scorer": 1}[role], self.gpus[role]
+        each = len(gpus) // count
+        return [gpus[index * each :][:each] for index in range(count)]
+
+    def blocks(self) -> list[list[str]]:
+        """The sets of GPUs that must each be in one machine, because a process uses them together."""
+        blocks: list[set[str]] = []
+        for share in (set(share) for role in self.gpus for share in self.shares(role) if share):
+            joined = share.union(*(block for block in blocks if block & share))
+            blocks = [*(block for block in blocks if not block & share), joined]
+        return [sorted(block) for block in blocks]
+
+    def overlap(self, one: Role, other: Role) -> bool:
+        return one != other and bool(set(self.gpus[one]) & set(self.gpus[other]))
+
+
+def visible_gpus() -> list[str]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
+    count = sum(line.startswith("GPU ") for line in listing.splitlines())
+    named = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
+    return [name.strip() for name in named.split(",") if count and name.strip() not in ("", "-1")]
+
+
+def assign_gpus(recipe: Recipe, roles: Collection[Role], visible: list[str]) -> GpuAssignment:
+    asked, vllm = recipe.gpus, recipe.generate.vllm
+    embedded = recipe.generate.engine == "transformers"
+    managed = not embedded and not vllm.url
+    copies = recipe.ray.samplers if embedded and recipe.ray.address else 1
+    if recipe.device in ("cpu", "mps") or not visible:
+        replicas = (vllm.replicas or 1) if managed else copies
+        return GpuAssignment({role: [] for role in ROLES}, recipe.train.processes or 1, replicas)
+    everything = list(range(len(visible)))
+    replicas = (vllm.replicas or max(len(asked.sampler or ()) // vllm.tensor_parallel_size, 1)) if managed else copies
+
+    def take(role: Role, count: int, setting: str, *choices: list[int]) -> list[int]:
+        if role not in roles or not count:
+            return []
+        named = getattr(asked, role)
+        if named and max(named) >= len(visible):
+            raise InputError(f"gpus.{role} names GPU {max(named)}, and only {len(visible)} are visible.")
+        if named and len(set(named)) != count:
+            raise InputError(f"gpus.{role} names {len(set(named))} GPUs, and {setting} needs {count}.")
+        if count > len(visible):
+            raise InputError(f"{setting} needs {count} GPUs, and only {len(visible)} are visible. Lower it.")
+        return (
+            list(dict.fromkeys(named or ()))
+            or next(choice for choice in (*choices, everything) if len(choice) >= count)[:count]
+        )
+
+    def free(*taken: list[int] | None) -> list[int]:
+        return [index for index in everything if not any(index in each for each in taken if each)]
+
+    unclaimed = free(asked.sampler, asked.scorer)
+    ranks = 1 if recipe.train.backend == "single" else recipe.train.processes
+    ranks = ranks or len(asked.trainer or unclaimed or everything)
+    trainer = take("trainer", ranks, "train.processes", unclaimed)
+    if managed:
+        setting = "generate.vllm.replicas times tensor_parallel_size"
+        sampler = take("sampler", replicas * vllm.tensor_parallel_size, setting, free(trainer, asked.scorer))
+    else:
+        beside_trainer = trainer if recipe.train.backend == "single" else free(trainer, asked.scorer)
+        sampler = take("sampler", replicas * embedded, "the transformers engine", beside_trainer)
+    has_model = any(reward.needs_gpu for reward in (*recipe.score.rewards, *recipe.evaluation_rewards))
+    spread = len(set(asked.scorer or ())) or 1
+    scorer = take("scorer", spread * has_model, "a reward model", free(trainer, sampler), sampler[-1:])
+    indices: dict[Role, list[int]] = {"trainer": trainer, "sampler": sampler, "scorer": scorer}
+    return GpuAssignment({role: [visible[index] for index in each] for role, each in indices.items()}, ranks, replicas)

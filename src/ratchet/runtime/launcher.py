@@ -1,0 +1,67 @@
+"""Where a crew's workers run, and how a model gets from one to another. On one machine they share a disk."""
+
+import logging
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ratchet.recipe import Recipe
+from ratchet.recipe.cluster import Ray
+from ratchet.recipe.hardware import Gpus, Role
+from ratchet.runtime.gpus import GpuAssignment
+from ratchet.runtime.replicas import Replicas
+from ratchet.store.entries import File
+from ratchet.store.objects import Store
+from ratchet.workers.worker import Worker
+
+if TYPE_CHECKING:
+    from ratchet.roles.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+StartSampler = Callable[[int, dict[str, Any]], Worker]
+"""From how many vLLM servers the worker is to run, and where."""
+
+_STATE_TO_MODEL = 6
+"""Three float32 values for each one in bfloat16."""
+
+
+class LocalLauncher:
+    def __init__(self, layout: GpuAssignment, scratch: Path) -> None:
+        self.layout = layout
+        self.scratch = scratch
+
+    def where(self, role: Role) -> dict[str, Any]:
+        """The options with which a `Worker` starts in the role's place."""
+        return {"environment": self.layout.environment(role)}
+
+    def samplers(self, start: StartSampler) -> Worker | Replicas:
+        return start(self.layout.replicas, self.where("sampler"))
+
+    def fetch(self, folder: Path, store: Store, files: Sequence[File]) -> None:
+        """Let workers find a stored model in `folder`, unless it is there already."""
+        if not folder.exists():
+            store.download_folder(files, folder)
+
+    def share(self, folder: Path, trainer: "Trainer") -> None:
+        """Let workers find a model that the trainer has saved in `folder`, and that is no checkpoint."""
+
+    def has_room_for_state(self, model: Path) -> bool:
+        """Whether scratch, which every rank sees, has room for this model's resume state and a store's copy of it."""
+        size = sum(path.stat().st_size for path in model.glob("*.safetensors"))
+        return shutil.disk_usage(self.scratch).free > 3 * _STATE_TO_MODEL * size
+
+    def discard(self, folder: Path) -> None:
+        shutil.rmtree(folder)
+
+
+def without_cluster(recipe: Recipe) -> Recipe:
+    """The recipe for a command that has no store to share with a cluster, and so works on this machine."""
+    if not recipe.ray.address:
+        return recipe
+    log.warning("Only a run uses ray.address. This command works on this machine, with one worker for each role.")
+    alone = recipe.model_copy(update={"ray": Ray(), "gpus": Gpus()}, deep=True)
+    alone.device = "auto" if recipe.device == "cuda" else recipe.device
+    alone.train.processes = alone.generate.vllm.replicas = alone.generate.vllm.tensor_parallel_size = 1
+    return alone

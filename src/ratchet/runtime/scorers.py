@@ -1,0 +1,80 @@
+"""Runs each reward in a worker of its own."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ratchet.functions import freeze
+from ratchet.models.locate import ModelFolder
+from ratchet.recipe import Recipe
+from ratchet.recipe.rewards import AnyReward, NeuralReward, PythonReward
+from ratchet.records import LARGEST_REWARD, Sample
+from ratchet.roles import build
+from ratchet.score.reward import Reward, Score
+from ratchet.workers.worker import Worker, WorkerDied, WorkerTimedOut
+
+log = logging.getLogger(__name__)
+
+
+class RewardWorker:
+    """A reward in a worker, where it can be killed if it hangs. That costs one row, not the stage."""
+
+    def __init__(self, settings: AnyReward, recipe: Recipe, models: Mapping[str, ModelFolder], **where: Any) -> None:
+        """`where` holds `Worker`'s options for where it runs."""
+        if isinstance(settings, PythonReward):  # a worker that is started again must run the same code
+            settings = settings.model_copy(update={"function": freeze(settings.function)})
+        self._where = where
+        self.settings = settings
+        self._timeout = getattr(settings, "timeout", None)
+        self._stuck_after = 60 * recipe.stuck_after_minutes
+        self._has_said_where = False
+        self._build = partial(build.reward, settings)
+        if isinstance(settings, NeuralReward):
+            self._build = partial(self._build, models[settings.model] if settings.local_model else None, recipe)
+        self._worker = self._start()
+
+    def prepare(self, weights: bool = True) -> Reward:
+        if not self._worker.alive:
+            self._worker = self._start()
+        reward = self._worker.remote
+        reward.prepare(weights)
+        return reward
+
+    def score(self, samples: Sequence[Sample]) -> Iterator[Score]:
+        done, died_at = 0, None
+        while done < len(samples):
+            reward = self.prepare()
+            try:
+                for score in reward.score(samples[done:]):
+                    done += 1
+                    yield (
+                        score if score.value is None or abs(score.value) < LARGEST_REWARD else Score(None, "not_finite")
+                    )
+            except (WorkerTimedOut, WorkerDied) as error:
+                if self._timeout is None:  # it scores in batches, so no one row is to blame
+                    raise
+                if isinstance(error, WorkerTimedOut) and not self._has_said_where:
+                    log.warning("%s %s", error, error.where)
+                    self._has_said_where = True
+                if isinstance(error, WorkerDied) and died_at != done:
+                    died_at = done  # it may have been killed from outside, so only a second death blames the row
+                elif done < len(samples):
+                    done += 1
+                    yield Score(None, f"{'timeout' if isinstance(error, WorkerTimedOut) else 'crash'}: {error}")
+
+    def park(self) -> None:
+        if self._worker.alive:
+            self._worker.remote.park()
+
+    def stop(self) -> None:
+        self._worker.stop()
+
+    def _start(self) -> Worker[Reward]:
+        return Worker(
+            f"reward '{self.settings.name}'",
+            self._build,
+            item_timeout=self._timeout,
+            stuck_after=self._stuck_after,
+            **self._where,
+        )

@@ -1,0 +1,61 @@
+"""Shards are scored while the next are sampled."""
+
+import pytest
+
+from ratchet import InputError, open_run, run_recipe
+from ratchet.errors import TransientError
+from ratchet.runtime.gpus import ROLES, assign_gpus
+from ratchet.runtime.launcher import LocalLauncher
+from ratchet.runtime.pool import WorkerPool
+from ratchet.store.journal import Journal
+from ratchet.store.location import open_store
+from tests.support import stand_in
+from tests.support.data import settings
+
+ONCE = ["iterations=1"]
+
+
+def order(name="demo"):
+    shards = [each for each in Journal(open_store("runs") / name).entries if each.kind == "shard"]
+    return " ".join(each.table for each in shards if each.table in ("samples", "scores"))
+
+
+def fail_once_in_training(monkeypatch, error):
+    score, errors = stand_in.WorkerPool.score, [error]
+
+    def failing(crew, samples, rewards):
+        if errors and samples[0].source == "train":
+            raise errors.pop()
+        return score(crew, samples, rewards)
+
+    monkeypatch.setattr(stand_in.WorkerPool, "score", failing)
+
+
+def test_a_reward_that_stumbles_waits_for_the_sampler_and_the_result_is_the_same(stand_in_recipe, monkeypatch):
+    smooth = run_recipe(stand_in_recipe, name="smooth", overrides=ONCE)
+    assert order("smooth") == "samples scores samples scores samples scores"
+    fail_once_in_training(monkeypatch, TransientError("The reward was killed."))
+    assert run_recipe(stand_in_recipe, overrides=ONCE).table("scores") == smooth.table("scores")
+    assert order() == "samples samples samples scores scores scores"
+
+
+def test_a_mistake_in_a_reward_ends_the_run_after_one_shard(stand_in_recipe, monkeypatch):
+    fail_once_in_training(monkeypatch, InputError("The judge refuses the key."))
+    with pytest.raises(InputError, match="refuses the key"):
+        run_recipe(stand_in_recipe, overrides=ONCE)
+    assert order() == "samples" and open_run("demo").status()["state"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("reward", "visible", "gpus", "expected"),
+    [
+        ({"kind": "math"}, ["0"], {}, True),
+        ({"kind": "model", "model": "some/model"}, [], {}, False),
+        ({"kind": "model", "model": "some/model"}, ["0"], {}, False),
+        ({"kind": "model", "model": "some/model"}, ["0", "1"], {"sampler": [0], "trainer": [0], "scorer": [1]}, True),
+    ],
+)
+def test_a_reward_model_never_takes_the_samplers_device_from_it(tmp_path, reward, visible, gpus, expected):
+    recipe = settings(score={"rewards": [reward]}, gpus=gpus)
+    crew = WorkerPool(recipe, {}, ROLES, LocalLauncher(assign_gpus(recipe, ROLES, visible), tmp_path))
+    assert crew.scores_beside_sampler(recipe.score.rewards) == expected

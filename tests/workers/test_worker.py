@@ -1,0 +1,94 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ratchet import InputError, progress
+from ratchet.workers.worker import Worker, WorkerDied
+from tests.support.processes import running, wait_for
+from tests.support.workers import named
+
+SOURCE = """
+import os, subprocess, sys
+from ratchet import InputError, progress
+
+class Thing:
+    def count(self, stop):
+        for number in range(stop):
+            progress.advance(2)
+            yield number
+    def run_ahead(self):
+        yield
+        sys.modules["__main__"].SECONDS_BETWEEN_PULSES = 0
+        for _ in range(10_000):
+            progress.advance()
+        open("ahead", "w").close()
+        yield
+    def modules(self): return list(sys.modules)
+    def refuse(self): raise InputError("Your mistake.")
+    def bug(self): {}["key"]
+    def die(self): os.kill(os.getpid(), 9)
+    def hang(self):
+        subprocess.Popen(["sleep", "600"])
+        open("hanging", "w").close()
+        9**9**9**9  # holds the interpreter's lock, so no thread of this process can act
+"""
+
+
+@pytest.fixture
+def worker(tmp_path, monkeypatch):
+    Path("thing.py").write_text(SOURCE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    worker = Worker("thing", named("thing:Thing"))
+    yield worker
+    worker.stop()
+
+
+def test_items_and_progress_come_back(worker):
+    ticks = []
+    with progress.listening(ticks.append):
+        assert list(worker.remote.count(3)) == [0, 1, 2]
+    assert ticks == [2, 2, 2]
+    assert not {"prefect", "ratchet.cli"} & set(worker.remote.modules())
+
+
+def test_a_worker_makes_its_next_item_while_the_caller_is_busy(worker):
+    ticks, items = [], worker.remote.run_ahead()
+    next(items)
+    wait_for(Path("ahead").exists, seconds=20)
+    with progress.listening(ticks.append):
+        list(items)
+    assert sum(ticks) == 10_000
+
+
+def test_an_abandoned_stream_does_not_cost_the_worker(worker):
+    for stop in (2, 10**12):
+        assert next(worker.remote.count(stop)) == 0
+    assert list(worker.remote.count(2)) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("method", "kind", "message"),
+    [("refuse", InputError, "^Your mistake.$"), ("bug", RuntimeError, "thing.py"), ("die", WorkerDied, "was killed")],
+)
+def test_a_failure_reaches_the_caller_and_stops_the_worker(worker, method, kind, message):
+    with pytest.raises(kind, match=message):
+        worker.call(method)
+    assert not worker.alive
+
+
+def test_a_stuck_worker_its_children_and_its_scratch_go_when_the_parent_is_killed(worker):
+    script = (
+        "from ratchet.workers.worker import Worker\nfrom ratchet.workers.lifetime import scratch_folder\n"
+        "with scratch_folder() as folder:\n print(folder, flush=True)\n "
+        "Worker('thing', __import__('thing').Thing).remote.hang()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as parent:
+        scratch = Path(parent.stdout.readline().strip())
+        wait_for(Path("hanging").exists)
+        family = psutil.Process(parent.pid).children(recursive=True)
+        assert scratch.exists() and "sleep" in [each.name() for each in family]
+        parent.kill()
+    wait_for(lambda: not running(family) and not scratch.exists(), seconds=10)

@@ -2,12 +2,11 @@
 
 import csv
 import json
+import random
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from ratchet import InputError
 from ratchet.files import json_rows, limits
@@ -109,30 +108,32 @@ def test_a_text_file_that_may_or_may_not_have_a_header_is_refused_with_a_way_to_
 
 
 WORDS = ["question", "Prompt", "answer", "input", "text", "int", "Total", "Sum", "12", "-", "```", "sep=;", "Note:", ""]
-CELLS = st.builds(
-    str.join, st.sampled_from([" ", ", ", ",", ";", "\t", "|", "\n", '"']), st.lists(st.sampled_from(WORDS), max_size=3)
-).map(str.strip)
-NAMES = st.lists(
-    st.sampled_from(["text", "user message", "kind", "id", "question", "prompt", "answer"]),
-    min_size=1,
-    max_size=3,
-    unique=True,
-)
+NAMES = ["text", "user message", "kind", "id", "question", "prompt", "answer"]
+JOINTS = [" ", ", ", ",", ";", "\t", "|", "\n", "\n\n", '"']
 
 
-@settings(max_examples=200)
-@given(NAMES, st.lists(st.lists(CELLS, min_size=3, max_size=3), max_size=5), st.sampled_from(",;\t|"), st.booleans())
-def test_a_csv_file_of_any_cells_gives_all_of_its_rows_or_is_refused(names, cells, separator, is_named):
+def random_table(rng):
     """A row that is empty, or that repeats a header of several columns, holds no data."""
-    rows = [dict(zip(names, row, strict=False)) for row in cells]
-    rows = [
-        row for row in rows if any(row.values()) and not (names[1:] and list(map(str.lower, row.values())) == names)
-    ]
-    with Path("a.csv").open("w", newline="") as file:
-        csv.writer(file, delimiter=separator).writerows([names, *(row.values() for row in rows)])
-    source = Source(path=str(Path("a.csv").absolute()), columns={"prompt": names[0] if is_named else None})
-    with suppress(InputError):
-        assert [line.row for line in read_rows(source)] == rows
+
+    def cell():
+        return rng.choice(JOINTS).join(rng.choices(WORDS, k=rng.choice([0, 1, 1, 1, 2, 3]))).strip()
+
+    names = rng.sample(NAMES, rng.randint(1, 3))
+    rows = [[cell() for _ in names] for _ in range(rng.randint(1, 5))]
+    return names, [row for row in rows if any(row) and not (names[1:] and list(map(str.lower, row)) == names)]
+
+
+def test_a_csv_file_of_any_cells_gives_all_of_its_rows_or_is_refused():
+    rng, path, read = random.Random(0), Path("a.csv").absolute(), 0
+    for _ in range(500):
+        names, rows = random_table(rng)
+        with path.open("w", newline="") as file:
+            csv.writer(file, delimiter=rng.choice(",;\t|")).writerows([names, *rows])
+        source = Source(path=str(path), columns={"prompt": rng.choice([names[0], None])})
+        with suppress(InputError):
+            assert [line.row for line in read_rows(source)] == [dict(zip(names, row, strict=True)) for row in rows]
+            read += 1
+    assert read > 400
 
 
 ROWS = [{"question": "Q"}, {"question": "R"}]

@@ -241,11 +241,23 @@ class Metrics:
     unscored: int
     pass_at: dict[str, float] = field(default_factory=dict)
     majority: float | None = None
+    rewards: dict[str, float] = field(default_factory=dict)
+    """The mean of each named score."""
 
 
 @dataclass(frozen=True)
 class Evaluation(Metrics):
     sources: dict[str, Metrics] = field(default_factory=dict)
+
+
+def scores_by_name(rewards: Iterable[dict[str, float | None]]) -> dict[str, list[float]]:
+    """From each sample's `rewards`, the values that each name has."""
+    found: dict[str, list[float]] = {}
+    for each in rewards:
+        for name, value in each.items():
+            if value is not None:
+                found.setdefault(name, []).append(value)
+    return found
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

@@ -26,7 +26,7 @@ class Page(HTMLParser):
 
 def report(*names):
     """The page's text. Plots would take most of the time."""
-    first, *others = map(open_run, names)
+    first, *others = (open_run(each) if isinstance(each, str) else each for each in names)
     with patch.multiple("ratchet.report.charts", **dict.fromkeys(["reward", "lines", "histogram"], _no_plot)):
         first.report("page.html", *others)
     return Page("page.html").text

@@ -4,18 +4,21 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ratchet.records import batched
 from ratchet.report import words
 from ratchet.report.falls import falls
 from ratchet.report.status import Status, held_out
+from ratchet.report.text import one_line
 from ratchet.terminal import printable
 
 _MOST_ITERATIONS, _LATEST = 100, 20
+_NAMES_IN_A_TABLE = 5
 _FIGURES = ["reward", "95% interval", "finished", "tokens"]
 
 
@@ -64,6 +67,11 @@ def run(status: Status, stages: bool = False) -> None:
     print_table(["iteration", *_FIGURES, *extras, "kept", "gate"], rows)
     if status["outdated"]:
         line(words.OUTDATED + "\n")
+    measured = [(0, status["baseline"]), *((each["index"], each["eval"]) for each in shown)]
+    _by_name("sampled in iteration", {str(each["index"]): each["stages"]["score"]["rewards"] for each in shown})
+    _by_name(
+        "held out at iteration", {f"{at}{words.mark(status, at)}": each["rewards"] for at, each in measured if each}
+    )
     best = held_out(status, status["best"])
     if best and len(best["sources"]) > 1:
         _by_source(best, "best by source" + words.mark(status, status["best"]))
@@ -85,6 +93,7 @@ def run(status: Status, stages: bool = False) -> None:
 
 def evaluation(figures: Status) -> None:
     _by_source(figures, "source")
+    _by_name("source", {name: each["rewards"] for name, each in _sources(figures)})
 
 
 def _summary(status: Status) -> list[str]:
@@ -117,10 +126,21 @@ def _cells(figures: Status | None, extras: list[str], mark: str = "") -> list[st
     return main + [words.number(_extras(figures).get(name)) for name in extras]
 
 
+def _by_name(title: str, means: Mapping[str, Mapping[str, float] | None]) -> None:
+    """A column for each named score, in as many tables as that takes."""
+    names = words.worth_showing({name: mean for each in means.values() for name, mean in (each or {}).items()})
+    for some in batched(names, _NAMES_IN_A_TABLE):
+        rows = [[label, *(words.number(each.get(name)) for name in some)] for label, each in means.items() if each]
+        print_table([title, *map(one_line, some)], rows)
+
+
+def _sources(figures: Status) -> list[tuple[str, Status]]:
+    return [*figures["sources"].items(), *([("all", figures)] if len(figures["sources"]) > 1 else [])]
+
+
 def _by_source(figures: Status, title: str) -> None:
     extras = list(_extras(figures))
-    named = [*figures["sources"].items(), *([("all", figures)] if len(figures["sources"]) > 1 else [])]
-    rows = [[name, f"{each['prompts']:,}", *_cells(each, extras)] for name, each in named]
+    rows = [[name, f"{each['prompts']:,}", *_cells(each, extras)] for name, each in _sources(figures)]
     print_table([title, "prompts", *_FIGURES, *extras], rows)
 
 

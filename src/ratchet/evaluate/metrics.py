@@ -8,7 +8,7 @@ from statistics import fmean
 from ratchet.errors import InputError
 from ratchet.evaluate.intervals import mean_interval
 from ratchet.recipe.evaluate import Evaluate
-from ratchet.records import Evaluation, Metrics, Sample
+from ratchet.records import Evaluation, Metrics, Sample, scores_by_name
 
 
 def evaluate(samples: Sequence[Sample], settings: Evaluate) -> Evaluation:
@@ -38,6 +38,7 @@ def _figures(samples: Sequence[Sample], settings: Evaluate) -> Metrics:
         unscored=sum(sample.reward is None for sample in samples),
         pass_at={str(k): fmean(_pass_at(k, passed) for passed in passes) for k in settings.pass_at},
         majority=fmean(map(_majority, groups, passes)) if settings.majority else None,
+        rewards={name: fmean(values) for name, values in scores_by_name(each.rewards for each in samples).items()},
     )
 
 

@@ -12,7 +12,7 @@ from ratchet.history.state import State
 from ratchet.loop.driver import Driver
 from ratchet.loop.images import image_reader
 from ratchet.recipe import Recipe
-from ratchet.records import Outcome, Sample
+from ratchet.records import Outcome, Sample, scores_by_name
 from ratchet.store import tables
 from ratchet.store.entries import Group, Shard, Table
 from ratchet.store.objects import Store
@@ -111,4 +111,6 @@ def sums_of(records: Sequence[Any]) -> dict[str, float]:
         "reward_squared": sum((sample.reward or 0.0) ** 2 for sample in samples),
         "pairs": sum(len(sample.beats) for sample in samples),
     }
+    for name, values in scores_by_name(sample.rewards for sample in samples).items():
+        counts |= {f"scored/{name}": len(values), f"rewards/{name}": sum(values)}
     return {name: count for name, count in counts.items() if count}

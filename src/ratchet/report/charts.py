@@ -43,6 +43,7 @@ class Line(NamedTuple):
     colour: str
     x: Sequence[float]
     y: Sequence[float]
+    is_dashed: bool = False
 
 
 def thinned(items: Sequence[Item], most: int) -> list[Item]:
@@ -65,10 +66,11 @@ def reward(runs: Sequence[Results], places: Sequence[Sequence[int]], x_label: st
 
 def lines(series: Sequence[Line], x_label: str, share: bool = False) -> str:
     with _axes(x_label) as axes:
-        for colour, x, y in series:
+        for colour, x, y, is_dashed in series:
             parts = min(len(x), MOST_POINTS)
             means = ([part.mean() for part in np.array_split(np.asarray(each), parts)] for each in (x, y))
-            axes.plot(*means, color=colour, linewidth=1.4, marker="o" if len(x) <= 24 else "", markersize=3)
+            style = ("o" if len(x) <= 24 else "") + ("--" if is_dashed else "-")
+            axes.plot(*means, style, color=colour, linewidth=1.4, markersize=3)
         if share:
             axes.set_ylim(-0.03, 1.03)
             axes.yaxis.set_major_formatter(PercentFormatter(1))

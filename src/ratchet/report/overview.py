@@ -1,14 +1,17 @@
 """The figures of one run that its report shows."""
 
+import json
 import math
 from array import array
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from statistics import fmean
 
 from ratchet import progress
 from ratchet.history.state import State
 from ratchet.history.sums import drops, rows, total
-from ratchet.report import paired, prompts
+from ratchet.records import scores_by_name
+from ratchet.report import paired, prompts, words
 from ratchet.report.origin import recipe_of, without_folders
 from ratchet.report.periods import read_periods
 from ratchet.report.samples import Samples
@@ -67,6 +70,8 @@ class Overview(Results):
             self.periods = read_periods(state, self.samples)
         self.curves = self._read_curves(folder)
         """For each recorded figure, its values and the steps that they are of, counted over the whole run."""
+        self.named = {split: self._named_means(split) for split in ("train", "eval")}
+        """Of sampled and of held-out answers: the mean of each named score, by iteration."""
         self.costs = self._costs()
         self.gains = {split: paired.gain_of_best(state, self.samples, split) for split in _SPLITS}
         """Over the starting model."""
@@ -78,6 +83,11 @@ class Overview(Results):
         """The checkpoint to compare with the starting model: the best, or if none beat it the last. Else 0."""
         choices = [self.state.best] if self.state.best else [each["index"] for each in self.checkpoints]
         return max(set(choices) - self.state.outdated, default=0)
+
+    @property
+    def score_names(self) -> list[str]:
+        means = (each for split in self.named.values() for each in split.values())
+        return list(words.worth_showing({name: mean for each in means for name, mean in each.items()}))
 
     @property
     def awaiting_scores(self) -> int:
@@ -105,6 +115,20 @@ class Overview(Results):
 
     def _shards(self, table: Table) -> list[Shard]:
         return [shard for each in range(self.state.started + 1) for shard in self.state.shards(each, table)]
+
+    def _named_means(self, split: str) -> dict[int, dict[str, float]]:
+        if split == "train":
+            found = {each["index"]: each["stages"]["score"]["rewards"] for each in self.status["iterations"]}
+        else:
+            measured = {each: self.held_out(each) for each in range(self.state.started + 1)}
+            found = {at: each["rewards"] for at, each in measured.items() if each and at not in self.state.outdated}
+        # Before format 3 only the tables have them.
+        rewards = self.recipe.score.rewards if split == "train" else self.recipe.evaluation_rewards
+        for iteration in [each for each in found if not found[each] and len(rewards) > 1]:
+            tables = self.samples.read(split, iteration, ["rewards"])
+            cells = (json.loads(each) for table in tables for each in table["rewards"].drop_null().to_pylist())
+            found[iteration] = {name: fmean(values) for name, values in scores_by_name(cells).items()}
+        return {iteration: means for iteration, means in found.items() if means}
 
     def _read_curves(self, folder: Store) -> dict[str, tuple["array[float]", "array[float]"]]:
         curves = defaultdict[str, tuple["array[float]", "array[float]"]](lambda: (array("d"), array("d")))

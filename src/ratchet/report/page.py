@@ -19,6 +19,7 @@ from ratchet.report.status import Status
 from ratchet.terminal import printable
 
 MOST_RUNS = len(charts.COLOURS)
+_MOST_SCORES = 24
 
 _CURVES = {
     "loss": ("Loss", "On each step's own examples."),
@@ -44,6 +45,7 @@ def render(runs: Sequence[Overview]) -> str:
     places = [range(len(run.sampled)) if len(runs) == 1 else run.sampled for run in runs]
     evaluated = any(run.status["baseline"] for run in runs)
     unlike, conditions = comparable.unlike(runs)
+    names = list(dict.fromkeys(name for run in runs for name in run.score_names))
     return _template().render(
         runs=runs,
         colours={run.name: colour for run, colour in zip(runs, charts.COLOURS, strict=False)},
@@ -54,6 +56,8 @@ def render(runs: Sequence[Overview]) -> str:
         differences=comparable.differences([_inputs(run) for run in runs]),
         reward_chart=charts.reward(runs, places, x_label) if evaluated else None,
         sampling_charts=list(_sampling_charts(runs, places, x_label)),
+        score_names=names,
+        score_charts=list(_score_charts(names[:_MOST_SCORES], runs, places, x_label)),
         training_charts=list(_training_charts(runs)),
         spreads={
             run.name: list(_spreads(run, colour, narrow=len(runs) > 1))
@@ -112,6 +116,21 @@ def _sampling_charts(runs: Sequence[Overview], places: Sequence[Sequence[int]], 
     yield from chart("Mean length", "In tokens.", lambda _, each: each["stages"]["generate"]["length"])
     note = "Prompts that gave something to train on."
     yield from chart("Useful groups", note, lambda run, each: run.periods.useful.get(each["index"]), share=True)
+
+
+def _score_charts(
+    names: Sequence[str], runs: Sequence[Overview], places: Sequence[Sequence[int]], x_label: str
+) -> Iterator[Chart]:
+    for name in names:
+        series, notes = [], []
+        for run, colour, place in zip(runs, charts.COLOURS, places, strict=False):
+            for split, label in {"eval": "held out", "train": "sampled"}.items():
+                if points := {at: means[name] for at, means in run.named[split].items() if name in means}:
+                    values = list(points.values())
+                    series.append(charts.Line(colour, [place[at] for at in points], values, split == "train"))
+                    notes.append(f"{label} {words.number(values[-1])}")
+        note = f"Latest: {', '.join(notes)}." if len(runs) == 1 else ""
+        yield Chart(f"{text.one_line(name):.60}", note, charts.lines(series, x_label))
 
 
 def _training_charts(runs: Sequence[Overview]) -> Iterator[Chart]:

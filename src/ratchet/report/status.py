@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 from ratchet.evaluate.intervals import within_noise
@@ -95,7 +96,7 @@ def _stages(state: State, index: int) -> Status:
         "length": _mean(samples, "tokens", rows(samples)),
         "finished": _mean(samples, "finished", rows(samples)),
     }
-    stages["score"] |= _rewards(state.shards(index, "scores"))
+    stages["score"] |= _rewards(state.shards(index, "scores"), recipe["score"]["rewards"])
     stages["select"]["pairs"] = int(total(state.shards(index, "examples"), "pairs"))
     stages["train"] = _training(state, index)
     answers = state.shards(index, "eval_samples")
@@ -106,7 +107,7 @@ def _stages(state: State, index: int) -> Status:
     return stages
 
 
-def _rewards(scores: Sequence[Shard]) -> Status:
+def _rewards(scores: Sequence[Shard], settings: Sequence[Status]) -> Status:
     unscored = int(total(scores, "unscored"))
     mean, square = (_mean(scores, name, rows(scores) - unscored) for name in ("reward", "reward_squared"))
     groups = {kind: total(scores, kind) for kind in ("all_right", "all_wrong", "mixed")}
@@ -114,11 +115,26 @@ def _rewards(scores: Sequence[Shard]) -> Status:
     return {
         "unscored": unscored,
         "reward": mean,
+        "rewards": _named_means(scores, settings, mean),
         "deviation": math.sqrt(max(square - mean**2, 0))
         if counted and mean is not None and square is not None
         else None,
         "groups": {kind: count / counted for kind, count in groups.items()} if counted else None,
     }
+
+
+def _named_means(scores: Sequence[Shard], settings: Sequence[Status], mean: float | None) -> dict[str, float] | None:
+    """None if the journal does not say. Before format 3 it has only the sum, which tells of a lone reward."""
+    names = [[key.removeprefix("scored/") for key in shard.counts if key.startswith("scored/")] for shard in scores]
+    if all(own or shard.rows == total([shard], "unscored") for own, shard in zip(names, scores, strict=True)):
+        return {
+            name: total(scores, f"rewards/{name}") / total(scores, f"scored/{name}")
+            for name in dict.fromkeys(chain.from_iterable(names))
+        }
+    is_own = all(shard.number > 0 for shard in scores)  # a rerun's parent may have had other rewards
+    if is_own and len(settings) == 1 and settings[0]["weight"] and mean is not None:
+        return {settings[0]["name"]: mean / settings[0]["weight"]}
+    return None
 
 
 def _training(state: State, index: int) -> Status:

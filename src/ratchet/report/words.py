@@ -1,7 +1,10 @@
 """Status in words, for log lines and table cells."""
 
+from collections.abc import Mapping
+
 from ratchet.progress import tally
 from ratchet.report.status import Status
+from ratchet.report.text import one_line
 
 _TRAINING_FIGURES = ("entropy", "margin", "accuracy", "kl", "clipped")
 OUTDATED = (
@@ -56,6 +59,17 @@ def figures_line(figures: Status) -> str:
     return f"reward {number(figures['reward'])} ({interval(figures)}), {figures['finished']:.0%} finished{unscored}"
 
 
+def worth_showing(rewards: Mapping[str, float] | None) -> Mapping[str, float]:
+    """A lone score says no more than the reward does."""
+    return rewards if rewards and len(rewards) > 1 else {}
+
+
+def named(rewards: Mapping[str, float] | None) -> str:
+    """What follows a mean reward."""
+    means = [f"{one_line(name)} {number(mean)}" for name, mean in worth_showing(rewards).items()]
+    return f" ({', '.join(means)})" if means else ""
+
+
 def stage_line(iteration: Status, name: str) -> str:
     """What a stage did, without its time."""
     stage = iteration["stages"][name]
@@ -73,7 +87,7 @@ def stage_line(iteration: Status, name: str) -> str:
             # Rewards that vary and never pass are on some other scale than right and wrong.
             has_meaning = stage["groups"] and not (stage["groups"]["all_wrong"] == 1 and stage["deviation"])
             groups = shares.format(**stage["groups"]) if has_meaning else ""
-            return f"mean reward {number(stage['reward'])}{unscored}{groups}"
+            return f"mean reward {number(stage['reward'])}{named(stage['rewards'])}{unscored}{groups}"
         case "select":
             pairs = f" in {stage['pairs']:,} pairs" if stage["pairs"] else ""
             return f"kept {rows}{pairs}{dropped}"

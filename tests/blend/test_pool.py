@@ -6,7 +6,8 @@ import pytest
 
 from ratchet import InputError
 from ratchet.blend.hold_out import hold_out
-from tests.support.data import read_rows, write_rows
+from ratchet.files.columns import identity
+from tests.support.data import draw, read_rows, write_rows
 from tests.support.sources import pool
 
 LEVELS = [
@@ -65,3 +66,15 @@ def test_what_is_held_out_depends_on_neither_order_nor_repeats_and_little_on_new
 def test_at_least_one_prompt_is_held_out_and_never_all():
     assert [len(held(range(3), share)) for share in (0.01, 0.99)] == [1, 2]
     assert held([7, 7]) == []
+
+
+def test_the_hashes_that_choose_a_stored_runs_held_out_prompts_stay_the_same():
+    call = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"type": "function", "function": {"name": "é", "arguments": {}}}],
+    }
+    turns = [{"role": "system", "content": "s"}, {"role": "user", "content": " "}, call, call | {"content": "a b"}]
+    found = [draw('  Zoë "has"\n3 '), draw("ab \u2003cd\n" * 30000), draw(turns, tools=[{"b": 1, "a": 2}])]
+    assert [identity(each).hex()[:8] for each in found] == ["adad290f", "66199b7e", "f0d2b6fa"]
+    assert [identity(each, loosely=True).hex()[:8] for each in found] == ["2782888d", "51a34d2a", "d1f88996"]

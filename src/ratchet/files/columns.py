@@ -5,6 +5,7 @@ import json
 import re
 from collections import defaultdict
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from ratchet.files import run_rows
@@ -16,7 +17,7 @@ from ratchet.files.layouts import find_prompt, find_response, no_column, unread,
 from ratchet.files.messages import after_reasoning, tool_definitions
 from ratchet.files.references import find_reference
 from ratchet.recipe.sources import Columns, Source
-from ratchet.records import IMAGE_MARK, AnyPrompt, Prompt, Row, Sample
+from ratchet.records import IMAGE_MARK, AnyPrompt, Message, Prompt, Row, Sample
 
 NAMED_ROLES = ("images", "system", "history", "tools")
 """Their columns may be missing from some rows, but one that is named must be in some."""
@@ -26,6 +27,8 @@ Recognised = defaultdict[str, set[str]]
 the first whose text is under a template; under `last_roles`, the unknown roles that prompts end with; under
 `references`, what is doubtful about those."""
 _ROWS_SEARCHED = 100
+_STRETCH = re.compile(r".{1,65536}\S*", re.DOTALL)
+_dump = json.JSONEncoder(sort_keys=True, default=str).encode
 _RENDERED = re.compile(r"\s*(Human: (?s:.*)\nAssistant:\s*\Z|<\|\w+\|>|(<s> ?)?\[INST\]|(<bos>)?<start_of_turn>)")
 
 
@@ -158,11 +161,17 @@ def asked_columns(prompt: Prompt) -> Row:
 
 def identity(prompt: Prompt, loosely: bool = False) -> bytes:
     """Equal for prompts with the same messages, images and tools; `loosely`, whatever their spacing and system."""
-    turns: list[Any] = prompt.messages
-    if loosely:
-        turns = [[*turn["content"].split(), *turn.get("tool_calls", ())] for turn in turns if turn["role"] != "system"]
-    whole = [turns, [image.sha256 for image in prompt.images], prompt.tools]
-    return hashlib.blake2b(json.dumps(whole, sort_keys=True, default=str).encode(), digest_size=16).digest()
+    turns = (
+        _words(turn) if loosely else _dump(turn) for turn in prompt.messages if not loosely or turn["role"] != "system"
+    )
+    whole = f"[[{', '.join(turns)}], {_dump([image.sha256 for image in prompt.images])}, {_dump(prompt.tools)}]"
+    return hashlib.blake2b(whole.encode(), digest_size=16).digest()
+
+
+def _words(turn: Message) -> str:
+    """A JSON list of its words and tool calls. Split all at once, a huge text would take thirty times its size."""
+    lists = chain(map(str.split, _STRETCH.findall(turn["content"])), [list(turn.get("tool_calls", ()))])
+    return f"[{', '.join(_dump(each)[1:-1] for each in lists if each)}]"
 
 
 def with_system(prompt: AnyPrompt, system: str | None) -> AnyPrompt:

@@ -26,9 +26,9 @@ COMMANDS = {
     "openrlhf": "openrlhf --eval_task generate --pretrain {model} --dataset in.jsonl --output_path out.jsonl "
     "--max_new_tokens 2",
 }
-# These look at every setting, to load, compare or report it.
+# These look at every setting, to load, compare or report it, or to give notice of it.
 BOOKKEEPING = re.compile(
-    r"pydantic|test_unused|recipe/(base|load|changes|limits|fit)\.py|preflight/unused\.py|/report/"
+    r"pydantic|test_unused|recipe/(base|load|changes|limits|fit)\.py|/(unused|unshown)\.py|/report/"
 )
 READ_ON_OCCASION = {
     *("image_processor", "train.freeze_vision"),  # for a model with images

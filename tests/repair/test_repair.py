@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from ratchet.report.verify import verify
 from ratchet.store import packs
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
+from tests.report.reading import report
 from tests.support import stand_in
 from tests.support.data import flip_a_bit, snapshot, write_rows
 
@@ -240,11 +242,42 @@ def test_a_loss_that_the_run_can_do_without_stops_nothing(run, cli):
     assert run(5).status()["state"] == "complete"
 
 
+@pytest.mark.parametrize("lost", ["0001/**/*.parquet", "0004/**/*.parquet", "*/**/*.parquet"])
+def test_the_report_outlives_tables_that_cannot_be_made_again(run, cli, lost):
+    run(4, "evaluate.test=[test.jsonl]")
+    delete(lost)
+    assert "Stored files are damaged" in (page := report("demo")) and "ratchet repair demo" in page
+    assert "No warnings" not in page
+    assert "without" in cli("repair", "demo").out.splitlines()[-1]
+    assert "Stored files are damaged" in report("demo")
+
+
+@pytest.mark.parametrize("harm", [lambda journal: (journal / "000001.json").unlink(), shutil.rmtree])
+def test_a_run_that_has_lost_the_start_of_its_journal_is_damaged_and_not_absent(run, cli, harm):
+    run(1)
+    harm(Path("runs/demo/journal"))
+    before = snapshot("runs")
+    assert "ratchet repair demo" in cli("status").out
+    assert "ratchet repair demo" in cli("status", "demo", code=1).err
+    assert "cannot go on" in cli("repair", "demo", code=1).out
+    assert snapshot("runs") == before
+
+
+def test_a_folder_that_was_moved_and_linked_is_not_sent_to_repair(run, cli):
+    run(1)
+    Path("runs/demo/iterations/0001").rename("elsewhere")
+    Path("runs/demo/iterations/0001").symlink_to(Path("elsewhere").absolute())
+    message = cli("repair", "demo", code=1).err
+    assert "in its place" in message and "ratchet repair" not in message
+
+
 def test_a_rerun_repairs_what_it_inherits_by_its_parents_recipe(run, cli):
     run(2)
     expected = result(rerun("demo", "2:select", name="branch", overrides=["select.top_k=3"]))
     delete("0001/select/*/*", "0001/score/*/*")
     assert "ratchet repair branch" in cli("repair", "demo", "--dry-run").out
+    cli("repair", "demo")
+    assert "ratchet repair branch" in cli("samples", "branch", code=1).err
     cli("repair", "branch")
     assert result(open_run("branch")) == expected and not faults("branch")
 

@@ -37,7 +37,8 @@ class Entries(list):
         rows = [{"step": step, "loss": 10.0 * iteration + step} for step in range(1, steps + 1)]
         file = self.folder.write(f"steps-{len(self)}.parquet", to_parquet(rows))
         fields = {"iteration": iteration, "steps": steps, "steps_file": file}
-        self.append(Snapshot(resume_state=[], **fields) if snapshot else Updated(loss=iteration, **fields))
+        update = Updated(loss=iteration, own_steps=steps, **fields)
+        self.append(Snapshot(resume_state=[], **fields) if snapshot else update)
 
     def evaluate(self, iteration, split="eval", accepted=True):
         figures = Evaluation(4, iteration / 4, (0, 1), finished=1, length=2, unscored=0)

@@ -1,6 +1,8 @@
+from unittest.mock import patch
+
 import pytest
 
-from ratchet.errors import DamagedError
+from ratchet.errors import TransientError
 from ratchet.store.location import open_store
 from ratchet.track.points import History
 from tests.support.trackers import Entries
@@ -35,16 +37,27 @@ def test_no_curve_goes_backwards_when_best_is_tested_before_the_starting_model(e
     assert (curve(entries, "test/best/reward"), curve(entries, "test/baseline/reward")) == ([(1, 0.25)], [(0, 0)])
 
 
+def first_steps(entries):
+    return next(each.steps_file for each in entries if each.kind == "updated")
+
+
 def test_following_a_journal_gives_the_points_of_reading_it_whole_even_if_the_store_fails(entries):
     entries.iterate(1)
     entries.iterate(2)
     followed, whole = History(entries.folder), History(entries.folder)
     whole.catch_up(entries)
-    file = entries[-2].steps_file
-    content = entries.folder.read_checked(file)
-    entries.folder.remove([file.key])
-    with pytest.raises(DamagedError):
+    replies = [entries.folder.read_checked(first_steps(entries)), TransientError]
+    with patch.object(entries.folder, "read_checked", side_effect=replies), pytest.raises(TransientError):
         followed.catch_up(entries)
-    entries.folder.write(file.key, content)
     followed.catch_up(entries)
     assert followed.points == whole.points and len(whole.points) == 9
+
+
+def test_lost_steps_keep_their_places_so_that_a_tracker_gets_the_later_points(entries):
+    entries.iterate(1)
+    entries.iterate(2)
+    whole, damaged = History(entries.folder), History(entries.folder)
+    whole.catch_up(entries)
+    entries.folder.remove([first_steps(entries).key])
+    damaged.catch_up(entries)
+    assert len(damaged.points) == len(whole.points) and damaged.points[-4:] == whole.points[-4:]

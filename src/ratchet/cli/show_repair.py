@@ -27,8 +27,8 @@ def show(result: Repair, store: str, dry_run: bool) -> None:
     for location in result.unneeded:
         say("Gave up", "Would give up", f"{short(location)}, which the run was done with.")
     for location, why in result.lost.items():
-        need = "The run needs it to go on." if location in result.needed else "The run does not need it to go on."
-        print(one_line(f"{short(location)} is lost. {why} {need}"))
+        need = " The run needs it to go on." * (location in result.needed)
+        print(one_line(f"{short(location)} is lost. {why}{need}"))
     for name in result.reruns:
         print(
             f"The rerun {name} inherits damaged files: {shlex.join(['ratchet', 'repair', name, *store_option(store)])}"
@@ -41,6 +41,13 @@ def _conclusion(result: Repair, dry_run: bool) -> str:
         instead = f"this rerun gives up least:\n  {result.rerun}" if result.rerun else "start a new run."
         files = counted(len(result.needed), "file")
         return f"Run {result.run} cannot go on. Restore {files} from a copy, or else {instead}"
-    if not (result.broken or result.restored or result.remade or result.redone or result.unneeded):
-        return f"Run {result.run} {'can go on as it is' if result.lost else 'has nothing to repair'}."
-    return f"Run {result.run} {'could then go on. Nothing was changed' if dry_run else 'is repaired, and can go on'}."
+    is_changed = result.broken or result.restored or result.remade or result.redone or result.unneeded
+    unchanged = " Nothing was changed." if dry_run and is_changed else ""
+    if result.lost:
+        return (
+            f"Run {result.run} does not need {counted(len(result.lost), 'lost file')}, and can go on without. "
+            f"The report has gaps, and a command that reads such a file stops, until you restore it.{unchanged}"
+        )
+    if not is_changed:
+        return f"Run {result.run} has nothing to repair."
+    return f"Run {result.run} {'could then go on' if dry_run else 'is repaired, and can go on'}.{unchanged}"

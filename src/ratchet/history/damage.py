@@ -78,8 +78,7 @@ def require_sound(journal: Journal, opening: Opened, recipe: Recipe) -> None:
     if found := unless_pruned(journal.folder, entries, _at_a_glance(journal.folder, needed)):
         if journal.has_grown():  # another writer may have deleted the file, and rightly
             raise TakenOver(f"Another process has taken over {journal.folder.url}, so this one stops.")
-        error = found[0][1]
-        raise DamagedError(error.fault, journal.folder.name) if journal.entries else error
+        raise found[0][1]
 
 
 def _at_a_glance(folder: Store, files: Sequence[Named]) -> list[Fault]:

@@ -72,13 +72,13 @@ class _Repairer:
 
     def repair(self) -> Repair:
         journal, result, entry = self._journal, self._result, self._entry
-        if not journal.stored:
+        if not (journal.stored or self._length):
             raise no_such_run(self._folder.parent, result.run)
         found = self._damaged_files()
-        if not journal.pass_over_broken_end():
-            where = self._folder.locate(entry_key(min(journal.damage)))
+        if not (journal.stored and journal.pass_over_broken_end()):
+            where = self._folder.locate(entry_key(min(journal.damage)) if journal.stored else "journal")
             rerun = rerun_without(self._state, self._folder, found) if self._state.opened else None
-            return Repair(result.run, lost={where: "Later entries rest on it."}, needed=[where], rerun=rerun)
+            return Repair(result.run, lost={where: "All later work rests on it."}, needed=[where], rerun=rerun)
 
         require_no_writer(journal, self._state)
         self._restore_from_packs()

@@ -35,8 +35,16 @@ class Check(NamedTuple):
 
 
 def check(run: Overview) -> list[Check]:
-    checks = (_length, _entropy, _useful, _cut_off, _unscored, _gate, _gain, _sources, _test, _overlap)
+    checks = (_damage, _length, _entropy, _useful, _cut_off, _unscored, _gate, _gain, _sources, _test, _overlap)
     return [found for each in checks if (found := each(run))]
+
+
+def _damage(run: Overview) -> Check | None:
+    if not run.is_damaged:
+        return None
+    finding = "Some tables cannot be read. Plots, checks and examples that come from tables leave their rows out."
+    advice = f"Restore them from a copy, or make again what can be: ratchet repair {run.name}"
+    return Check("Store", finding, "Stored files are damaged", advice)
 
 
 def _length(run: Overview) -> Check | None:

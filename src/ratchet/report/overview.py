@@ -4,13 +4,16 @@ import json
 import math
 from array import array
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
 
 from ratchet import progress
+from ratchet.errors import DamagedError
 from ratchet.history.state import State
 from ratchet.history.sums import drops, rows, total
-from ratchet.records import scores_by_name
+from ratchet.records import Row, scores_by_name
 from ratchet.report import paired, prompts, words
 from ratchet.report.origin import recipe_of, without_folders
 from ratchet.report.periods import read_periods
@@ -60,7 +63,9 @@ class Overview(Results):
         assert state.opened
         locations = [folder.url, *(each.location for each in state.opened.fingerprints.values())]
         self.message = without_folders(status["message"] or "", locations)
-        self.samples = Samples(state, folder)
+        self.is_damaged = False
+        """Such tables are left out, because no repair can make all of them again."""
+        self.samples = Samples(state, folder, self._noting_damage)
         self.tally = self.samples.fates.tally()
         self.sampled = [0]
         """How many answers had been sampled by the end of each iteration."""
@@ -75,8 +80,13 @@ class Overview(Results):
         self.costs = self._costs()
         self.gains = {split: paired.gain_of_best(state, self.samples, split) for split in _SPLITS}
         """Over the starting model."""
-        self.prompts = {split: prompts.digests(state, folder, split) for split in _SPLITS}
-        self.overlap = prompts.overlap(state, folder)
+        self.prompts: dict[Split, dict[int, prompts.Digests]] = {split: {} for split in _SPLITS}
+        for split in _SPLITS:
+            with self._noting_damage():
+                self.prompts[split] = prompts.digests(state, folder, split)
+        self.overlap = None
+        with self._noting_damage():
+            self.overlap = prompts.overlap(state, folder)
 
     @property
     def shown(self) -> int:
@@ -113,6 +123,13 @@ class Overview(Results):
     def fixed(self) -> int:
         return rows(self._shards("fixed"))
 
+    @contextmanager
+    def _noting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except DamagedError:
+            self.is_damaged = True
+
     def _shards(self, table: Table) -> list[Shard]:
         return [shard for each in range(self.state.started + 1) for shard in self.state.shards(each, table)]
 
@@ -135,8 +152,13 @@ class Overview(Results):
         # A run that died in training has its steps in a snapshot, and they are the ones worth seeing.
         unfinished = self.state.snapshots(self.state.started) if self.state.started not in self.state.updates else []
         files = [each.steps_file for each in (*self.state.updates.values(), *unfinished[:1])]
-        steps = (row for file in files for row in from_parquet(folder.read_checked(file)).to_pylist())
-        for number, step in enumerate(steps, 1):
+
+        def steps() -> Iterator[Row]:
+            for file in files:
+                with self._noting_damage():
+                    yield from from_parquet(folder.read_checked(file)).to_pylist()
+
+        for number, step in enumerate(steps(), 1):
             for name, value in step.items():
                 if value is not None and math.isfinite(value):
                     curves[name][0].append(value)

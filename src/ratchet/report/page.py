@@ -46,6 +46,7 @@ def render(runs: Sequence[Overview]) -> str:
     evaluated = any(run.status["baseline"] for run in runs)
     unlike, conditions = comparable.unlike(runs)
     names = list(dict.fromkeys(name for run in runs for name in run.score_names))
+    comparisons = changes.compare(runs)  # before the checks, since it may find damage
     return _template().render(
         runs=runs,
         colours={run.name: colour for run, colour in zip(runs, charts.COLOURS, strict=False)},
@@ -63,7 +64,7 @@ def render(runs: Sequence[Overview]) -> str:
             run.name: list(_spreads(run, colour, narrow=len(runs) > 1))
             for run, colour in zip(runs, charts.COLOURS, strict=False)
         },
-        comparisons=changes.compare(runs),
+        comparisons=comparisons,
         lineages={run.name: Lineage(run.state, run.state.best).summary() for run in runs},
         reasons=REASONS,
         version=version("ratchet-llm"),

@@ -1,7 +1,8 @@
 """A run's answers, each with what became of it, one shard at a time."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -39,7 +40,11 @@ def read_columns(folder: Store, file: File, columns: Collection[str]) -> pa.Tabl
 
 
 class Samples:
-    def __init__(self, state: State, folder: Store) -> None:
+    def __init__(
+        self, state: State, folder: Store, on_damage: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
+        """Each shard is read within `on_damage`, which may pass a damaged one over."""
+        self._on_damage = on_damage
         self._state = state
         self._folder = folder
         self.fates = DropCounts(state)
@@ -58,23 +63,24 @@ class Samples:
         examples = {shard.start: shard for shard in self._state.shards(iteration, "examples")}
         prompts = cache(partial(self._prompts, iteration, schema.names))
         for shard in (each for each in self._state.shards(iteration, sampled) if not each.first_k):
-            rounds = [
-                scores.get((each.first_k, each.start), each) for each in (shard, *self._state.later_rounds(shard))
-            ]
-            stored = self._whole_groups(rounds, schema.names)
-            keys = list(zip(stored["draw"].to_pylist(), stored["k"].to_pylist(), strict=True))
-            selected = {"train": examples.get(shard.start), "fixed": shard}.get(split)
-            added = self._decisions(selected, keys, stored, schema.names) if selected else {}
-            if split == "train" and not selected:
-                added = {"outcome": ["pending"] * len(keys)}
-            present = dict(zip(stored.column_names, stored.columns, strict=True)) | added
-            arrays = [present.get(field.name, pa.nulls(len(keys), field.type)) for field in schema]
-            table = pa.table(arrays, schema=schema)
-            if shard.dropped_file:
-                skipped = self._never_sampled(shard, prompts() if split == "train" else None)
-                table = pa.concat_tables([table, pa.Table.from_pylist(skipped, schema)])
-                table = table.sort_by([("draw", "ascending"), ("k", "ascending")])
-            yield table
+            with self._on_damage():
+                rounds = [
+                    scores.get((each.first_k, each.start), each) for each in (shard, *self._state.later_rounds(shard))
+                ]
+                stored = self._whole_groups(rounds, schema.names)
+                keys = list(zip(stored["draw"].to_pylist(), stored["k"].to_pylist(), strict=True))
+                selected = {"train": examples.get(shard.start), "fixed": shard}.get(split)
+                added = self._decisions(selected, keys, stored, schema.names) if selected else {}
+                if split == "train" and not selected:
+                    added = {"outcome": ["pending"] * len(keys)}
+                present = dict(zip(stored.column_names, stored.columns, strict=True)) | added
+                arrays = [present.get(field.name, pa.nulls(len(keys), field.type)) for field in schema]
+                table = pa.table(arrays, schema=schema)
+                if shard.dropped_file:
+                    skipped = self._never_sampled(shard, prompts() if split == "train" else None)
+                    table = pa.concat_tables([table, pa.Table.from_pylist(skipped, schema)])
+                    table = table.sort_by([("draw", "ascending"), ("k", "ascending")])
+                yield table
 
     def image(self, sha256: str) -> bytes:
         return self._folder.read_checked(self._state.images[sha256])

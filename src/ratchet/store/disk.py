@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import fsspec
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
-from ratchet.errors import DamagedError, InputError
+from ratchet.errors import InputError, RatchetError
 from ratchet.store.anchor import FolderGone
 from ratchet.store.objects import Store
 
@@ -37,7 +37,9 @@ class LocalStore(Store):
         path = step = super()._path(key)
         while len(step) > len(self._root):
             if Path(step).is_symlink():
-                raise DamagedError(f"{step} is a symbolic link, and none is followed inside a store.")
+                raise RatchetError(
+                    f"{step} is a symbolic link, and none is followed inside a store. Put its target in its place."
+                )
             step = step.rpartition("/")[0]
         return path
 

@@ -247,6 +247,8 @@ def known_length(folder: Store) -> int:
 def existing_journal(store: Store, name: str, up_to_damage: bool = False) -> Journal:
     journal = Journal(run_folder(store, name), up_to_damage)
     if not any(isinstance(entry, Opened) for entry in journal.entries):
+        if not journal.stored and known_length(journal.folder):
+            raise DamagedError(f"The journal of {journal.folder.url} is missing.", name)
         raise next(iter(journal.damage.values()), None) or no_such_run(store, name)
     return journal
 
@@ -258,7 +260,9 @@ def no_such_run(store: Store, name: str) -> InputError:
 
 
 def run_names(store: Store) -> list[str]:
-    return [name for name, first in first_entries(store).items() if first is not None]
+    """With those that have lost their first entry."""
+    firsts = first_entries(store)
+    return [name for name, first in firsts.items() if first is not None or store.read([f"{name}/{LENGTH_KEY}"])[0]]
 
 
 def first_entries(store: Store) -> dict[str, bytes | None]:

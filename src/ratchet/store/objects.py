@@ -203,7 +203,8 @@ class Store(ABC):
             with self._explained():
                 self._require_anchor()
             fault = "is missing" if sha256 is None else "is damaged: its hash is not the one in the journal"
-            raise DamagedError(f"{self._home(file).locate(file.key)} {fault}.", self._home(file).name)
+            to_repair = self if self._anchor.key else self._home(file)  # a rerun with no journal yet cannot be repaired
+            raise DamagedError(f"{self._home(file).locate(file.key)} {fault}.", to_repair.name)
 
     @property
     @abstractmethod

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from ratchet.errors import DamagedError
 from ratchet.history.state import State
 from ratchet.report.status import gate_status, iteration_status
 from ratchet.store.entries import Entry, Evaluated, Skipped, Snapshot, Update
@@ -41,7 +42,11 @@ class History:
 
     def _add_steps(self, entry: Snapshot | Update) -> None:
         """The trainer's own numbers go back after a rejection, which trackers would draw as a loop or discard."""
-        rows = from_parquet(self._folder.read_checked(entry.steps_file)).to_pylist()[self._steps[entry.iteration] :]
+        try:
+            rows = from_parquet(self._folder.read_checked(entry.steps_file)).to_pylist()
+        except DamagedError:  # a tracker counts the points that it has, so lost ones keep their places
+            rows = [{"step": None} for _ in range(getattr(entry, "own_steps", None) or 0)]
+        rows = rows[self._steps[entry.iteration] :]
         for step, row in enumerate(rows, self._steps.total() + 1):
             del row["step"]
             values = dict(_numbers({"steps": row | {"iteration": entry.iteration}}))

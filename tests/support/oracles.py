@@ -16,6 +16,24 @@ from tests.support.data import sample
 TEMPERATURE = 0.7
 EVERY_GRPO_OPTION = {"clip_low": 0.1, "clip_high": 0.28, "kl_weight": 0.2, "entropy_weight": 0.3, "importance_cap": 1.5}
 EVERY_TRL_OPTION = {"epsilon": 0.1, "epsilon_high": 0.28, "beta": 0.2, "entropy_coef": 0.3, "cap": 1.5}
+MAX_NEW_TOKENS = 64
+_COMMON = {"kl_weight": 0.2, "entropy_weight": 0.3, "importance_cap": 1.5}
+VARIANTS = {
+    "gspo": (
+        {"grpo": _COMMON, "gspo": {"clip_low": 0.02, "clip_high": 0.03}},
+        EVERY_TRL_OPTION
+        | {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.02, "epsilon_high": 0.03},
+    ),
+    "cispo": (
+        {"grpo": _COMMON, "cispo": {"max_ratio": 1.1}},
+        EVERY_TRL_OPTION | {"loss_type": "cispo", "epsilon_high": 1.1},
+    ),
+    "dr_grpo": (
+        {"grpo": EVERY_GRPO_OPTION},
+        EVERY_TRL_OPTION | {"loss_type": "dr_grpo", "max_completion_length": MAX_NEW_TOKENS},
+    ),
+}
+"""By loss, our settings and TRL's."""
 
 
 def answer(number, k, length, **fields):
@@ -49,7 +67,8 @@ def three_models(folder, model):
 
 def sections(train):
     """Settings under which `first_step` is one of several, and its gradient is not clipped."""
-    return {"generate": {"temperature": TEMPERATURE}, "train": {"epochs": 2, "max_grad_norm": None} | train}
+    generate = {"temperature": TEMPERATURE, "max_new_tokens": MAX_NEW_TOKENS}
+    return {"generate": generate, "train": {"epochs": 2, "max_grad_norm": None} | train}
 
 
 def _load(folder):
@@ -143,6 +162,25 @@ def trl_grpo(three, cap=None, **options):
     return _result(trainer, inputs)
 
 
+def trl_rloo(three, group):
+    """The advantages that TRL gives these scored answers to one prompt, and the result of its first step on them."""
+    from trl import RLOOConfig, RLOOTrainer
+
+    shape = {"per_device_train_batch_size": len(group), "num_generations": len(group), "temperature": TEMPERATURE}
+    trainer = RLOOTrainer(
+        _load(three.current),
+        lambda **_: [each.reward for each in group],
+        RLOOConfig(**_plain(), **shape, beta=0.0),
+        train_dataset=Dataset.from_list([{"prompt": "a"}]),
+        processing_class=models.tokenizer(),
+    )
+    sampled = [each.prompt_token_ids for each in group], [each.token_ids for each in group], [""] * len(group)
+    trainer._generate = lambda prompts: sampled
+    trainer.model.train()
+    inputs = trainer._generate_and_score_completions([{"prompt": "a"}] * len(group))
+    return inputs["advantages"].tolist(), _result(trainer, inputs)
+
+
 def _plain():
     off = dict.fromkeys(["bf16", "gradient_checkpointing"], False)
     return {"output_dir": tempfile.mkdtemp(dir="."), "use_cpu": True, "report_to": "none", **off}
@@ -156,10 +194,10 @@ def _result(trainer, inputs):
     return loss.item(), {name: each.grad for name, each in trainer.model.named_parameters()}, metrics
 
 
-def first_step(trainer, three, store):
+def first_step(trainer, three, store, answers=ANSWERS):
     """Our loss and gradient at the current weights, in a stage that began at the old ones."""
     trainer.reset(three.old)
-    work = trainer.begin(ANSWERS, seed=0, steps_before=1)
+    work = trainer.begin(answers, seed=0, steps_before=1)
     if work.to_measure:
         trainer.recall(0, trainer.measure(range(work.to_measure)))
     trainer.reset(three.current)

@@ -13,6 +13,7 @@ from ratchet.models.batches import by_token_budget
 from ratchet.models.chat import ChatFormat
 from ratchet.models.device import Placement
 from ratchet.models.locate import locate_model
+from ratchet.recipe.generate import Sampling
 from ratchet.recipe.sources import Source
 from ratchet.recipe.train import Train
 from ratchet.records import Example
@@ -38,7 +39,7 @@ def run(model, examples, steps_before=0, seed=0, **options):
     if options.gradient_checkpointing:
         recompute_activations(backend.model)
     backend.optimizer.register_step_pre_hook(lambda *_: gradients.append(gradient(backend.model)))
-    loop = TrainingLoop(examples, backend, seed, steps_before)
+    loop = TrainingLoop(examples, backend, seed, steps_before, Sampling())
     return [loop.step(index) for index in range(len(loop.batches))], gradients
 
 

@@ -1,6 +1,8 @@
 """Each loss and its gradient, against TRL's or a worked example."""
 
 import math
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,10 +10,10 @@ import torch
 from ratchet.recipe.train import Train
 from ratchet.records import Example
 from ratchet.roles.trainer import Trainer
+from ratchet.select.stage import select
 from ratchet.store.location import open_store
-from ratchet.train.dpo import PreferenceLoss
-from ratchet.train.grpo import PolicyLoss
-from ratchet.train.loss import Output
+from ratchet.train.losses import build_loss
+from ratchet.train.losses.base import Batch, Needs, Response
 from tests.support import models, oracles
 from tests.support.data import settings
 
@@ -81,37 +83,62 @@ def test_grpo_agrees_with_trl(three, tmp_path, mine, theirs, tokens):
     assert metrics["clip_ratio/low_mean"] > 0 and metrics["clip_ratio/high_mean"] > 0 and figures["clipped"] < 0.5
 
 
+@pytest.mark.parametrize("loss", oracles.VARIANTS)
+def test_a_variant_of_grpo_agrees_with_trl_whole_and_split(three, tmp_path, loss):
+    mine, theirs = oracles.VARIANTS[loss]
+    expected = oracles.trl_grpo(three, **theirs)
+    for tokens in (2048, 1):
+        found = ours(three, tmp_path, loss=loss, micro_batch_tokens=tokens, **mine)
+        oracles.assert_agree(found, expected)
+        assert 0 < found[0].figures["clipped"] < 1
+
+
+def test_leave_one_out_gives_the_advantages_and_the_gradient_of_trls_rloo(three, tmp_path):
+    scored = [replace(each, reward=reward) for each, reward in zip(oracles.ANSWERS, [1, 0.25, -2, 0.5], strict=False)]
+    advantages, (_, expected, _) = oracles.trl_rloo(three, scored)
+    # RLOO sums over a response's tokens, which is Dr. GRPO's loss with a length of 1.
+    sections = oracles.sections({"loss": "dr_grpo", "grpo": {"importance_cap": None}})
+    sections["generate"]["max_new_tokens"] = 1
+    recipe = settings(device="cpu", select={"method": "rloo"}, **sections)
+    kept = select(scored, recipe.select).kept
+    assert [each.advantage for each in kept] == pytest.approx(advantages, abs=1e-6)
+    on_policy = SimpleNamespace(old=three.current, current=three.current)
+    _, gradient = oracles.first_step(Trainer(recipe, three.start, tmp_path), on_policy, open_store("store"), kept)
+    torch.testing.assert_close(gradient, expected, atol=1e-5, rtol=0)
+
+
 def test_sft_agrees_with_trl(three, tmp_path):
     oracles.assert_agree(ours(three, tmp_path), oracles.trl_sft(three))
 
 
-def output(logprobs, **fields):
-    leaf = torch.tensor(logprobs, requires_grad=True)
-    return Output(Example([0], [1] * len(logprobs), **fields), leaf, torch.zeros(len(logprobs)))
+def differentiate(train, *examples):
+    """The loss of one response or pair, each given as (log-probs, fields), and its gradient by those log-probs."""
+    loss, leaves = build_loss(train), [torch.tensor(logprobs, requires_grad=True) for logprobs, _ in examples]
+    responses = [
+        Response(Example([0], [1] * len(leaf), **fields), Needs.model_validate(loss), leaf, torch.zeros(len(leaf)))
+        for leaf, (_, fields) in zip(leaves, examples, strict=True)
+    ]
+    value = loss.compute(responses, Batch(step=1, size=1, tokens=len(leaves[0]), max_new_tokens=8))
+    return value.item(), torch.cat(torch.autograd.grad(value, leaves)).tolist()
 
 
 def test_label_smoothing_in_a_worked_example():
     # Log-ratios of 1 and -1 under a beta of ln(3)/2 give the margin ln 3, so sigmoid(margin) is 3/4.
-    chosen = output([-1.0, -2.0], reference_logprobs=[-1.5, -2.5])
-    rejected = output([-3.0], reference_logprobs=[-2.0])
+    chosen, rejected = ([-1.0, -2.0], {"reference_logprobs": [-1.5, -2.5]}), ([-3.0], {"reference_logprobs": [-2.0]})
     beta = math.log(3) / 2
-    loss = PreferenceLoss(Train(dpo={"beta": beta, "label_smoothing": 0.1}), [(chosen.example, rejected.example)])
-    share, _ = loss.share([chosen, rejected])
-    share.backward()
-    assert share.item() == pytest.approx(-0.9 * math.log(3 / 4) - 0.1 * math.log(1 / 4))
+    loss, gradient = differentiate(Train(loss="dpo", dpo={"beta": beta, "label_smoothing": 0.1}), chosen, rejected)
+    assert loss == pytest.approx(-0.9 * math.log(3 / 4) - 0.1 * math.log(1 / 4))
     slope = beta * (3 / 4 - 0.9)
-    assert [*chosen.logprobs.grad.tolist(), *rejected.logprobs.grad.tolist()] == pytest.approx([slope, slope, -slope])
+    assert gradient == pytest.approx([slope, slope, -slope])
 
 
 def test_grpo_in_a_worked_example():
     # Ratios of 1, 1.5 and 0.5, of which an advantage of 2 clips the second. The weights are 4 (capped at 2), 1 and 0.5.
-    old, log = [-2.0] * 3, math.log
-    answer = output([-2, -2 + log(1.5), -2 + log(0.5)], advantage=2, old_logprobs=old)
-    answer.example.sampler_logprobs = [-2 - log(4), -2, -2 - log(0.5)]
-    share, _ = PolicyLoss(Train(), [(answer.example,)]).share([answer])
-    share.backward()
-    assert share.item() == pytest.approx(-2 * (2 * 1 + 1 * 1.2 + 0.5 * 0.5) / 3)
-    assert answer.logprobs.grad.tolist() == pytest.approx([-2 * 2 / 3, 0, -2 * 0.5 * 0.5 / 3])
+    log = math.log
+    fields = {"advantage": 2, "old_logprobs": [-2.0] * 3, "sampler_logprobs": [-2 - log(4), -2, -2 - log(0.5)]}
+    loss, gradient = differentiate(Train(loss="grpo"), ([-2, -2 + log(1.5), -2 + log(0.5)], fields))
+    assert loss == pytest.approx(-2 * (2 * 1 + 1 * 1.2 + 0.5 * 0.5) / 3)
+    assert gradient == pytest.approx([-2 * 2 / 3, 0, -2 * 0.5 * 0.5 / 3])
 
 
 @pytest.mark.parametrize("tokens", [2048, 50])

@@ -175,6 +175,14 @@ def test_on_two_ranks_losses_and_gradients_agree_with_trl(shared, three, backend
         oracles.assert_agree(oracles.first_step(shared(recipe, three.start), three, open_store("store")), expected)
 
 
+@pytest.mark.parametrize("loss", oracles.VARIANTS)
+def test_on_two_ranks_the_variants_of_grpo_agree_with_trl(shared, three, loss):
+    mine, theirs = oracles.VARIANTS[loss]
+    recipe = settings(device="cpu", **oracles.sections(mine | FSDP | {"loss": loss, "micro_batch_tokens": 60}))
+    found = oracles.first_step(shared(recipe, three.start), three, open_store("store"))
+    oracles.assert_agree(found, oracles.trl_grpo(three, **theirs))
+
+
 @pytest.mark.parametrize("more", [FRUGAL, {"offload": True}], ids=["lora", "offload"])
 @pytest.mark.parametrize("backend", [FSDP, ZERO[3]], ids=["fsdp", "zero3"])
 def test_on_two_ranks_the_reference_stays_the_starting_model(shared, start, tmp_path, backend, more):

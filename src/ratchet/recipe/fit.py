@@ -3,7 +3,7 @@
 from ratchet.errors import InputError
 from ratchet.recipe.sections import Recipe
 
-LOSS_FOR = {"best_of_n": "sft", "conditional": "sft", "pairs": "dpo", "groups": "grpo"}
+LOSS_FOR = {"best_of_n": "sft", "conditional": "sft", "pairs": "dpo", "groups": "grpo", "rloo": "grpo"}
 """The loss that trains on what each selector gives."""
 
 

@@ -34,9 +34,9 @@ class Refill(Section):
 class Select(Section):
     """Which answers are trained on."""
 
-    method: Literal["best_of_n", "conditional", "pairs", "groups"] = "best_of_n"
+    method: Literal["best_of_n", "conditional", "pairs", "groups", "rloo"] = "best_of_n"
     """`best_of_n` keeps each prompt's best answers, `conditional` all with their reward in the prompt, `pairs` better
-    against worse, and `groups` all with an advantage."""
+    against worse, `groups` all with GRPO's advantage, and `rloo` all with the leave-one-out advantage."""
     min_reward: float | None = None
     """`best_of_n` keeps, and `pairs` chooses, only answers with at least this reward."""
     keep_cut_off: bool = False

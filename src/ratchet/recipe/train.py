@@ -1,26 +1,12 @@
 """The settings of training."""
 
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from ratchet.recipe.base import HOW_TO_RUN, Section, Switch, Texts
 
-LossName = Literal["sft", "dpo", "grpo"]
-
-
-class LossKind(NamedTuple):
-    implementation: str
-    """Its class, by name because that needs torch."""
-    like: Literal["sft", "dpo", "grpo"]
-    """The loss whose examples, settings and stored log-probs it takes."""
-
-
-LOSSES: dict[LossName, LossKind] = {
-    "sft": LossKind("ratchet.train.sft:SupervisedLoss", like="sft"),
-    "dpo": LossKind("ratchet.train.dpo:PreferenceLoss", like="dpo"),
-    "grpo": LossKind("ratchet.train.grpo:PolicyLoss", like="grpo"),
-}
+LossName = Literal["sft", "dpo", "grpo", "dr_grpo", "gspo", "cispo"]
 
 
 class Lora(Section):
@@ -51,9 +37,9 @@ class Grpo(Section):
     clip_high: Annotated[float, Field(gt=0)] = 0.2
     """The same, for a token that is pushed up."""
     average: Literal["token", "sequence"] = "token"
-    """Whether every token of a step counts alike, or every answer."""
+    """Whether every token of a step counts alike, or every answer. `gspo` and `dr_grpo` have their own denominators."""
     kl_weight: Annotated[float, Field(ge=0)] = 0.0
-    """Of the KL divergence from `train.reference`."""
+    """Of the KL divergence from `train.reference`. This key and the next two apply to every loss on advantages."""
     entropy_weight: Annotated[float, Field(ge=0)] = 0.0
     """Of a bonus for the mean entropy of a token."""
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
@@ -61,13 +47,28 @@ class Grpo(Section):
     weight off."""
 
 
+class Gspo(Section):
+    clip_low: Annotated[float, Field(gt=0, le=1)] = 3e-4
+    """A response is pushed down no further once the geometric mean of its tokens' probabilities has fallen by this
+    share within an iteration."""
+    clip_high: Annotated[float, Field(gt=0)] = 4e-4
+    """The same, for a response that is pushed up."""
+
+
+class Cispo(Section):
+    max_ratio: Annotated[float, Field(ge=1)] = 5.0
+    """A token is weighted by its probability now over that at the start of the iteration, up to this."""
+
+
 class Train(Section):
     """How the model is updated. The optimizer is AdamW, and its state carries over from one iteration to the next."""
 
     loss: LossName = "sft"
-    """`sft` imitates answers, `dpo` learns from pairs, and `grpo` from advantages. It must fit `select.method`."""
+    """`sft` imitates answers, `dpo` learns from pairs, and the others from advantages. It must fit `select.method`."""
     dpo: Dpo = Dpo()
     grpo: Grpo = Grpo()
+    gspo: Gspo = Gspo()
+    cispo: Cispo = Cispo()
     reference: Literal["start", "previous"] = "start"
     """What `dpo` and `grpo.kl_weight` hold the model near: the starting model, or the weights that each iteration's
     training begins with."""
@@ -107,7 +108,7 @@ class Train(Section):
 
     @property
     def trains_like(self) -> LossName:
-        return LOSSES[self.loss].like
+        return self.loss if self.loss in ("sft", "dpo") else "grpo"
 
     @property
     def uses_reference(self) -> bool:

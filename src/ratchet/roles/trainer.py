@@ -80,12 +80,11 @@ class Trainer:
         """Take a stage's samples."""
         examples, left_out = to_examples(samples, self._chat)
         self._suspect = with_huge_reward(samples) if self._recipe.train.trains_like == "grpo" else None
-        temperature = self._recipe.generate.temperature or 1.0
-        loop = self._loop = TrainingLoop(examples, self._backend, seed, steps_before, temperature)
+        loop = self._loop = TrainingLoop(examples, self._backend, seed, steps_before, self._recipe.generate)
         if unpaired := set(examples) - set(loop.examples):
             left_out["lost_its_pair"] = sorted(each.place for each in unpaired if each.place)
         to_measure = len(loop.examples) if loop.needs_old or self._recipe.train.uses_reference else 0
-        work = Workload(len(loop.batches), len(loop.cases), to_measure, left_out)
+        work = Workload(len(loop.batches), len(loop.items), to_measure, left_out)
         if not work.steps:
             raise InputError(f"{self._start.name} can be trained on none of the rows: {tally(work.dropped)}.")
         return work

@@ -2,19 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from random import Random
 
 from ratchet.recipe.select import Select
 from ratchet.records import AnyPrompt, Sample
-from ratchet.select.selector import Decision, reward
+from ratchet.select.selector import Decision, Selector, reward
 
 
-def conditional(group: Sequence[Sample], settings: Select, seed: int) -> list[Decision]:
-    return [
-        replace(with_reward(sample, reward(sample), settings), prompt_token_ids=None, logprobs=None)
-        if sample.finished or settings.keep_cut_off
-        else "cut_off"
-        for sample in group
-    ]
+class Conditional(Selector):
+    drops_groups = False
+    reads = ("select.reward_template", "select.target_reward")
+
+    def select(self, group: Sequence[Sample], rng: Random) -> Sequence[Decision]:
+        return [
+            replace(with_reward(sample, reward(sample), self.settings), prompt_token_ids=None, logprobs=None)
+            if sample.finished or self.settings.keep_cut_off
+            else "cut_off"
+            for sample in group
+        ]
 
 
 def asking_for_target(prompt: AnyPrompt, settings: Select) -> AnyPrompt:

@@ -1,18 +1,29 @@
-"""Group-relative advantages, as in GRPO: A = (reward - mean) / (deviation + 1e-4), over the answers to one prompt."""
+"""Group-relative advantages, as in GRPO."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from random import Random
 
-from ratchet.recipe.select import Select
 from ratchet.records import Sample
 from ratchet.select.normalize import mean_and_deviation
-from ratchet.select.selector import Decision, is_tied, reward
+from ratchet.select.selector import Decision, Selector, is_tied, reward
 
 
-def groups(group: Sequence[Sample], settings: Select, seed: int) -> list[Decision]:
-    """Cut-off answers stay: their low advantage is what teaches a model to finish."""
-    if is_tied(group):
-        return ["tied"] * len(group)
-    mean, deviation = mean_and_deviation([reward(sample) for sample in group])
-    scale = deviation + 1e-4 if settings.scale_advantages else 1.0
-    return [replace(sample, advantage=(reward(sample) - mean) / scale) for sample in group]
+class Groups(Selector):
+    """A = (reward - mean) / (deviation + 1e-4), over the responses to one prompt."""
+
+    gives = "advantages"
+    compares = True
+    reads: tuple[str, ...] = ("select.scale_advantages",)
+
+    def select(self, group: Sequence[Sample], rng: Random) -> Sequence[Decision]:
+        """Cut-off responses stay: their low advantage is what teaches a model to finish."""
+        if is_tied(group):
+            return ["tied"] * len(group)
+        advantages = self.advantages([reward(sample) for sample in group])
+        return [replace(sample, advantage=each) for sample, each in zip(group, advantages, strict=True)]
+
+    def advantages(self, rewards: Sequence[float]) -> list[float]:
+        mean, deviation = mean_and_deviation(rewards)
+        scale = deviation + 1e-4 if self.settings.scale_advantages else 1.0
+        return [(each - mean) / scale for each in rewards]

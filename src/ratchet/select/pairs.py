@@ -1,35 +1,38 @@
 """Preference pairs. An answer is kept once however many pairs it is in, and `beats` names its partners."""
 
-import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from random import Random
 from statistics import fmean
 
 from ratchet.recipe.select import Select
 from ratchet.records import Sample
-from ratchet.seeds import derive_seed
-from ratchet.select.selector import Decision, are_equal, is_tied, reward
+from ratchet.select.selector import Decision, Selector, are_equal, is_tied, reward
 
 
-def pairs(group: Sequence[Sample], settings: Select, seed: int) -> list[Decision]:
-    """A cut-off answer can be the rejected one, which teaches a model to finish."""
-    if is_tied(group):
-        return ["tied"] * len(group)
-    right, wrong = _sides(group, settings)
-    if settings.pairing == "best_worst":
-        right, wrong = sorted(right, key=lambda sample: -reward(sample)), sorted(wrong, key=reward)
-    elif settings.pairing == "random":
-        chance = random.Random(derive_seed(seed, "pair", group[0].iteration, group[0].draw))
-        right, wrong = (sorted(side, key=lambda _: chance.random()) for side in (right, wrong))
+class Pairs(Selector):
+    gives = "pairs"
+    reads = ("select.min_reward", "select.pairing", "select.min_margin")
 
-    beats: dict[int, list[int]] = defaultdict(list)
-    for chosen, rejected in islice(_allowed(right, wrong, settings), None if settings.pairing == "all" else 1):
-        beats[chosen.k].append(rejected.k)
-    paired = {*beats, *(k for partners in beats.values() for k in partners)}
-    reason = "not_paired" if paired else "no_pair"
-    return [replace(sample, beats=beats.get(sample.k, [])) if sample.k in paired else reason for sample in group]
+    def select(self, group: Sequence[Sample], rng: Random) -> Sequence[Decision]:
+        """A cut-off answer can be the rejected one, which teaches a model to finish."""
+        if is_tied(group):
+            return ["tied"] * len(group)
+        settings = self.settings
+        right, wrong = _sides(group, settings)
+        if settings.pairing == "best_worst":
+            right, wrong = sorted(right, key=lambda sample: -reward(sample)), sorted(wrong, key=reward)
+        elif settings.pairing == "random":
+            right, wrong = (sorted(side, key=lambda _: rng.random()) for side in (right, wrong))
+
+        beats: dict[int, list[int]] = defaultdict(list)
+        for chosen, rejected in islice(_allowed(right, wrong, settings), None if settings.pairing == "all" else 1):
+            beats[chosen.k].append(rejected.k)
+        paired = {*beats, *(k for partners in beats.values() for k in partners)}
+        reason = "not_paired" if paired else "no_pair"
+        return [replace(sample, beats=beats.get(sample.k, [])) if sample.k in paired else reason for sample in group]
 
 
 def _sides(group: Sequence[Sample], settings: Select) -> tuple[list[Sample], list[Sample]]:

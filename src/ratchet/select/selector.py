@@ -1,7 +1,9 @@
-"""The protocol of a selector."""
+"""What a selector is given, and what it declares."""
 
 import math
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from random import Random
 
 from ratchet.recipe.select import Select
 from ratchet.records import Sample
@@ -9,8 +11,30 @@ from ratchet.records import Sample
 Decision = Sample | str
 """The sample as it is to be trained on, or the reason to drop it."""
 
-Selector = Callable[[Sequence[Sample], Select, int], list[Decision]]
-"""A decision for each of one group's scored samples, of which there is at least one. The last argument is the seed."""
+
+class Selector(ABC):
+    """The base class of a selector. It must keep no state, since a resumed run shows it only the remaining groups."""
+
+    gives: str = "responses"
+    """What the loss is to train on: `responses`, `pairs` (it sets `beats`) or `advantages` (it sets `advantage`)."""
+    reads: tuple[str, ...] = ()
+    """The recipe's keys that it uses, of those that only some selectors do."""
+    settings: Select
+    """The recipe's `select` section, which is set after `__init__`."""
+
+    @property
+    def compares(self) -> bool:
+        """Whether it needs several different responses to a prompt."""
+        return self.gives == "pairs"
+
+    @property
+    def drops_groups(self) -> bool:
+        """Whether poor rewards can make it drop a whole group. `generate.adaptive` samples more for those."""
+        return True
+
+    @abstractmethod
+    def select(self, group: Sequence[Sample], rng: Random) -> Sequence[Decision]:
+        """Return a decision for each scored sample of one prompt, in order. `rng` is seeded for this group."""
 
 
 def reward(sample: Sample) -> float:

@@ -2,17 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from random import Random
 
 from ratchet import progress
 from ratchet.recipe.select import Select
 from ratchet.records import Drop, Outcome, Sample
-from ratchet.select.best_of_n import best_of_n
-from ratchet.select.conditional import conditional
-from ratchet.select.groups import groups
-from ratchet.select.pairs import pairs
-from ratchet.select.selector import Selector
+from ratchet.seeds import derive_seed
+from ratchet.select.best_of_n import BestOfN
+from ratchet.select.conditional import Conditional
+from ratchet.select.groups import Groups
+from ratchet.select.pairs import Pairs
+from ratchet.select.rloo import Rloo
+from ratchet.select.selector import Decision, Selector
 
-SELECTORS: dict[str, Selector] = {"best_of_n": best_of_n, "conditional": conditional, "pairs": pairs, "groups": groups}
+SELECTORS: dict[str, type[Selector]] = {
+    "best_of_n": BestOfN,
+    "conditional": Conditional,
+    "pairs": Pairs,
+    "groups": Groups,
+    "rloo": Rloo,
+}
 
 _ADVICE = {
     "cut_off": "Raise generate.max_new_tokens, or give a base model generate.stop",
@@ -33,7 +42,7 @@ def select(samples: Sequence[Sample], settings: Select, seed: int = 0) -> Outcom
     for _, members in groupby(samples, key=lambda sample: sample.draw):
         group = list(members)
         scored = [sample for sample in group if sample.reward is not None]
-        decisions = iter(SELECTORS[settings.method](scored, settings, seed) if scored else ())
+        decisions = iter(_decide(scored, settings, seed) if scored else ())
         for sample in group:
             decision = "unscored" if sample.reward is None else next(decisions)
             if isinstance(decision, Sample):
@@ -46,7 +55,13 @@ def select(samples: Sequence[Sample], settings: Select, seed: int = 0) -> Outcom
 
 def keeps_any(group: Sequence[Sample], settings: Select, seed: int) -> bool:
     scored = [sample for sample in group if sample.reward is not None]
-    return bool(scored) and any(isinstance(each, Sample) for each in SELECTORS[settings.method](scored, settings, seed))
+    return bool(scored) and any(isinstance(each, Sample) for each in _decide(scored, settings, seed))
+
+
+def _decide(group: Sequence[Sample], settings: Select, seed: int) -> Sequence[Decision]:
+    selector = SELECTORS[settings.method]()
+    selector.settings = settings
+    return selector.select(group, Random(derive_seed(seed, "pair", group[0].iteration, group[0].draw)))
 
 
 def too_many_cut_off(answers: int, cut_off: int, settings: Select) -> str | None:

@@ -9,6 +9,7 @@ from ratchet.errors import InputError, RatchetError
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe.train import Train
 from ratchet.records import Example, Sample
+from ratchet.train.losses.base import Needs
 
 _HUGE = 1e12
 """The norm of a float32 gradient overflows at 2e19. A smaller factor than this cannot take a sound one there."""
@@ -18,18 +19,18 @@ class Diverged(RatchetError):
     """A step's loss or gradient is not finite."""
 
 
-def cause(examples: Sequence[Example], settings: Train, temperature: float, was_updated: bool) -> str:
+def cause(examples: Sequence[Example], settings: Train, needs: Needs, temperature: float, was_updated: bool) -> str:
     """Why a step on these examples diverged, and what to do. `was_updated` is whether any step came before it."""
     logprobs = (each for example in examples for each in example.sampler_logprobs or ())
-    if settings.uses_sampler_logprobs and any(map(math.isnan, logprobs)):
+    if needs.needs_sampler_logprobs and any(map(math.isnan, logprobs)):
         return (
             "Some of the sampler's log-probs are not numbers. Sample again, or set train.grpo.importance_cap to null."
         )
     if 1 / temperature >= _HUGE:
         return f"generate.temperature, {temperature:g}, is too small to divide by. Raise it."
-    for name, factor in _factors(settings).items():
+    for name, factor in _factors(settings, needs).items():
         if factor >= _HUGE:
-            return f"train.{name}, {factor:g}, is too large to compute with. Lower it."
+            return f"{name}, {factor:g}, is too large to compute with. Lower it."
     if not (was_updated and settings.learning_rate):
         return "Training had not yet changed the weights, so the model itself overflows on these examples."
     if settings.learning_rate < 1 and settings.learning_rate * settings.weight_decay > 2:
@@ -64,11 +65,11 @@ def require_finite(start: ModelFolder) -> None:
                     )
 
 
-def _factors(settings: Train) -> dict[str, float]:
+def _factors(settings: Train, needs: Needs) -> dict[str, float]:
     """The settings that multiply the gradient."""
-    dpo, grpo = settings.dpo, settings.grpo
-    of_loss = {
-        "dpo": {"dpo.beta": dpo.beta, "dpo.nll_weight": dpo.nll_weight},
-        "grpo": {"grpo.kl_weight": grpo.kl_weight, "grpo.entropy_weight": grpo.entropy_weight},
+    factors = {
+        key: getattr(section, name)
+        for key, section, name, _ in settings.walk("train.")
+        if name in ("beta", "nll_weight", "kl_weight", "entropy_weight") and f"{key}.".startswith(needs.reads)
     }
-    return of_loss.get(settings.trains_like, {}) | ({"lora.alpha": settings.lora.alpha} if settings.lora else {})
+    return factors | ({"train.lora.alpha": settings.lora.alpha} if settings.lora else {})

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -13,14 +13,20 @@ from ratchet.models.packing import Packed, logits_at
 from ratchet.models.vision import Sight
 from ratchet.records import Example
 from ratchet.train.backend import Backend, layers
-from ratchet.train.loss import Output
-from ratchet.train.pieces import Budget, Piece, deal
+from ratchet.train.micro_batches import MicroBatchItem, TokenBudget, assign_to_ranks
 from ratchet.train.softmax import logprobs_and_entropy
 
 Forward = Callable[..., Any]
 
-FILLER = Example([0], [0, 0])
+DUMMY = Example([0], [0, 0])
 """For a rank that has nothing to compute, and must still make the collective calls that the others wait for."""
+
+
+class Output(NamedTuple):
+    """For each token of one response."""
+
+    logprobs: torch.Tensor
+    entropy: torch.Tensor
 
 
 def outputs(
@@ -32,7 +38,7 @@ def outputs(
     targets = torch.tensor([token for example in examples for token in example.token_ids], device=device)
     sizes = [len(example.token_ids) for example in examples]
     logprobs, entropy = logprobs_and_entropy(logits, targets, temperature)
-    return list(map(Output, examples, logprobs.split(sizes), entropy.split(sizes)))
+    return list(map(Output, logprobs.split(sizes), entropy.split(sizes)))
 
 
 def answer_logprobs(
@@ -46,12 +52,13 @@ def measure(
     model: Forward, backend: Backend, examples: Sequence[Example], temperature: float
 ) -> dict[Example, list[float]]:
     """Log-probs without gradients. The ranks share the work, and each gets all results."""
-    pieces = [Piece([example], []) for example in examples]
+    items = [MicroBatchItem([example], []) for example in examples]
+    budget = TokenBudget(backend.settings.micro_batch_tokens, backend.packs)
     places = {example: place for place, example in enumerate(examples)}
     found: dict[int, list[float]] = {}
-    for micro_batch in deal(pieces, backend.ranks, Budget(backend.settings.micro_batch_tokens, backend.packs)):
-        mine = [piece.examples[0] for piece in micro_batch]
-        logprobs = answer_logprobs(model, mine or [FILLER], backend.placement.device, temperature, backend.packs)
+    for micro_batch in assign_to_ranks(items, backend.ranks, budget):
+        mine = [item.examples[0] for item in micro_batch]
+        logprobs = answer_logprobs(model, mine or [DUMMY], backend.placement.device, temperature, backend.packs)
         found |= {places[example]: each.tolist() for example, each in zip(mine, logprobs, strict=False)}
     return {examples[place]: each for part in backend.ranks.gather(found) for place, each in part.items()}
 

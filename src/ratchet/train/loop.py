@@ -4,123 +4,147 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pkgutil import resolve_name
+from dataclasses import replace
+from itertools import groupby
 
 import torch
 
 from ratchet import progress
 from ratchet.models.device import out_of_memory_advice
-from ratchet.recipe.train import LOSSES, Train
+from ratchet.recipe.generate import Sampling
+from ratchet.recipe.train import Train
 from ratchet.records import Example, Step
 from ratchet.seeds import derive_seed
 from ratchet.train.backend import SHARD_MORE, Backend
 from ratchet.train.divergence import Diverged, cause
-from ratchet.train.logprobs import FILLER, answer_logprobs, measure, outputs
-from ratchet.train.loss import Case, Loss, Output
-from ratchet.train.pieces import Budget, Piece, cut, deal
+from ratchet.train.logprobs import DUMMY, answer_logprobs, measure, outputs
+from ratchet.train.losses import build_loss
+from ratchet.train.losses.base import Batch, Needs, Response
+from ratchet.train.micro_batches import BatchItem, MicroBatchItem, TokenBudget, assign_to_ranks, split_batch
 
 SMALLER_MICRO_BATCHES = "Lower train.micro_batch_tokens or set train.gradient_checkpointing"
 
-Figures = dict[str, list[torch.Tensor]]
+Metrics = dict[str, list[torch.Tensor]]
 
 
 class TrainingLoop:
     """One stage's steps. `seed` fixes their order, so any of them can be the first after a resume."""
 
     def __init__(
-        self, examples: Sequence[Example], backend: Backend, seed: int, steps_before: int, temperature: float = 1.0
+        self, examples: Sequence[Example], backend: Backend, seed: int, steps_before: int, sampling: Sampling
     ) -> None:
-        """`temperature` is the sampler's."""
         self._backend = backend
         self._settings = backend.settings
-        self._budget = Budget(self._settings.micro_batch_tokens, backend.packs)
-        self._loss: type[Loss] = resolve_name(LOSSES[self._settings.loss].implementation)
-        runs = self._loss.arrange(examples)
-        self.cases = [case for run in runs for case in run]
-        self.examples = list(dict.fromkeys(example for case in self.cases for example in case))
-        self.batches = list(_batches(runs, self._settings, seed))
+        self._budget = TokenBudget(self._settings.micro_batch_tokens, backend.packs)
+        self._loss = build_loss(self._settings)
+        self.needs = Needs.model_validate(self._loss)
+        blocks = _blocks(examples, self.needs)
+        self.items = [item for block in blocks for item in block]
+        self.examples = list(dict.fromkeys(example for item in self.items for example in item))
+        self.batches = list(_batches(blocks, self._settings, seed))
         self._steps_before = steps_before
-        self.temperature = temperature if self._loss.at_sampling_temperature else 1.0
-        self.needs_old = self._loss.compares_with_old and len(self.batches) > 1
+        self._max_new_tokens = sampling.max_new_tokens
+        is_policy_gradient = self.needs.trains_on == "advantages"
+        self.temperature = (sampling.temperature or 1.0) if is_policy_gradient else 1.0
+        self.needs_old = is_policy_gradient and len(self.batches) > 1
 
     def step(self, index: int) -> Step:
-        batch, number = self.batches[index], self._steps_before + index + 1
+        batch_items, number = self.batches[index], self._steps_before + index + 1
+        tokens = sum(len(item[0].token_ids) for item in batch_items)
+        batch = Batch(number, len(batch_items), tokens, self._max_new_tokens)
         learning_rate = self._settings.learning_rate * min(1.0, number / max(self._settings.warmup_steps, 1))
-        pieces = list(cut(batch, self._budget))
+        items = list(split_batch(batch_items, self._budget))
         with out_of_memory_advice(SMALLER_MICRO_BATCHES):
-            loss, figures = self._accumulate(self._loss(self._settings, batch), pieces)
+            loss, metrics = self._accumulate(batch, items)
         with out_of_memory_advice(SHARD_MORE):  # the optimizer's moments are made here
             norm = self._backend.step(learning_rate)
+        examples = [example for item in items for example in item.examples]
         if not (math.isfinite(loss) and math.isfinite(norm)):
-            why = cause([each for case in batch for each in case], self._settings, self.temperature, number > 1)
+            why = cause(examples, self._settings, self.needs, self.temperature, number > 1)
             raise Diverged(
                 f"Training diverged at step {number}: the loss is {loss:g} and the gradient's norm {norm:g}. "
                 f"No model was saved. {why}"
             )
-        progress.advance(len(batch))
-        tokens = sum(len(example) for piece in pieces for example in piece.examples)
-        return Step(number, loss, norm, learning_rate, len(batch), tokens, figures)
+        progress.advance(batch.size)
+        return Step(number, loss, norm, learning_rate, batch.size, sum(map(len, examples)), metrics)
 
-    def _accumulate(self, loss: Loss, pieces: list[Piece]) -> tuple[float, dict[str, float]]:
-        """Add up the gradient of the whole step's loss. Returns that loss, and the mean of each figure."""
+    def _accumulate(self, batch: Batch, items: list[MicroBatchItem]) -> tuple[float, dict[str, float]]:
+        """Add up the gradient of the batch loss. Returns that loss, and the mean of each metric."""
         backend, device = self._backend, self._backend.placement.device
-        apart = [piece.examples[0] for piece in pieces if piece.is_partial]
-        measured = measure(backend.forward, backend, apart, self.temperature) if apart else {}
-        held = {
-            each: Output(each, torch.tensor(known, device=device), torch.empty(0)) for each, known in measured.items()
+        split_off = [item.examples[0] for item in items if item.is_partial]
+        known = measure(backend.forward, backend, split_off, self.temperature) if split_off else {}
+        constant = {
+            each: Response(each, self.needs, torch.tensor(logprobs, device=device), torch.empty(0))
+            for each, logprobs in known.items()
         }
-        figures: Figures = defaultdict(list)
-        for micro_batch in deal(pieces, backend.ranks, self._budget):
+        metrics: Metrics = defaultdict(list)
+        for micro_batch in assign_to_ranks(items, backend.ranks, self._budget):
             if not micro_batch:
-                _weightless_pass(backend)
+                _zero_loss_pass(backend)
                 continue
-            examples = [example for piece in micro_batch for example in piece.examples]
-            live = {
-                each.example: each
-                for each in outputs(backend.forward, examples, device, self.temperature, backend.packs)
-            }
-            figures["entropy"] += [output.entropy.detach() for output in live.values()]
-            shares = [share for piece in micro_batch for share in _shares(loss, piece, live, held, figures)]
-            backend.backward(torch.stack(shares).sum() * backend.ranks.size)  # the backend averages over ranks
-        return _over_ranks(figures, backend)
+            examples = [example for item in micro_batch for example in item.examples]
+            found = outputs(backend.forward, examples, device, self.temperature, backend.packs)
+            live = {each: Response(each, self.needs, *output) for each, output in zip(examples, found, strict=True)}
+            metrics["entropy"] += [output.entropy.detach() for output in found]
+            losses = [loss for item in micro_batch for loss in self._losses(item, batch, live, constant, metrics)]
+            backend.backward(torch.stack(losses).sum() * backend.ranks.size)  # the backend averages over ranks
+        return _over_ranks(metrics, backend)
+
+    def _losses(
+        self,
+        item: MicroBatchItem,
+        batch: Batch,
+        live: dict[Example, Response],
+        constant: dict[Example, Response],
+        metrics: Metrics,
+    ) -> Iterator[torch.Tensor]:
+        for examples in item.batch_items:
+            responses = [live[each] if each in item.examples else constant[each] for each in examples]
+            loss = self._loss.compute(responses, batch := replace(batch, metrics=[]))
+            if examples[0] in item.examples:  # a pair that is split is computed twice, and recorded once
+                for name, values in [*batch.metrics, ("loss", loss)]:
+                    metrics[name].append(values.detach().float().flatten())
+            yield loss
 
 
 def idle_step(backend: Backend) -> None:
     """A step that leaves the weights as they are."""
-    _weightless_pass(backend)
+    _zero_loss_pass(backend)
     backend.step(learning_rate=0.0)
 
 
-def _shares(
-    loss: Loss, piece: Piece, live: dict[Example, Output], held: dict[Example, Output], figures: Figures
-) -> Iterator[torch.Tensor]:
-    for case in piece.cases:
-        share, own = loss.share([live[each] if each in piece.examples else held[each] for each in case])
-        if case[0] in piece.examples:  # a pair that is in two pieces is recorded once
-            for name, values in (own | {"loss": share}).items():
-                figures[name].append(values.detach().float().flatten())
-        yield share
-
-
-def _over_ranks(figures: Figures, backend: Backend) -> tuple[float, dict[str, float]]:
-    joined = {name: torch.cat(parts) for name, parts in figures.items()}
+def _over_ranks(metrics: Metrics, backend: Backend) -> tuple[float, dict[str, float]]:
+    joined = {name: torch.cat(parts) for name, parts in metrics.items()}
     sums, counts = defaultdict[str, float](float), defaultdict[str, int](int)
     for part in backend.ranks.gather({name: (each.sum().item(), len(each)) for name, each in joined.items()}):
         for name, (total, count) in part.items():
             sums[name] += total
             counts[name] += count
-    return sums.pop("loss"), {name: total / counts[name] for name, total in sums.items()}
+    return sums.pop("loss"), {name: total / counts[name] for name, total in sums.items() if counts[name]}
 
 
-def _weightless_pass(backend: Backend) -> None:
-    [logprobs] = answer_logprobs(backend.forward, [FILLER], backend.placement.device, packed=backend.packs)
+def _zero_loss_pass(backend: Backend) -> None:
+    [logprobs] = answer_logprobs(backend.forward, [DUMMY], backend.placement.device, packed=backend.packs)
     backend.backward(logprobs.sum() * 0)
 
 
-def _batches(runs: Sequence[list[Case]], settings: Train, seed: int) -> Iterator[list[Case]]:
+def _blocks(examples: Sequence[Example], needs: Needs) -> list[list[BatchItem]]:
+    """The items that stay together when they are shuffled.
+
+    A group's pairs share forward passes, and its advantages sum to zero, so their noise cancels within one step.
+    """
+    if needs.trains_on == "responses":
+        return [[(example,)] for example in examples]
+    groups = (group for _, group in groupby(examples, key=lambda example: example.group))
+    if needs.trains_on == "pairs":
+        return [[(chosen, rejected) for chosen in group for rejected in chosen.beats] for group in groups]
+    return [[(example,) for example in group] for group in groups]
+
+
+def _batches(blocks: Sequence[list[BatchItem]], settings: Train, seed: int) -> Iterator[list[BatchItem]]:
     for epoch in range(settings.epochs):
         # Of the random module's methods, only random() is promised to be the same in every Python.
         shuffler = random.Random(derive_seed(seed, "epoch", epoch))
-        order = [case for run in sorted(runs, key=lambda _: shuffler.random()) for case in run]
+        order = [item for block in sorted(blocks, key=lambda _: shuffler.random()) for item in block]
         for start in range(0, len(order), settings.batch_size):
             yield order[start : start + settings.batch_size]

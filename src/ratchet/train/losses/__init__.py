@@ -1,0 +1,25 @@
+"""The losses, one to a file. They use only tensors' methods, so that the flow can read what each declares."""
+
+from ratchet.recipe.train import Train
+from ratchet.train.losses.base import Loss
+from ratchet.train.losses.cispo import CispoLoss
+from ratchet.train.losses.dpo import DpoLoss
+from ratchet.train.losses.dr_grpo import DrGrpoLoss
+from ratchet.train.losses.grpo import GrpoLoss
+from ratchet.train.losses.gspo import GspoLoss
+from ratchet.train.losses.sft import SftLoss
+
+LOSSES: dict[str, type[Loss]] = {
+    "sft": SftLoss,
+    "dpo": DpoLoss,
+    "grpo": GrpoLoss,
+    "dr_grpo": DrGrpoLoss,
+    "gspo": GspoLoss,
+    "cispo": CispoLoss,
+}
+
+
+def build_loss(settings: Train) -> Loss:
+    loss = LOSSES[settings.loss]()
+    loss.settings = settings
+    return loss

@@ -50,7 +50,7 @@ def test_a_mistake_gets_one_message_and_leaves_no_store(cli, recipe, tiny_model,
 
 
 def test_a_missing_extra_gives_its_install_command(cli, recipe, monkeypatch):
-    monkeypatch.setattr("ratchet.train.backend.find_spec", lambda name: None)
+    monkeypatch.setattr("ratchet.train.choose_backend.find_spec", lambda name: None)
     assert "pip install '.[deepspeed]'" in cli("check", recipe, "--set", "train.backend=deepspeed", code=2).err
 
 

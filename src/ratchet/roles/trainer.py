@@ -25,8 +25,8 @@ from ratchet.records import Draw, Outcome, Preview, Prompt, Row, Sample, Step, W
 from ratchet.store.entries import File
 from ratchet.store.objects import Store
 from ratchet.train import export, lora, state
-from ratchet.train.backend import SHARD_MORE, Backend, backend_class
-from ratchet.train.converted import mappable
+from ratchet.train.backend import SHARD_MORE, Backend
+from ratchet.train.choose_backend import backend_class
 from ratchet.train.divergence import Diverged, blame_reward, require_finite, with_huge_reward
 from ratchet.train.examples import to_examples
 from ratchet.train.logprobs import measure, recompute_activations
@@ -34,6 +34,7 @@ from ratchet.train.loop import SMALLER_MICRO_BATCHES, TrainingLoop
 from ratchet.train.model import for_training
 from ratchet.train.ranks import join_ranks
 from ratchet.train.reference import Reference
+from ratchet.train.shared_copy import shared_copy
 
 
 class Trainer:
@@ -196,7 +197,7 @@ class Trainer:
         """On the CPU, with a fresh adapter if the recipe asks for one."""
         dtype, trusted = self._placement.dtype, self._recipe.trust_remote_code
         if folder == self._start:
-            folder = mappable(folder, self._chat, dtype, self._scratch, trusted)
+            folder = shared_copy(folder, self._chat, dtype, self._scratch, trusted)
         model = load_weights(self._chat.auto_class, folder, dtype, trusted)
         return for_training(model, self._chat, self._recipe)
 

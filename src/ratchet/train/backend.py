@@ -1,30 +1,20 @@
-"""The protocol of a training backend, and the register of them."""
+"""The protocol of a training backend."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from importlib.util import find_spec
-from pkgutil import resolve_name
 from typing import Any, Literal
 
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ratchet.errors import InputError
 from ratchet.models.device import Placement
 from ratchet.models.packing import can_pack
 from ratchet.recipe.train import Train
 from ratchet.train.ranks import Ranks
 
-BACKENDS = {
-    "single": "ratchet.train.single:SingleBackend",
-    "fsdp": "ratchet.train.fsdp:FsdpBackend",
-    "deepspeed": "ratchet.train.deepspeed:DeepSpeedBackend",
-}
-
 SHARD_MORE = "Shard the model with train.backend and train.processes, or set train.offload or train.lora"
 
-Kind = Literal["weight", "exp_avg", "exp_avg_sq"]
+StateKind = Literal["weight", "exp_avg", "exp_avg_sq"]
 """What there is for each trained parameter: its float32 value, and AdamW's two moments."""
 
 
@@ -63,11 +53,11 @@ class Backend(ABC):
         """Clip, update and clear the gradients. Returns their norm before clipping."""
 
     @abstractmethod
-    def read(self, parameter: Any, kind: Kind) -> torch.Tensor:
+    def read(self, parameter: Any, kind: StateKind) -> torch.Tensor:
         """The whole tensor, on every rank."""
 
     @abstractmethod
-    def write(self, parameter: Any, kind: Kind, whole: torch.Tensor) -> None:
+    def write(self, parameter: Any, kind: StateKind, whole: torch.Tensor) -> None:
         """Take this rank's part of a whole tensor. The model may compute with new weights only after a `step`."""
 
     @abstractmethod
@@ -93,13 +83,3 @@ class Backend(ABC):
 def layers(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """The repeated blocks of a transformers model."""
     return (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
-
-
-def backend_class(name: str, placement: Placement) -> type[Backend]:
-    if name != "single" and placement.device.type == "mps":
-        raise InputError(f"The {name} backend does not run on MPS. Set train.backend to single, or device to cpu.")
-    if name == "deepspeed" and find_spec("deepspeed") is None:
-        raise InputError("The deepspeed backend is not installed. In Ratchet's folder: pip install '.[deepspeed]'")
-    # Read as DeepSpeed is imported, which transformers does on any backend when it saves a model.
-    os.environ["DS_ACCELERATOR"] = placement.device.type
-    return resolve_name(BACKENDS[name])

@@ -9,7 +9,7 @@ import torch
 from deepspeed import utils as zero
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum as States
 
-from ratchet.train.backend import Backend, Kind
+from ratchet.train.backend import Backend, StateKind
 
 
 class DeepSpeedBackend(Backend):
@@ -44,12 +44,12 @@ class DeepSpeedBackend(Backend):
         # In bfloat16 it skips a step whose gradients are not finite, and leaves the norm of the one before.
         return float("nan") if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
 
-    def read(self, parameter: Any, kind: Kind) -> torch.Tensor:
+    def read(self, parameter: Any, kind: StateKind) -> torch.Tensor:
         if kind == "weight":
             return zero.safe_get_full_fp32_param(parameter)
         return zero.safe_get_full_optimizer_state(parameter, kind)
 
-    def write(self, parameter: Any, kind: Kind, whole: torch.Tensor) -> None:
+    def write(self, parameter: Any, kind: StateKind, whole: torch.Tensor) -> None:
         value, set_weight, set_moment = whole, zero.safe_set_full_fp32_param, zero.safe_set_full_optimizer_state
         if self._shards_weights:
             # There the setters of whole tensors fail on a size that the ranks do not divide.

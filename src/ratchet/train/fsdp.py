@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ratchet.train.backend import Backend, Kind, layers
+from ratchet.train.backend import Backend, StateKind, layers
 from ratchet.train.single import SingleBackend, to_float32
 
 
@@ -20,12 +20,12 @@ class FsdpBackend(SingleBackend):
     def forward(self, **inputs: Any) -> Any:
         return self.model(**inputs)
 
-    def read(self, parameter: Any, kind: Kind) -> torch.Tensor:
+    def read(self, parameter: Any, kind: StateKind) -> torch.Tensor:
         shard = super().read(parameter, kind).to(self.placement.device)
         assert isinstance(shard, DTensor)
         return shard.full_tensor()
 
-    def write(self, parameter: Any, kind: Kind, whole: torch.Tensor) -> None:
+    def write(self, parameter: Any, kind: StateKind, whole: torch.Tensor) -> None:
         shard = super().read(parameter, kind)
         assert isinstance(shard, DTensor)
         shard.to_local().copy_(distribute_tensor(whole, self._mesh, shard.placements, src_data_rank=None).to_local())

@@ -48,7 +48,7 @@ def load(model: Any, adapter_folder: Path) -> Any:
 
 
 @contextmanager
-def switched_off(model: Any) -> Iterator[None]:
+def adapter_disabled(model: Any) -> Iterator[None]:
     """The model computes as the starting one. peft's own switch also changes which weights are trained."""
     from peft.tuners.lora import LoraLayer
 

@@ -22,7 +22,7 @@ class Reference:
     def on_device(self) -> Iterator[Forward]:
         """It needs less room than the gradients and activations that are absent meanwhile."""
         if self._backend.settings.lora:
-            with lora.switched_off(self._backend.model):
+            with lora.adapter_disabled(self._backend.model):
                 yield self._backend.forward
             return
         placement = self._backend.placement

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ratchet.models.linear import suit_to_cpu
-from ratchet.train.backend import Backend, Kind
+from ratchet.train.backend import Backend, StateKind
 
 
 class SingleBackend(Backend):
@@ -36,13 +36,13 @@ class SingleBackend(Backend):
         self.optimizer.zero_grad()
         return norm.item()
 
-    def read(self, parameter: Any, kind: Kind) -> torch.Tensor:
+    def read(self, parameter: Any, kind: StateKind) -> torch.Tensor:
         if kind == "weight":
             return parameter.detach()
         state = self.optimizer.state.get(parameter)
         return state[kind] if state else torch.zeros_like(parameter)  # there is none before the first step
 
-    def write(self, parameter: Any, kind: Kind, whole: torch.Tensor) -> None:
+    def write(self, parameter: Any, kind: StateKind, whole: torch.Tensor) -> None:
         SingleBackend.read(self, parameter, kind).copy_(whole)
 
     def park(self) -> None:

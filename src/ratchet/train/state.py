@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from ratchet.train.backend import Backend, Kind
+from ratchet.train.backend import Backend, StateKind
 from ratchet.train.loop import idle_step
 
 PART_BYTES = 2 * 2**30
@@ -30,7 +30,7 @@ def save(backend: Backend, folder: Path) -> Iterator[None]:
             save_file(mine, folder / f"part-{number * ranks.size + ranks.rank:05d}.safetensors")
 
     for name, parameter in backend.parameters.items():
-        for kind in get_args(Kind):
+        for kind in get_args(StateKind):
             whole = backend.read(parameter, kind)
             if min(loads) and min(loads) + whole.nbytes > PART_BYTES:
                 write()
@@ -51,7 +51,7 @@ def load(backend: Backend, folder: Path, steps: int) -> None:
     mine = {key: file for file in files for key in file.keys()}  # noqa: SIM118
     shapes = ranks.gather({key: file.get_slice(key).get_shape() for key, file in mine.items()})
 
-    def fetch(name: str, kind: Kind) -> torch.Tensor:
+    def fetch(name: str, kind: StateKind) -> torch.Tensor:
         key = f"{kind}/{name}"
         owner = next(rank for rank, held in enumerate(shapes) if key in held)
         whole = mine[key].get_tensor(key).to(device) if key in mine else torch.empty(shapes[owner][key], device=device)
@@ -64,7 +64,7 @@ def load(backend: Backend, folder: Path, steps: int) -> None:
 def reset(backend: Backend, weights: Mapping[str, torch.Tensor]) -> None:
     """Take these weights, and forget all steps."""
 
-    def fetch(name: str, kind: Kind) -> torch.Tensor:
+    def fetch(name: str, kind: StateKind) -> torch.Tensor:
         whole = weights[name].detach().to(backend.placement.device, torch.float32)
         return whole if kind == "weight" else torch.zeros_like(whole)
 
@@ -72,7 +72,7 @@ def reset(backend: Backend, weights: Mapping[str, torch.Tensor]) -> None:
     _write(backend, fetch, steps=0)
 
 
-def _write(backend: Backend, fetch: Callable[[str, Kind], torch.Tensor], steps: int) -> None:
+def _write(backend: Backend, fetch: Callable[[str, StateKind], torch.Tensor], steps: int) -> None:
     for name, parameter in backend.parameters.items():
         backend.write(parameter, "weight", fetch(name, "weight"))
     # Every backend makes its moments at its first step, and copies master weights to the model at each.

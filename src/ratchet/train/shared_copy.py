@@ -14,7 +14,7 @@ from ratchet.models.locate import ModelFolder
 from ratchet.train import export
 
 
-def mappable(model: ModelFolder, chat: ChatFormat, dtype: torch.dtype, scratch: Path, trusted: bool) -> ModelFolder:
+def shared_copy(model: ModelFolder, chat: ChatFormat, dtype: torch.dtype, scratch: Path, trusted: bool) -> ModelFolder:
     """Ranks share weights that they map from a file. Of another type, each would convert and hold them all."""
     if dtype != torch.bfloat16 or os.environ.get("WORLD_SIZE", "1") == "1" or _has_bfloat16(model):
         return model

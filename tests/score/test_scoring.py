@@ -1,5 +1,4 @@
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from prefect import flow, task
@@ -7,12 +6,7 @@ from prefect import flow, task
 from ratchet import InputError
 from ratchet.score.regex import PatternMatcher
 from tests.support.data import sample
-from tests.support.rewards import scored
-
-
-def python(source, **options):
-    Path("reward.py").write_text(source)
-    return {"kind": "python", "function": "reward.py:reward", **options}
+from tests.support.rewards import python, scored
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Rewards to score with, and reward models in other projects' layouts."""
 
 import json
+from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
@@ -15,6 +16,11 @@ from tests.support.data import settings
 
 OPENRLHF = {"architectures": ["RewardModel"], "auto_map": {"AutoModel": "absent.RewardModel"}}
 ATHENE = {"architectures": ["CustomAutoModelForSequenceClassification"]}
+
+
+def python(source, **options):
+    Path("reward.py").write_text(source)
+    return {"kind": "python", "function": "reward.py:reward", **options}
 
 
 def scored(samples, *rewards, **sections):

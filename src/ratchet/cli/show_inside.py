@@ -18,7 +18,7 @@ def sample(row: Row) -> None:
     texts = {"prompt": row["prompt"], "images": images or None, "response": row["response"], "expected": row["answer"]}
     texts |= {"score": _score(row), "outcome": _outcome(row)}
     votes = [f"{name}: {vote}" for name, each in json.loads(row["reasoning"] or "{}").items() for vote in each]
-    texts["judge"] = "\n".join(votes) or None
+    texts["reasons"] = "\n".join(votes) or None
     for label, content in texts.items():
         for index, line in enumerate(printable(content).split("\n") if content is not None else ()):
             print(f"  {'' if index else label:8} | {line}")

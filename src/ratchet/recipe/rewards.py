@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
-from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Function, Section, Texts
+from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Function, Keywords, Section, Texts
 from ratchet.recipe.hardware import Endpoint, Variable, VllmArguments
 
 PLACEHOLDERS = ("question", "response", "reference")
@@ -130,13 +130,29 @@ class RegexReward(RuleReward):
 
 
 class PythonReward(BaseReward):
-    """What a function of yours returns."""
+    """What a function of yours returns. One that was written for TRL or verl works unchanged."""
 
     kind: Literal["python"]
     function: Annotated[Function, LOCATION]
     """`file.py:name`."""
+    args: Keywords = {}
+    """More keyword arguments for the function. Recipes are stored, so keep secrets in environment variables."""
+    concurrency: Annotated[PositiveInt, HOW_TO_RUN] = 1
+    """Answers that are scored at once: in one event loop by an `async` function, else in as many processes."""
     timeout: Timeout = 60
-    """Seconds for one answer, after which it is unscored."""
+    """Seconds for one answer, after which it gets `on_timeout`."""
+    on_timeout: float | None = None
+    """The score, before its weight, of an answer that takes longer. By default it is unscored."""
+
+
+def rows_at_once(rewards: Sequence[BaseReward]) -> int:
+    """How many answers to score together, however small the shards are.
+
+    A batch ends with its slowest call, so it holds several rounds of them.
+    """
+    return max(
+        (4 * each.concurrency for each in rewards if isinstance(each, PythonReward) and each.concurrency > 1), default=1
+    )
 
 
 class LengthReward(BaseReward):

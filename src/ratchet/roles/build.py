@@ -39,7 +39,9 @@ def sampling_trainer(recipe: Recipe, start: ModelFolder, scratch: Path) -> "Samp
     return SamplingTrainer(recipe, start, scratch)
 
 
-def reward(settings: AnyReward, folder: ModelFolder | None = None, recipe: Recipe | None = None) -> Reward:
+def reward(
+    settings: AnyReward, folder: ModelFolder | None = None, recipe: Recipe | None = None, iterations: int = 1
+) -> Reward:
     """Only judges and reward models get the recipe, which may hold keys."""
     match settings.kind:
         case "math":
@@ -53,7 +55,7 @@ def reward(settings: AnyReward, folder: ModelFolder | None = None, recipe: Recip
         case "python":
             from ratchet.score.python import FunctionReward
 
-            return FunctionReward(settings)
+            return FunctionReward(settings, iterations)
         case "length":
             from ratchet.score.length import LengthPenalty
 

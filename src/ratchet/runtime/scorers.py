@@ -29,7 +29,7 @@ class RewardWorker:
         self._timeout = getattr(settings, "timeout", None)
         self._stuck_after = 60 * recipe.stuck_after_minutes
         self._has_said_where = False
-        self._build = partial(build.reward, settings)
+        self._build = partial(build.reward, settings, iterations=recipe.iterations)
         if isinstance(settings, NeuralReward):
             self._build = partial(self._build, models[settings.model] if settings.local_model else None, recipe)
         self._worker = self._start()
@@ -42,15 +42,35 @@ class RewardWorker:
         return reward
 
     def score(self, samples: Sequence[Sample]) -> Iterator[Score]:
+        on_timeout = self.settings.on_timeout if isinstance(self.settings, PythonReward) else None
+        timeouts = 0
+        for score in self._scores(samples):
+            if on_timeout is not None and (score.unscored or "").startswith("timeout: "):
+                score, timeouts = Score(on_timeout), timeouts + 1
+            if score.value is not None and not abs(score.value) < LARGEST_REWARD:
+                score = Score(None, f"not_finite: it gave {score.value:g}, and the limit is ±{LARGEST_REWARD:g}")
+            yield score
+        if timeouts:
+            log.warning(
+                "The reward '%s' timed out on %d of %d answers, which score %g (on_timeout).",
+                *(self.settings.name, timeouts, len(samples), on_timeout),
+            )
+
+    def park(self) -> None:
+        if self._worker.alive:
+            self._worker.remote.park()
+
+    def stop(self) -> None:
+        self._worker.stop()
+
+    def _scores(self, samples: Sequence[Sample]) -> Iterator[Score]:
         done, died_at = 0, None
         while done < len(samples):
             reward = self.prepare()
             try:
                 for score in reward.score(samples[done:]):
                     done += 1
-                    yield (
-                        score if score.value is None or abs(score.value) < LARGEST_REWARD else Score(None, "not_finite")
-                    )
+                    yield score
             except (WorkerTimedOut, WorkerDied) as error:
                 if self._timeout is None:  # it scores in batches, so no one row is to blame
                     raise
@@ -63,18 +83,12 @@ class RewardWorker:
                     done += 1
                     yield Score(None, f"{'timeout' if isinstance(error, WorkerTimedOut) else 'crash'}: {error}")
 
-    def park(self) -> None:
-        if self._worker.alive:
-            self._worker.remote.park()
-
-    def stop(self) -> None:
-        self._worker.stop()
-
     def _start(self) -> Worker[Reward]:
+        times_its_forks = isinstance(self.settings, PythonReward) and self.settings.concurrency > 1
         return Worker(
             f"reward '{self.settings.name}'",
             self._build,
-            item_timeout=self._timeout,
+            item_timeout=None if times_its_forks else self._timeout,
             stuck_after=self._stuck_after,
             **self._where,
         )

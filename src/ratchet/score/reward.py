@@ -1,9 +1,12 @@
 """The protocol of a reward."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ratchet.records import Sample
+
+NOT_APPLICABLE = "not_applicable"
+"""The one reason for no value that is no failure: the answer's other rewards make its sum."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,8 @@ class Score:
     reasoning: Sequence[str] = ()
     """What a judge wrote, for each vote."""
     truncated: bool = False
+    parts: Mapping[str, float] = field(default_factory=dict)
+    """Sub-scores, which are recorded and not summed."""
 
 
 class Reward:

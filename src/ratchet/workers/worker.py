@@ -194,9 +194,13 @@ class Worker(Handle[Remote]):
                     return lost
                 if code is not None:
                     who = f"Rank {rank} of the {self._role}" if len(self._ranks) > 1 else f"The {self._role}"
-                    if code == -signal.SIGKILL:
-                        return WorkerDied(f"{who} was killed, as the system does when memory runs out.{self._advice}")
-                    how = f"ended with '{signal.strsignal(-code)}'" if code < 0 else f"exited with status {code}"
-                    return WorkerDied(f"{who} {how}.")
+                    return WorkerDied(f"{who} {how_it_ended(code)}{self._advice if code == -signal.SIGKILL else ''}")
             time.sleep(0.05)
         return None
+
+
+def how_it_ended(code: int) -> str:
+    """A process's exit code, as the rest of a sentence about it."""
+    if code == -signal.SIGKILL:
+        return "was killed, as the system does when memory runs out."
+    return f"ended with '{signal.strsignal(-code)}'." if code < 0 else f"exited with status {code}."

@@ -235,6 +235,14 @@ def test_a_run_with_a_broken_entry_in_the_middle_is_rerun_from_before_it(run, cl
     assert result(open_run(command[command.index("--name") + 1]))[1][:4] == unbroken[1][:4]
 
 
+@pytest.mark.parametrize(("lost", "whole"), [("journal/000009.json", 3), ("iterations/0003/train/*/model/weights", 4)])
+def test_a_run_that_cannot_go_on_names_its_best_whole_model(run, cli, lost, whole):
+    run(4)
+    files(lost)[0].unlink()
+    [model] = files(f"iterations/000{whole}/train/*/model")
+    assert f"{model.absolute()}\n" in cli("repair", "demo", code=1).out
+
+
 def test_a_loss_that_the_run_can_do_without_stops_nothing(run, cli):
     run(4)
     delete("0001/train/steps-*", "0001/train/*/model/config")

@@ -1,6 +1,7 @@
 """Runs that earlier versions stored must open whole and resume. Those of later versions must be refused."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -48,6 +49,14 @@ def test_a_stored_run_opens_whole(stored):
         run.export(name, 2)
         assert Path(name, "model.safetensors").exists()
         assert not verify(open_store("runs"), name).faults
+
+
+def test_a_stored_run_is_repaired(stored, inline, cli):
+    scores = open_run("demo").table("eval_scores")["reward"]
+    max(Path("runs/demo/journal").iterdir()).write_bytes(b"")
+    shutil.rmtree("runs/demo/iterations/0000/evaluate/eval_scores")
+    cli("repair", "demo"), cli("verify", "demo")
+    assert open_run("demo").table("eval_scores")["reward"] == scores
 
 
 @pytest.mark.slow

@@ -33,6 +33,8 @@ def show(result: Repair, store: str, dry_run: bool) -> None:
         print(
             f"The rerun {name} inherits damaged files: {shlex.join(['ratchet', 'repair', name, *store_option(store)])}"
         )
+    if result.model:
+        print(one_line(f"The best checkpoint that is still whole is the Hugging Face folder {result.model}"))
     print(_conclusion(result, dry_run))
 
 

@@ -14,15 +14,17 @@ from ratchet.loop.shards import another_key
 from ratchet.recipe import Recipe
 from ratchet.repair.remake import Attach, Remaker
 from ratchet.store.contents import Named, locate, named_files, replace_files
-from ratchet.store.entries import REPAIRER, Measured, Repaired, Snapshot, Trained
+from ratchet.store.entries import REPAIRER, Evaluated, Measured, Repaired, Snapshot, Trained
 from ratchet.store.journal import (
     LENGTH_KEY,
     Journal,
     TakenOver,
+    entry_contents,
     entry_key,
     existing_journal,
     known_length,
     no_such_run,
+    parse_entries,
     run_folder,
 )
 from ratchet.store.objects import Store
@@ -52,12 +54,30 @@ class Repair:
     """Those of them without which the run cannot go on."""
     rerun: str | None = None
     """Then, the command that gives up least."""
+    model: str | None = None
+    """Then too, the folder of the best checkpoint that is still whole."""
     reruns: list[str] = field(default_factory=list)
     """The other runs that inherit a damaged file."""
 
 
 def repair(store: Store, name: str, dry_run: bool, attach: Attach = lambda recipe: recipe) -> Repair:
-    return _Repairer(run_folder(store, name), dry_run, attach).repair()
+    result = _Repairer(folder := run_folder(store, name), dry_run, attach).repair()
+    result.model = _best_whole_model(folder) if result.needed else None
+    return result
+
+
+def _best_whole_model(folder: Store) -> str | None:
+    """By the entries after a damaged one too, which no other command reads."""
+    entries = parse_entries(folder, entry_contents(folder, {})).values()
+    models = {each.iteration: each.model for each in entries if isinstance(each, Trained)}
+    judged = (each for each in entries if isinstance(each, Evaluated) and each.split == "eval")
+    rewards = {each.iteration: each.evaluation.reward for each in judged if each.evaluation.reward is not None}
+    for iteration in sorted(rewards.keys() & models, key=lambda each: (-rewards[each], each)):
+        with suppress(DamagedError):
+            for file in models[iteration]:
+                folder.check(file)
+            return locate(folder, min(models[iteration], key=lambda file: file.key.count("/"))).rpartition("/")[0]
+    return None
 
 
 class _Repairer:

@@ -13,9 +13,9 @@ from prefect.runtime import deployment
 from prefect.utilities import engine
 
 from ratchet.errors import InputError, Preempted, RatchetError
-from ratchet.loop import train as training
 from ratchet.loop.driver import Driver
 from ratchet.loop.preemption import Notice
+from ratchet.loop.replay import save_updates
 from ratchet.store.entries import Snapshot
 
 log = logging.getLogger(__name__)
@@ -65,14 +65,14 @@ def saved_on_notice(driver: Driver, notice: Notice) -> Iterator[None]:
             try:
                 yield
             except Pause:  # Prefect raises it between tasks
-                training.save_updates(driver)
+                save_updates(driver.run, driver.workers.weights)
                 raise
             except (Preempted, Exception):  # the signal may have ended vLLM, or a reward's own programs
                 if not notice.is_given:
                     raise
                 if not notice.has_run_out:
                     with suppress(RatchetError):
-                        training.save_updates(driver)
+                        save_updates(driver.run, driver.workers.weights)
                 raise Preempted from None
     except Preempted:
         raise Preempted(_what_is_saved(driver, notice)) from None

@@ -74,7 +74,7 @@ def reported(driver: Driver, iteration: int, stage: str) -> Iterator[None]:
     """Log one line for a stage, unless an earlier attempt had done all of it."""
     entries, started = driver.state.entries, time.monotonic()
     if task_run.run_count > 1:
-        driver.catch_up()
+        driver.run.catch_up()
     with full_disk_explained(), artifacts.progress_shown():
         yield
     if driver.state.entries > entries:

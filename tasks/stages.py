@@ -12,9 +12,7 @@ from prefect.client.schemas.objects import State
 from prefect.runtime import task_run as this_task
 
 from ratchet.errors import TransientError
-from ratchet.loop import evaluate as evaluation
-from ratchet.loop import preemption, stages
-from ratchet.loop import train as training
+from ratchet.loop import preemption
 from ratchet.loop.driver import Driver
 from ratchet.tasks.reporting import reported
 
@@ -54,40 +52,40 @@ def _stage(function: Callable[Arguments, None]) -> Callable[Arguments, None]:
 @_stage
 def blend(driver: Driver, iteration: int, wave: range) -> None:
     with reported(driver, iteration, "blend"):
-        stages.blend(driver, iteration, wave)
+        driver.blend(iteration, wave)
 
 
 @_stage
 def generate(driver: Driver, iteration: int) -> None:
     with reported(driver, iteration, "generate"):
-        stages.generate(driver, iteration)
+        driver.generate(iteration)
 
 
 @_stage
 def score(driver: Driver, iteration: int) -> None:
     with reported(driver, iteration, "score"):
-        stages.score(driver, iteration)
+        driver.score(iteration)
 
 
 @_stage
 def select(driver: Driver, iteration: int) -> None:
     with reported(driver, iteration, "select"):
-        stages.select(driver, iteration)
+        driver.select(iteration)
 
 
 @_stage
 def train(driver: Driver, iteration: int) -> None:
     with reported(driver, iteration, "train"):
-        training.train(driver, iteration)
+        driver.train(iteration)
 
 
 @_stage
 def evaluate(driver: Driver, iteration: int) -> None:
     with reported(driver, iteration, "evaluate"):
-        evaluation.evaluate(driver, iteration)
+        driver.evaluate(iteration)
 
 
 @_stage
 def test(driver: Driver, iteration: int) -> None:
     with reported(driver, iteration, "test"):
-        evaluation.evaluate(driver, iteration, "test")
+        driver.evaluate(iteration, "test")

@@ -157,6 +157,7 @@ def inline(monkeypatch, request):
         monkeypatch.setattr("ratchet.tasks.artifacts.publish", lambda *_: None)  # a second of plotting for each run
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr("ratchet.runtime.pool.Worker", InlineWorker)
+    monkeypatch.setattr("ratchet.runtime.launcher.Worker", InlineWorker)
     monkeypatch.setattr("ratchet.runtime.scorers.Worker", InlineWorker)
     monkeypatch.setattr("ratchet.blend.filter.Worker", InlineWorker)
 

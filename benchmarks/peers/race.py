@@ -83,8 +83,6 @@ def trl(bench, seed, rate, limit=math.inf):
 def ratchet(bench, seed):
     """A shipped recipe, with its storage. As on the other side, no checkpoint is written and no gate decides."""
     from ratchet import load_recipe
-    from ratchet.loop import evaluate as evaluation
-    from ratchet.loop import train as training
     from ratchet.loop.driver import drive
     from ratchet.records import Draw
 
@@ -103,12 +101,14 @@ def ratchet(bench, seed):
     problems, watch, curve = bench.rows("word-sums/test.jsonl"), Stopwatch(), []
     draws = [Draw(prompt_id="", source="", prompt=_chat(each), draw=number) for number, each in enumerate(problems)]
     with tempfile.TemporaryDirectory(dir=bench.folder) as store, drive(recipe, "race", store) as driver:
-        evaluation.evaluate(driver, 0)
+        driver.evaluate(0)
         for iteration in range(1, MOST_SAMPLES // TESTED_EVERY + 1):
             with bench.timed(watch):
                 collect(driver, iteration)
-                training.train(driver, iteration)
-            [answers] = driver.crew.sample([draws], recipe.evaluation_sampling, 0, driver.weights(driver.state.latest))
+                driver.train(iteration)
+            [answers] = driver.workers.sample(
+                [draws], recipe.evaluation_sampling, 0, driver.weights(driver.state.latest)
+            )
             curve.append((watch.seconds, _accuracy(answers.kept, problems)))
             print(f"{iteration * TESTED_EVERY} samples: {curve[-1]}", flush=True)
             if curve[-1][1] >= GOAL:
@@ -118,12 +118,11 @@ def ratchet(bench, seed):
 
 def collect(driver, iteration):
     """An iteration as far as its training."""
-    from ratchet.loop import stages
 
     while wave := driver.next_wave(iteration):
-        stages.blend(driver, iteration, wave)
-        for stage in (stages.generate, stages.score, stages.select):
-            stage(driver, iteration)
+        driver.blend(iteration, wave)
+        for stage in (driver.generate, driver.score, driver.select):
+            stage(iteration)
 
 
 def _chat(problem):

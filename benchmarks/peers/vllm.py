@@ -24,15 +24,14 @@ def on_one_server(bench):
     from benchmarks.peers import contenders
     from ratchet import load_recipe
     from ratchet.history.sums import total
-    from ratchet.loop import stages
     from ratchet.loop.driver import drive
 
     prompts = contenders.tokenizer().apply_chat_template(sampling.chats(bench), add_generation_prompt=True)["input_ids"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.json").write_text(json.dumps(_recipe(bench)))
         with drive(load_recipe(Path(folder, "job.json")), "vllm", folder) as driver:
-            stages.blend(driver, 1, driver.next_wave(1))
-            [socket] = driver.crew.new_folder().parent.glob("sampler-*/0.sock")
+            driver.blend(1, driver.next_wave(1))
+            [socket] = driver.workers.weights.launcher.new_folder().parent.glob("sampler-*/0.sock")
             client = httpx.Client(base_url="http://vllm", transport=httpx.HTTPTransport(uds=str(socket)), timeout=3600)
 
             def ask(prompt, **more):
@@ -41,7 +40,7 @@ def on_one_server(bench):
                 return reply.json()["usage"]["completion_tokens"]
 
             def stage():
-                stages.generate(driver, 1)
+                driver.generate(1)
                 return total(driver.state.shards(1, "samples"), "tokens")
 
             def bare(**more):

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -13,6 +13,8 @@ AnyPrompt = TypeVar("AnyPrompt", bound="Prompt")
 Row = dict[str, Any]
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
+Origin = Literal["sampled", "fixed", "file"]
+"""Where an answer comes from: the policy, a run's `select.fixed`, or the input of a single-stage command."""
 
 LARGEST_REWARD = 1e100
 """Anything larger counts as not finite, since its square would not be."""
@@ -94,8 +96,9 @@ class Sample(Draw):
     token_ids: list[int] | None = None
     logprobs: list[float] | None = None
     seed: int | None = None
+    origin: Origin = field(default="file", repr=False)
     weights_from: int | None = None
-    """The iteration that trained the weights which sampled this; 0 is the starting model."""
+    """For a sampled answer, the iteration that trained the weights; 0 is the starting model."""
     reward: float | None = None
     rewards: dict[str, float | None] = field(default_factory=dict)
     unscored: str | None = None
@@ -117,7 +120,7 @@ class Sample(Draw):
 
     @property
     def place(self) -> Place:
-        return Place(self.weights_from is None, self.iteration, self.draw, self.k)
+        return Place(self.origin == "fixed", self.iteration, self.draw, self.k)
 
 
 @dataclass(frozen=True)
@@ -206,6 +209,9 @@ class Workload:
     left_out: dict[str, list[Place]]
     """By reason."""
 
+    def spans_to_measure(self, size: int = 1024) -> list[range]:
+        return [range(start, min(start + size, self.to_measure)) for start in range(0, self.to_measure, size)]
+
     @property
     def dropped(self) -> Counter[str]:
         return Counter({reason: len(places) for reason, places in self.left_out.items()})
@@ -258,6 +264,11 @@ def scores_by_name(rewards: Iterable[dict[str, float | None]]) -> dict[str, list
             if value is not None:
                 found.setdefault(name, []).append(value)
     return found
+
+
+def with_images_from(prompt: AnyPrompt, reader: Callable[[Image], Callable[[], bytes]]) -> AnyPrompt:
+    images = [Image(each.sha256, reader(each)) for each in prompt.images]
+    return replace(prompt, images=images) if images else prompt
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

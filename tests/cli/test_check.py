@@ -1,10 +1,12 @@
 """`ratchet check` does not call a recipe ready that cannot run."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from ratchet import run_recipe
+from ratchet.runtime.workers import Workers
 from tests.support.data import write_rows
 
 pytestmark = pytest.mark.usefixtures("bare")
@@ -23,8 +25,8 @@ def check(cli, recipe, monkeypatch):
         def preview(self, prompts, sampling):
             return Preview("", 1, len(prompts), 0, ["The template drops the tools."] * bool(prompts[0].tools))
 
-    monkeypatch.setattr(WorkerPool, "sampler", Sampler())
-    monkeypatch.setattr(WorkerPool, "prepare", lambda *_: None)
+    monkeypatch.setattr(WorkerPool, "sampler", SimpleNamespace(remote=Sampler()))
+    monkeypatch.setattr(Workers, "prepare", lambda *_: None)
     write_rows("valid.jsonl", [{"prompt": f"Pick {number}", "answer": "2"} for number in range(200, 230)])
     return lambda *overrides, code=0: cli("check", recipe, *(f"--set={each}" for each in overrides), code=code)
 

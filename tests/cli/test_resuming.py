@@ -4,13 +4,14 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
 from ratchet.errors import RatchetError
-from ratchet.runtime.pool import WorkerPool
+from ratchet.runtime.sampling import SamplerClient
 from tests.support.data import read_rows, write_rows
 from tests.support.processes import running, wait_for
 
@@ -40,17 +41,18 @@ def answers():
 @pytest.fixture
 def sampler(inline, monkeypatch):
     """Records the draws that are sampled, and fails when `sampler.lasts` of them have been."""
-    sample = WorkerPool.sample
+    sample = SamplerClient.sample
 
-    def watched(crew, shards, *arguments):
-        for shard, outcome in zip(shards, sample(crew, shards, *arguments), strict=True):
+    def watched(client, job):
+        shards = list(job.shards)
+        for shard, outcome in zip(shards, sample(client, replace(job, shards=shards)), strict=True):
             if len(watched.draws) == watched.lasts:
                 raise RatchetError("The sampler is gone.")
             watched.draws += [each.draw for each in shard]
             yield outcome
 
     watched.draws, watched.lasts = [], None
-    monkeypatch.setattr(WorkerPool, "sample", watched)
+    monkeypatch.setattr(SamplerClient, "sample", watched)
     return watched
 
 

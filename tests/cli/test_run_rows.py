@@ -1,13 +1,13 @@
 """A run's own answers and tables, given back to the single stages."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 
 from ratchet import run_recipe
-from ratchet.runtime.pool import WorkerPool
 from tests.support import stand_in
 from tests.support.data import read_rows, write_rows
 
@@ -44,8 +44,7 @@ def given(monkeypatch):
         return begin(trainer, samples, *arguments, **options)
 
     monkeypatch.setattr(stand_in.Trainer, "begin", note)
-    monkeypatch.setattr(stand_in.Trainer, "notices", lambda *_: [], raising=False)
-    monkeypatch.setattr(WorkerPool, "load_trainer", lambda crew, _: stand_in.Trainer(crew._recipe))
+    monkeypatch.setattr("ratchet.offline.train.start_workers", lambda *given: nullcontext(stand_in.workers(*given)))
     return calls
 
 

@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM, pipeline
 
 from ratchet import InputError, RatchetError, load_recipe, open_run, run_recipe
 from ratchet.errors import TransientError
-from ratchet.loop import evaluate as evaluation
 from ratchet.loop.driver import drive
 from ratchet.roles.trainer import SamplingTrainer
 from ratchet.store.disk import LocalStore
@@ -307,7 +306,7 @@ def test_a_live_writer_is_respected_and_one_that_seems_dead_is_fenced_off(recipe
         monkeypatch.setattr("ratchet.store.heartbeat.SECONDS_UNTIL_DEAD", 0)
         assert open_run("demo").status()["state"] == "interrupted"
         run_recipe(recipe)
-        evaluation.evaluate(first, 0)
+        first.evaluate(0)
     assert [entry.kind for entry in entries() if entry.writer_id == first.writer.id] == ["opened"]
     assert open_run("demo").status()["state"] == "complete"
 

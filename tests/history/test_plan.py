@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ratchet.history.plan import missing
 from ratchet.history.state import State
+from ratchet.loop.shards import JournalTable
+from ratchet.runtime.shards import missing
 from ratchet.store.entries import File, Shard
 
 
@@ -13,6 +16,8 @@ def test_missing_shards_fill_exactly_the_gaps_at_any_shard_size(stretches, size)
         if committed:
             shards.append(Shard(iteration=1, table="samples", start=total, stop=total + length, file=file, rows=0))
         total += length
-    spans = list(missing(State().apply(reversed(shards)), 1, "samples", range(total), size))
+    spans = missing(
+        JournalTable(SimpleNamespace(state=State().apply(reversed(shards))), 1, "samples"), range(total), size
+    )
     assert sorted(number for span in [*spans, *(shard.draws for shard in shards)] for number in span) == [*range(total)]
     assert all(0 < len(span) <= size for span in spans)

@@ -7,9 +7,6 @@ import pytest
 
 from ratchet import RatchetError, run_recipe
 from ratchet.errors import TransientError
-from ratchet.loop import evaluate as evaluation
-from ratchet.loop import stages
-from ratchet.loop import train as training
 from ratchet.loop.driver import drive
 from ratchet.recipe import load_recipe
 from ratchet.roles.sampler import Sampler
@@ -48,10 +45,10 @@ def test_the_sampler_works_during_the_upload_if_scratch_has_room_and_the_result_
 def driver(recipe, inline):
     """About to train. With LoRA, the sampler is a worker of its own."""
     with drive(load_recipe(recipe, [*ONCE, "train.lora=true"]), "demo", None) as driver:
-        evaluation.evaluate(driver, 0)
-        stages.blend(driver, 1, driver.next_wave(1))
-        for stage in (stages.generate, stages.score, stages.select):
-            stage(driver, 1)
+        driver.evaluate(0)
+        driver.blend(1, driver.next_wave(1))
+        for stage in (driver.generate, driver.score, driver.select):
+            stage(1)
         yield driver
 
 
@@ -62,7 +59,7 @@ def test_a_sampler_that_is_slow_to_load_and_then_refuses_does_not_hold_up_the_ch
 
     before(monkeypatch, Sampler, "load", refuse)
     with pytest.raises(RatchetError, match="as the new weights do"):
-        training.train(driver, 1)
+        driver.train(1)
     assert driver.has_checkpoint(1)
 
 
@@ -74,8 +71,8 @@ def test_weights_whose_upload_failed_are_neither_evaluated_nor_kept(driver, monk
     before(monkeypatch, Sampler, "load", lambda sampler, model, *_: loaded.append(model.path))
     with monkeypatch.context() as patch, pytest.raises(TransientError):
         before(patch, Store, "upload_folder", fail)
-        training.train(driver, 1)
+        driver.train(1)
     assert not driver.has_checkpoint(1)
-    training.train(driver, 1)
-    evaluation.evaluate(driver, 1)
+    driver.train(1)
+    driver.evaluate(1)
     assert [folder.exists() for folder in loaded] == [False, True]

@@ -79,12 +79,12 @@ def test_in_training_the_step_is_finished_and_saved(preempt, steps_to_finish, ca
 
 
 def test_elsewhere_the_shard_is_finished(preempt):
-    *_, shard, closed = preempt(stand_in.WorkerPool, "score", 2, STEPS)
+    *_, shard, closed = preempt(stand_in.Scorer, "score", 2, STEPS)
     assert (shard.iteration, shard.table, closed.state) == (1, "scores", "interrupted")
 
 
 def test_updates_that_have_no_checkpoint_are_saved(preempt, steps_to_finish):
-    *_, snapshot, _ = preempt(stand_in.WorkerPool, "score", 11, ONLINE)
+    *_, snapshot, _ = preempt(stand_in.Scorer, "score", 11, ONLINE)
     assert (snapshot.kind, snapshot.iteration) == ("snapshot", 2)
     assert steps_to_finish(ONLINE) == snapshot.steps
     assert not list(Path("runs/demo").glob("iterations/*/train/snapshot-*/*/*"))

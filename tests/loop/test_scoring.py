@@ -6,7 +6,7 @@ from ratchet import InputError, open_run, run_recipe
 from ratchet.errors import TransientError
 from ratchet.runtime.gpus import ROLES, assign_gpus
 from ratchet.runtime.launcher import LocalLauncher
-from ratchet.runtime.pool import WorkerPool
+from ratchet.runtime.workers import Workers
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from tests.support import stand_in
@@ -21,14 +21,14 @@ def order(name="demo"):
 
 
 def fail_once_in_training(monkeypatch, error):
-    score, errors = stand_in.WorkerPool.score, [error]
+    score, errors = stand_in.Scorer.score, [error]
 
-    def failing(crew, samples, rewards):
+    def failing(workers, samples, rewards):
         if errors and samples[0].source == "train":
             raise errors.pop()
-        return score(crew, samples, rewards)
+        return score(workers, samples, rewards)
 
-    monkeypatch.setattr(stand_in.WorkerPool, "score", failing)
+    monkeypatch.setattr(stand_in.Scorer, "score", failing)
 
 
 def test_a_reward_that_stumbles_waits_for_the_sampler_and_the_result_is_the_same(stand_in_recipe, monkeypatch):
@@ -57,5 +57,5 @@ def test_a_mistake_in_a_reward_ends_the_run_after_one_shard(stand_in_recipe, mon
 )
 def test_a_reward_model_never_takes_the_samplers_device_from_it(tmp_path, reward, visible, gpus, expected):
     recipe = settings(score={"rewards": [reward]}, gpus=gpus)
-    crew = WorkerPool(recipe, {}, ROLES, LocalLauncher(assign_gpus(recipe, ROLES, visible), tmp_path))
-    assert crew.scores_beside_sampler(recipe.score.rewards) == expected
+    workers = Workers(recipe, {}, ROLES, LocalLauncher(assign_gpus(recipe, ROLES, visible), tmp_path))
+    assert workers.scorer.works_beside_sampler(recipe.score.rewards) == expected

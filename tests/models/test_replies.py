@@ -122,7 +122,7 @@ def test_the_prompt_is_never_learnt_where_a_template_writes_it_differently_befor
 
 def test_sampled_ids_are_used_as_they_are(folder):
     chat = chat_under(folder, "qwen3")
-    [example], _ = to_examples([sample("x", prompt_token_ids=[5, 6], token_ids=[7, 8], weights_from=0)], chat)
+    [example], _ = to_examples([sample("x", prompt_token_ids=[5, 6], token_ids=[7, 8], origin="sampled")], chat)
     assert (example.prompt_token_ids, example.token_ids) == ([5, 6], [7, 8])
 
 

@@ -48,7 +48,7 @@ def test_the_padding_of_a_table_is_never_sampled(tmp_path, options):
 def test_nor_is_it_trained_on(tmp_path):
     chat = chat_of(models.save(models.random_model(vocab_size=300), tmp_path))
     ids = {"prompt_token_ids": chat.prompt_ids(sample()), "token_ids": [299, *chat.answer_ids("1", True)]}
-    for each in (sample(**ids, weights_from=0), sample(**ids)):
+    for each in (sample(**ids, origin="sampled"), sample(**ids)):
         assert to_examples([each], chat) == ([], {"unknown_token": [each.place]})
 
 

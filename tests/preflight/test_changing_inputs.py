@@ -10,8 +10,8 @@ from ratchet import InputError, RatchetError, open_run, rerun, run_recipe
 from ratchet.errors import TransientError
 from ratchet.history import fingerprints
 from ratchet.loop import driver
-from ratchet.runtime.pool import WorkerPool
 from ratchet.runtime.scorers import RewardWorker
+from ratchet.runtime.workers import Workers
 from ratchet.score.stage import score
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
@@ -47,12 +47,12 @@ def test_a_reward_that_is_started_again_runs_the_code_that_it_began_with(reward_
 
 
 def test_a_reward_that_is_edited_while_the_run_starts_is_the_fingerprinted_one(recipe, bare, monkeypatch):
-    def edit_first(crew, *arguments, prepare=WorkerPool.prepare):
+    def edit_first(workers, *arguments, prepare=Workers.prepare):
         Path("r.py").write_text("def reward(): return 4")
-        prepare(crew, *arguments)
+        prepare(workers, *arguments)
 
     Path("r.py").write_text("def reward(): return 1")
-    monkeypatch.setattr(WorkerPool, "prepare", edit_first)
+    monkeypatch.setattr(Workers, "prepare", edit_first)
     assert run_recipe(recipe, overrides=[REWARD, "iterations=1"]).status()["baseline"]["reward"] == 1
 
 
@@ -69,8 +69,8 @@ def test_resumes_and_reruns_keep_the_clock_of_the_first_start(stand_in_recipe, m
         def now(cls, zone=None):
             return datetime.now(zone) + timedelta(days=1)
 
-    clocks, start = [], stand_in.WorkerPool.__init__
-    monkeypatch.setattr(stand_in.WorkerPool, "__init__", lambda *given: clocks.append(given[1]._clock) or start(*given))
+    clocks, start = [], stand_in.Launcher.__init__
+    monkeypatch.setattr(stand_in.Launcher, "__init__", lambda *given: clocks.append(given[1]._clock) or start(*given))
     run_recipe(stand_in_recipe, overrides=["iterations=1"])
     monkeypatch.setattr(driver, "datetime", Tomorrow)
     run_recipe(stand_in_recipe)
@@ -96,7 +96,7 @@ def test_after_a_row_is_appended_the_refusal_names_a_rerun_that_redoes_nothing(s
 
 
 def test_under_newer_rules_best_is_scored_again_before_the_next_verdict(stand_in_recipe, monkeypatch, caplog):
-    def strictly(crew, samples, rewards):
+    def strictly(workers, samples, rewards):
         return [stand_in.replace(each, reward=float(each.source == "train")) for each in samples]
 
     overrides = [*stand_in.BEST_THIRD_OF_FIVE, "score.rewards=[{kind: math}]", "evaluate.test=[test.jsonl]"]
@@ -104,7 +104,7 @@ def test_under_newer_rules_best_is_scored_again_before_the_next_verdict(stand_in
         patch.setattr(fingerprints, "GRADING_RULES", {})
         before = run_recipe(stand_in_recipe, overrides=[*overrides, "iterations=4"])
     assert before.status()["best"] == 3
-    monkeypatch.setattr(stand_in.WorkerPool, "score", strictly)
+    monkeypatch.setattr(stand_in.Scorer, "score", strictly)
     run = run_recipe(stand_in_recipe, overrides=overrides)
     status = run.status()
     assert "newer rules" in caplog.text
@@ -120,7 +120,7 @@ def test_under_newer_rules_best_is_scored_again_before_the_next_verdict(stand_in
 
 @pytest.mark.parametrize("why", ["select.min_reward=5", "cut_off"])
 def test_fixed_rows_are_trained_on_when_no_sample_is(stand_in_recipe, monkeypatch, caplog, why):
-    def cut_off(*arguments, sample=stand_in.WorkerPool.sample):
+    def cut_off(*arguments, sample=stand_in.Sampler.sample):
         for outcome in sample(*arguments):
             ends = [stand_in.replace(each, finish_reason="length" if each.k else "stop") for each in outcome.kept]
             yield stand_in.replace(outcome, kept=ends)
@@ -128,7 +128,7 @@ def test_fixed_rows_are_trained_on_when_no_sample_is(stand_in_recipe, monkeypatc
     given, begin = [], stand_in.Trainer.begin
     monkeypatch.setattr(stand_in.Trainer, "begin", lambda *each: given.append(each[1]) or begin(*each))
     if why == "cut_off":
-        monkeypatch.setattr(stand_in.WorkerPool, "sample", cut_off)
+        monkeypatch.setattr(stand_in.Sampler, "sample", cut_off)
     write_rows("fixed.jsonl", [{"prompt": f"Say {number}", "response": "2"} for number in range(7)])
     overrides = ["select={fixed: [fixed.jsonl], fixed_per_iteration: 3, accumulate: true, max_cut_off: 0.5}"]
     run = run_recipe(stand_in_recipe, overrides=[*overrides, *([] if why == "cut_off" else [why])])

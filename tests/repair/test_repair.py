@@ -166,7 +166,7 @@ def test_scores_that_come_out_otherwise_are_said_to(run, cli, monkeypatch):
     run(1)
     delete("0001/evaluate/eval_scores/*")
     monkeypatch.setattr(
-        stand_in.WorkerPool, "score", lambda _, samples, __: [stand_in.replace(each, reward=7.0) for each in samples]
+        stand_in.Scorer, "score", lambda _, samples, __: [stand_in.replace(each, reward=7.0) for each in samples]
     )
     assert "differ" in cli("repair", "demo").out
 

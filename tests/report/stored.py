@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from ratchet.evaluate.metrics import evaluate
 from ratchet.history import gate
 from ratchet.history.state import State
-from ratchet.loop.shards import Draft, commit_each
+from ratchet.loop.shards import Draft, JournalTable
 from ratchet.records import Outcome
 from ratchet.select.stage import select
 from ratchet.store.disk import LocalStore
@@ -82,7 +82,7 @@ def store_run(
     driver.commit(Opened(version="0.1.0", writer=writer, recipe=recipe.model_dump(mode="json"), fingerprints=known))
 
     def shard(iteration, table, outcome, inputs, size=PROMPTS):
-        commit_each(driver, iteration, table, [Draft(range(size), outcome, inputs)])
+        JournalTable(driver, iteration, table).commit(Draft(range(size), outcome, inputs))
         return len(journal.entries)
 
     def answer(iteration, number, k, row, fields):

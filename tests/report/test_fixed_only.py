@@ -12,12 +12,12 @@ from tests.support.data import write_rows
 
 @pytest.mark.parametrize("reason", ["below_min_reward", "mostly_cut_off"])
 def test_it_is_said_in_the_status_and_the_report(cli, stand_in_recipe, monkeypatch, reason):
-    def cut_off(*arguments, sample=stand_in.WorkerPool.sample):
+    def cut_off(*arguments, sample=stand_in.Sampler.sample):
         for outcome in sample(*arguments):
             yield replace(outcome, kept=[replace(s, finish_reason="length" if s.k else "stop") for s in outcome.kept])
 
     if reason == "mostly_cut_off":
-        monkeypatch.setattr(stand_in.WorkerPool, "sample", cut_off)
+        monkeypatch.setattr(stand_in.Sampler, "sample", cut_off)
     write_rows("fixed.jsonl", [{"prompt": "Say 1", "response": "2"}])
     minimum = ["select.min_reward=2"] if reason == "below_min_reward" else []
     run = run_recipe(

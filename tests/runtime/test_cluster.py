@@ -18,8 +18,8 @@ from safetensors.torch import load_file
 import ratchet
 from ratchet import InputError, RatchetError
 from ratchet.runtime.gpus import ROLES
-from ratchet.runtime.pool import start_workers
 from ratchet.runtime.replicas import Replicas
+from ratchet.runtime.workers import start_workers
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from ratchet.workers.worker import NodeLost, Worker, WorkerStuck
@@ -126,7 +126,7 @@ def test_a_run_that_loses_two_nodes_gives_the_local_runs_samples_and_weights(
     assert (found - expected).norm() < 0.01 * (expected - start).norm()
 
     assert sorted(seen["ranks"], key=lambda ranks: "1" in ranks) == [{"0", None}, {"1", None}]
-    assert log.count("The sampler's other replicas take over") == log.count("Trying again") == 1
+    assert log.count("The surviving replicas take over") == log.count("Trying again") == 1
     assert f"Training resumes from the snapshot at step {seen['snapshot']}." in log and not out
     assert seen["models"] == [3, 3]  # the starting model and the last two
     # The starting model once for each of four nodes' rank and sampler; the last for the node that did not save it.
@@ -182,21 +182,21 @@ def test_losing_a_node_with_several_replicas_costs_no_shard(nodes, monkeypatch, 
         seats = ActorSlots(dict.fromkeys(names, 1), wait_minutes=2)
         try:
             replicas = Replicas(start, placed)
-            shards = replicas.sample(range(12))
+            shards = replicas.remote.sample(range(12))
             first = [next(shards) for _ in range(4)]
             nodes.kill("doubled")
             assert [*first, *shards] == list(range(12))
 
             add_node("doubled-again")
             seats.take(names)
-            loading = beside.submit(replicas.load, str(signal := nodes.folder / "loading"))
+            loading = beside.submit(replicas.remote.load, str(signal := nodes.folder / "loading"))
             wait_for(signal.exists)
             nodes.kill("doubled-again")
             loading.result()
-            assert list(replicas.sample(range(12))) == list(range(12))
+            assert list(replicas.remote.sample(range(12))) == list(range(12))
             assert caplog.text.count("are lost") == 2 and "was killed" not in caplog.text
 
-            shards = replicas.sample(range(12))
+            shards = replicas.remote.sample(range(12))
             next(shards)
             for claim in seats.take(names, enough=any).values():  # as the trainer would, had it seen them go first
                 seats.lose(claim)
@@ -214,24 +214,24 @@ def flat(folder):
 
 def test_a_reward_that_hangs_costs_its_row_and_a_frozen_worker_is_named(nodes, s3):
     recipe = on_ray(nodes, "device=cpu", "stuck_after_minutes=0.1")
-    with start_workers(recipe, {}, ["scorer"], open_store(s3)) as crew:
-        scored = crew.score([sample(text, answer="2") for text in ("2", "hang", "3")], recipe.score.rewards)
+    with start_workers(recipe, {}, ["scorer"], open_store(s3)) as workers:
+        scored = workers.scorer.score([sample(text, answer="2") for text in ("2", "hang", "3")], recipe.score.rewards)
         assert [each.reward for each in scored] == [1, None, 0] and scored[1].unscored.startswith("timeout")
         [worker] = nodes.workers()
         assert "OMP_NUM_THREADS" not in worker.environ()  # as on the node, whatever Ray gives its actors
         worker.suspend()
         with pytest.raises(WorkerStuck, match=r"no progress in prepare\(\).*suspended"):
-            crew.score([sample()], recipe.score.rewards)
+            workers.scorer.score([sample()], recipe.score.rewards)
         assert not running([worker])
 
 
 def test_workers_get_the_named_variables_and_go_with_their_scratch_when_the_flow_is_killed(nodes, s3):
     flow = (
-        "import sys; from ratchet.recipe import Recipe; from ratchet.runtime.pool import start_workers\n"
+        "import sys; from ratchet.recipe import Recipe; from ratchet.runtime.workers import start_workers\n"
         "from ratchet.store.location import open_store; from tests.support.data import sample\n"
         "recipe = Recipe.model_validate_json(sys.argv[1])\n"
-        "with start_workers(recipe, {}, ['scorer'], open_store(sys.argv[2])) as crew:\n"
-        "    print(crew.score([sample()], recipe.score.rewards)[0].reward, file=sys.__stdout__, flush=True)\n"
+        "with start_workers(recipe, {}, ['scorer'], open_store(sys.argv[2])) as workers:\n"
+        "    print(workers.scorer.score([sample()], recipe.score.rewards)[0].reward, file=sys.__stdout__, flush=True)\n"
         "    input()"
     )
     recipe = on_ray(nodes, "device=cpu", "ray.variables=[GRADER_KEY]", "ray.address=auto", function="key")
@@ -250,10 +250,10 @@ def test_workers_get_the_named_variables_and_go_with_their_scratch_when_the_flow
 def test_a_store_in_a_folder_that_a_node_lacks_is_refused(nodes):
     recipe = on_ray(nodes, "device=cpu")
     with (
-        start_workers(recipe, {}, ["scorer"], open_store("store")) as crew,
+        start_workers(recipe, {}, ["scorer"], open_store("store")) as workers,
         pytest.raises(InputError, match="Use an s3://"),
     ):
-        crew.prepare(recipe.score.rewards, weights=True)
+        workers.prepare(recipe.score.rewards, weights=True)
 
 
 def test_an_address_that_is_no_cluster_is_refused():
@@ -281,5 +281,5 @@ def test_an_address_that_is_no_cluster_is_refused():
 )
 def test_a_cluster_that_cannot_place_a_role_says_so(nodes, overrides, error, message):
     recipe = on_ray(nodes, *overrides)
-    with pytest.raises(error, match=message), start_workers(recipe, {}, ROLES, open_store("store")) as crew:
-        crew.prepare(recipe.score.rewards, weights=True)
+    with pytest.raises(error, match=message), start_workers(recipe, {}, ROLES, open_store("store")) as workers:
+        workers.prepare(recipe.score.rewards, weights=True)

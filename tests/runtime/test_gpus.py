@@ -2,9 +2,12 @@ import pytest
 
 from ratchet import InputError
 from ratchet.models.locate import ModelFolder
+from ratchet.records import Outcome
 from ratchet.roles.reward_engines import own_recipe
 from ratchet.runtime.gpus import ROLES, assign_gpus
-from ratchet.runtime.pool import Weights, start_workers
+from ratchet.runtime.sampling import SamplingJob
+from ratchet.runtime.weights import Weights
+from ratchet.runtime.workers import start_workers
 from ratchet.score.reward import Score
 from tests.support.data import sample, settings
 
@@ -66,8 +69,8 @@ def test_roles_take_turns_on_a_shared_gpu_and_stay_loaded_on_their_own(monkeypat
     on_gpu, most_at_once, parked = {}, [], []
 
     class Recorder:
-        def __init__(self, role, *arguments, environment, **options):
-            self.alive, self.remote = True, self
+        def __init__(self, role, build, environment, **options):
+            self.alive, self.remote, self.calls = True, self, object()
             self._role, self._gpu = role, environment["CUDA_VISIBLE_DEVICES"]
 
         def park(self):
@@ -77,18 +80,20 @@ def test_roles_take_turns_on_a_shared_gpu_and_stay_loaded_on_their_own(monkeypat
             def call(*arguments):
                 on_gpu[self._role] = self._gpu
                 most_at_once.append(0 if method == "stop" else list(on_gpu.values()).count(self._gpu))
-                return [Score(1)] if method == "score" else []
+                return [Score(1)] if method == "score" else [Outcome()]
 
             return call
 
-    for module in ("runtime.pool", "runtime.scorers"):
+    for module in ("runtime.launcher", "runtime.scorers"):
         monkeypatch.setattr(f"ratchet.{module}.Worker", Recorder)
-    monkeypatch.setattr("ratchet.runtime.pool.visible_gpus", lambda: list("abc"[:gpus]))
+    monkeypatch.setattr("ratchet.runtime.workers.visible_gpus", lambda: list("abc"[:gpus]))
     recipe = settings(VLLM, reward, model="org/model")
-    with start_workers(recipe, {name: ModelFolder(name, tmp_path) for name in ("org/model", "org/rm")}, ROLES) as crew:
+    with start_workers(
+        recipe, {name: ModelFolder(name, tmp_path) for name in ("org/model", "org/rm")}, ROLES
+    ) as workers:
         for _ in range(2):
-            list(crew.sample([], recipe.generate, 0, Weights()))
-            crew.score([sample()], recipe.score.rewards)
-            crew.load_trainer(Weights(), to_change=True)
+            list(workers.sampler.sample(SamplingJob([[]], recipe.generate, 0)))
+            workers.scorer.score([sample()], recipe.score.rewards)
+            workers.weights.load_trainer(Weights(), to_change=True)
     assert max(most_at_once) == 1
     assert len(parked) == (5 if gpus == 1 else 0)

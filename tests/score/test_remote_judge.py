@@ -10,11 +10,10 @@ import pytest
 
 from ratchet import InputError, RatchetError, load_recipe
 from ratchet.blocks.endpoint import InferenceEndpoint, attach_endpoint
-from ratchet.loop import evaluate as evaluation
 from ratchet.loop.driver import drive
 from ratchet.loop.shards import read
 from ratchet.recipe.changes import changed_settings
-from ratchet.runtime.pool import start_workers
+from ratchet.runtime.workers import start_workers
 from ratchet.score.remote_judge import ATTEMPTS
 from tests.support.data import read_rows, sample, settings, snapshot, write_rows
 from tests.support.endpoint import HANG_UP, Raw, completion, endpoint
@@ -205,11 +204,11 @@ def test_a_resume_after_an_outage_scores_what_is_missing_and_stores_no_key(recip
         loaded = load_recipe(recipe, [f"score.rewards=[{json.dumps(judge)}]", "generate.shard_size=8"])
         down = True
         with pytest.raises(RatchetError, match="503"), drive(loaded, None, None) as driver:
-            evaluation.evaluate(driver, 0)
+            driver.evaluate(0)
         down = False
         calls.clear()
         with drive(loaded, None, None) as driver:
-            evaluation.evaluate(driver, 0)
+            driver.evaluate(0)
             stored = read(driver, driver.state.shards(0, "eval_scores"))
     assert [(each.reward, each.reasoning) for each in stored] == [(0.5, {"judge": [GOOD]})] * 12
     assert len(calls) == 4
@@ -220,8 +219,8 @@ def test_a_block_supplies_the_address_and_the_key(prefect):
     with endpoint(lambda call: GOOD) as (judge, calls):
         InferenceEndpoint(url=judge["url"], api_key="block-key-93aa").save("grader", overwrite=True)
         recipe = attach_endpoint(settings(score={"rewards": [{"kind": "judge", "model": "a:b", "block": "grader"}]}))
-        with start_workers(recipe, {}, ["scorer"]) as crew:
-            crew.score([sample()], recipe.score.rewards)
+        with start_workers(recipe, {}, ["scorer"]) as workers:
+            workers.scorer.score([sample()], recipe.score.rewards)
     assert [(call.authorization, call.body["model"]) for call in calls] == [("Bearer block-key-93aa", "a:b")]
     assert "block-key" not in recipe.model_dump_json()
 

@@ -110,6 +110,7 @@ class History:
         """Returns counts of what happened."""
         moves = {self._step: 10, self._fault: 4, self._write: 3, self._prune: 2, self._rerun: 1.5, self._race: 0.5}
         moves |= {self._silence: 1, self._deliver: 1, self._preempt: 1, self._harm: 0.6, self._repair: 0.5}
+        moves[self._kill_worker] = 2
         self._write()
         for move in self._chance.choices(list(moves), list(moves.values()), k=self._chance.randrange(10, 50)):
             move()
@@ -199,6 +200,11 @@ class History:
     def _preempt(self):
         if writers := [each for each in self._alive if each.writer]:
             self._chance.choice(writers).notice.is_given = True
+
+    def _kill_worker(self):
+        if workers := [worker for each in self._alive for worker in each.workers if worker.alive]:
+            self._chance.choice(workers).is_doomed = True
+            self._seen["worker killed"] += 1
 
     def _harm(self):
         """Between two attempts, the last entry breaks, or a table does. Others may meet that before a repair does."""

@@ -1,6 +1,7 @@
 """Processes that share a store, run one request at a time, so that a test decides their order and their faults.
 
-The store, driver, stages, plan and loop are the real ones. Each process is a greenlet that pauses at every request.
+The store, driver, stages, plan, loop, worker pool and weight sync are the real ones.
+Each process is a greenlet that pauses at every request.
 """
 
 import os
@@ -17,13 +18,11 @@ from ratchet import progress
 from ratchet.errors import Preempted, RatchetError, TransientError
 from ratchet.flows import loop
 from ratchet.history import damage, reruns
-from ratchet.loop import driver, opening, stages
-from ratchet.loop import evaluate as evaluation
-from ratchet.loop import train as training
+from ratchet.loop import driver, opening, replay
 from ratchet.loop.preemption import Notice
 from ratchet.store import heartbeat, location, objects, packs, tables
 from tests.store.auditor import Auditor
-from tests.support.stand_in import WorkerPool
+from tests.support import stand_in
 
 _READ_BY_INPUTS = {"model": True, "data": True, "score": True, "evaluate": True}
 
@@ -39,6 +38,7 @@ class Process(greenlet):
         self.at = ("start", "", b"")
         """Where it is paused: `before` or `after` a change or at a `read`, the path, and what is written."""
         self.writer = self.error = None
+        self.workers = []
         self.notice = Notice(seconds=3600)
         self.is_killed = self.is_silent = False
 
@@ -146,10 +146,9 @@ def install(monkeypatch, medium):
     monkeypatch.setattr(heartbeat, "beating", lambda *_: nullcontext())
     monkeypatch.setattr(heartbeat, "is_alive", _seems_alive)
     monkeypatch.setattr(driver, "start_workers", _start_workers)
-    tasks = {name: getattr(stages, name) for name in ("blend", "generate", "score", "select")}
-    tasks |= {"train": training.train, "evaluate": evaluation.evaluate}
-    for name, stage in (tasks | {"test": partial(evaluation.evaluate, split="test")}).items():
-        monkeypatch.setattr(loop, name, _retried(stage))
+    for name in ("blend", "generate", "score", "select", "train", "evaluate"):
+        monkeypatch.setattr(loop, name, _retried(getattr(driver.Driver, name)))
+    monkeypatch.setattr(loop, "test", _retried(partial(driver.Driver.evaluate, split="test")))
     _save_time(monkeypatch)
 
 
@@ -159,8 +158,8 @@ def _save_time(monkeypatch):
     monkeypatch.setattr(progress, "track", lambda *_: nullcontext())
     monkeypatch.setattr(damage, "ThreadPoolExecutor", lambda _: nullcontext(SimpleNamespace(map=map)))
     monkeypatch.setattr(opening, "version", cache(opening.version))
-    monkeypatch.setattr(training, "from_parquet", cache(training.from_parquet))
-    for module, name in [(tables, "encode"), (tables, "encode_drops"), (training, "to_parquet")]:
+    monkeypatch.setattr(replay, "from_parquet", cache(replay.from_parquet))
+    for module, name in [(tables, "encode"), (tables, "encode_drops"), (replay, "to_parquet")]:
         _remember(monkeypatch, module, name, lambda *arguments: pickle.dumps(arguments))
     _remember(monkeypatch, tables, "decode", lambda content, images: content)
     _remember(monkeypatch, driver, "Inputs", lambda recipe, past: recipe.model_dump_json(include=_READ_BY_INPUTS))
@@ -207,7 +206,10 @@ def _seems_alive(folder, opened):
 def _start_workers(recipe, models, roles, handover):
     process = getcurrent()
     process.writer = handover.name
-    yield WorkerPool(recipe, partial(process.world.auditor.worked, recipe.name, process.writer))
+    on_work = partial(process.world.auditor.worked, recipe.name, process.writer)
+    workers = stand_in.workers(recipe, models, roles, on_work, sampler_apart=process.world.chance.random() < 0.7)
+    process.workers = workers.weights.launcher.started
+    yield workers
 
 
 def _retried(stage):
@@ -217,7 +219,7 @@ def _retried(stage):
         for attempt in range(3):
             with suppress(TransientError) if attempt < 2 else nullcontext():
                 if attempt:
-                    writer.catch_up()
+                    writer.run.catch_up()
                 stage(writer, *arguments)
                 return
 

@@ -41,7 +41,9 @@ def answer(number, k, length, **fields):
     ids = [10 + (37 * number + 11 * k + 7 * place) % 240 for place in range(length - 1)] + [models.END]
     logprobs = [-5.5 + ((number + k + place) % 5 - 2) * 0.9 for place in range(length)]
     prompt = [models.START, *range(20 + number, 24 + 2 * number)]
-    return sample("", number, k=k, prompt_token_ids=prompt, token_ids=ids, logprobs=logprobs, weights_from=0, **fields)
+    return sample(
+        "", number, k=k, prompt_token_ids=prompt, token_ids=ids, logprobs=logprobs, origin="sampled", **fields
+    )
 
 
 # Two groups: two right answers against two wrong ones, and one against one.

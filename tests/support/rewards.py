@@ -10,7 +10,7 @@ from transformers import AutoModel
 from ratchet.models.locate import locate_model
 from ratchet.preflight.inputs import locate_models
 from ratchet.roles.build import reward as build_reward
-from ratchet.runtime.pool import start_workers
+from ratchet.runtime.workers import start_workers
 from tests.support import models
 from tests.support.data import settings
 
@@ -25,8 +25,8 @@ def python(source, **options):
 
 def scored(samples, *rewards, **sections):
     recipe = settings(device="cpu", score={"rewards": list(rewards)}, **sections)
-    with start_workers(recipe, locate_models("", recipe.score.rewards, {}), ["scorer"]) as crew:
-        return crew.score(samples, recipe.score.rewards)
+    with start_workers(recipe, locate_models("", recipe.score.rewards, {}), ["scorer"]) as workers:
+        return workers.scorer.score(samples, recipe.score.rewards)
 
 
 def build(reward, weights=True, **sections):

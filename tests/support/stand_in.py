@@ -1,15 +1,24 @@
-"""A crew with no models, for tests that make thousands of runs. Its weights are a hash of all that trained them."""
+"""Workers with no models, for tests that make thousands of runs. Their weights are a hash of all that trained them.
+
+The pool, the turns on a GPU and the weight sync that drive them are the real ones.
+"""
 
 import hashlib
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from math import ceil
+from pathlib import Path
 
 from ratchet.loop import driver
 from ratchet.preflight.check import Findings
 from ratchet.records import Outcome, Sample, Step, Workload
 from ratchet.repair import remake
+from ratchet.runtime.gpus import ROLES, GpuAssignment
+from ratchet.runtime.launcher import LocalLauncher
+from ratchet.runtime.workers import Workers
 from tests.support.data import write_recipe, write_rows
+from tests.support.workers import InlineWorker
 
 START = "start"
 BEST_THIRD_OF_FIVE = ["iterations=5", "evaluate.gate='off'", "data.prompts_per_iteration=4"]
@@ -17,11 +26,9 @@ BEST_THIRD_OF_FIVE = ["iterations=5", "evaluate.gate='off'", "data.prompts_per_i
 
 
 def install(monkeypatch, folder):
-    """From now on runs have this crew. Returns a recipe for them."""
+    """From now on runs have these workers. Returns a recipe for them."""
     for module in (driver, remake):
-        monkeypatch.setattr(
-            module, "start_workers", lambda recipe, *_: nullcontext(WorkerPool(recipe, lambda *_: None))
-        )
+        monkeypatch.setattr(module, "start_workers", lambda *given: nullcontext(workers(*given[:3])))
     monkeypatch.setattr(driver, "check", lambda *_, **__: Findings())
     (folder / "model").mkdir()
     for name in ("config.json", "model.safetensors"):
@@ -36,20 +43,95 @@ def mixed(*parts):
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-class Trainer:
-    """It reads and writes its checkpoints through the real store, so one that is missing or wrong shows."""
+def workers(recipe, models, roles, on_work=lambda *_: None, sampler_apart=True):
+    """`on_work` is told of each shard that is sampled or scored and each checkpoint that is uploaded."""
+    made = Workers(recipe, models, roles, Launcher(recipe, on_work))
+    made.scorer, made.pool.trainer_samples = Scorer(on_work), not sampler_apart
+    return made
 
-    def __init__(self, recipe):
-        self._settings = recipe.train
-        self.weights, self._optimizer = START, ""
 
-    def load(self, weights):
-        self.weights, self._optimizer = START, ""
-        if files := weights.resume_state or weights.model:
-            self.weights, other = (weights.store.read_checked(file).decode() for file in files)
-            self._optimizer = other if weights.resume_state else ""
-        else:
-            assert weights.iteration == 0, "weights between checkpoints cannot be loaded"
+class Launcher(LocalLauncher):
+    """One GPU for all, and a disk in memory. Models come from the real store, so one that is missing or wrong shows."""
+
+    def __init__(self, recipe, on_work):
+        super().__init__(GpuAssignment({role: ["0"] for role in ROLES}, 1, 1), Path("scratch"))
+        self.disk, self.started, self.recipe, self.on_work = {}, [], recipe, on_work
+
+    def start_sampler(self, *_):
+        return self._start(Sampler)
+
+    def start_trainer(self, *_):
+        return self._start(Trainer)
+
+    def _start(self, kind):
+        self.started.append(InlineWorker(kind.__name__, partial(kind, self)))
+        return self.started[-1]
+
+    def make_scratch(self, role):
+        return self.scratch
+
+    def fetch(self, folder, store, files):
+        if folder not in self.disk:
+            self.disk[folder], _ = (store.read_checked(file).decode() for file in files)
+
+    def has_room_for_state(self, model):
+        return False
+
+    def discard(self, folder):
+        del self.disk[folder]
+
+    def read(self, model):
+        return self.disk[model.path] if model.path.parent == self.scratch else START
+
+
+class Sampler:
+    """Like vLLM, it keeps no weights while it is parked, and reads its folder again."""
+
+    def __init__(self, launcher):
+        self._launcher, self._model, self.weights, self.is_parked = launcher, None, None, True
+
+    def load(self, model):
+        self._model, self.weights = model, self._launcher.read(model)
+
+    def park(self):
+        self.is_parked, self.weights = True, None
+
+    def unpark(self):
+        assert all(each.role.is_parked for each in self._launcher.started if each.alive), "two roles are on one GPU"
+        self.is_parked = False
+
+    def sample(self, shards, sampling, seed, first_k):
+        """Each set of weights has its own chance of a right answer, so the gate both accepts and rejects."""
+        for shard in shards:
+            assert not self.is_parked
+            current = self.weights or self._launcher.read(self._model)
+            skill = 0.3 if current == START else 0.15 + 0.8 * int(current[:2], 16) / 255
+            samples = []
+            for draw in shard:
+                for k in range(first_k, first_k + sampling.n):
+                    key = mixed(current, seed, draw.iteration, draw.draw, k)
+                    response = f"{'right' if int(key[:2], 16) < 256 * skill else 'wrong'} {key[:8]}"
+                    samples.append(Sample(**vars(draw), k=k, response=response, token_ids=[1], logprobs=[-1.0]))
+            self._launcher.on_work("samples", samples[0])
+            yield Outcome(samples)
+
+
+class Trainer(Sampler):
+    def __init__(self, launcher):
+        super().__init__(launcher)
+        self._settings = launcher.recipe.train
+
+    def park(self):
+        self.is_parked = True
+
+    def reset(self, model):
+        self.weights, self._optimizer = self._launcher.read(model), ""
+
+    def restore(self, store, files, steps):
+        self.weights, self._optimizer = (store.read_checked(file).decode() for file in files)
+
+    def notices(self, prompts):
+        return []
 
     def begin(self, samples, seed, steps_before):
         self._batch = mixed([(each.iteration, each.draw, each.k, each.response) for each in samples], seed)
@@ -65,63 +147,32 @@ class Trainer:
         return True
 
     def step(self, index):
+        assert not self.is_parked
         self._optimizer = mixed(self._optimizer, self._batch, index, self._reference)
         self.weights = mixed(self.weights, self._optimizer, self._settings.learning_rate)
         return Step(self._steps_before + index + 1, 0.5, 1.0, self._settings.learning_rate, 1, 1, {})
 
-    def save_model(self, folder):
+    def save_model(self, folder, seal=True):
+        self._launcher.disk[folder] = self.weights
         return self.weights
 
     def upload_model(self, folder, store, prefix):
-        return [store.write(f"{prefix}/weights", self.weights.encode()), store.write(f"{prefix}/config", b"{}")]
+        self._launcher.on_work("train", None)
+        return [
+            store.write(f"{prefix}/weights", self._launcher.disk[folder].encode()),
+            store.write(f"{prefix}/config", b"{}"),
+        ]
 
     def save_state(self, store, prefix):
         parts = self.weights, self._optimizer
         return [store.write(f"{prefix}/part-{rank}", part.encode()) for rank, part in enumerate(parts)]
 
 
-class WorkerPool:
-    """`on_work` is told of each shard that is sampled or scored and each model that is saved."""
+class Scorer:
+    def __init__(self, on_work):
+        self._on_work = on_work
 
-    def __init__(self, recipe, on_work):
-        self._trainer, self._holds, self._on_work = Trainer(recipe), None, on_work
-
-    def load_trainer(self, weights, to_change=False):
-        if weights.iteration is None or self._holds != weights.iteration:
-            self._holds = None
-            self._trainer.load(weights)
-        self._holds = None if to_change else weights.iteration
-        return self._trainer
-
-    load_sampler = load_trainer
-
-    def trainer_holds(self, iteration):
-        return self._holds == iteration
-
-    def trained(self, iteration, folder=None):
-        self._holds = iteration
-
-    def new_folder(self):
-        self._on_work("train", None)
-
-    def has_room_for_state(self, model):
-        return False
-
-    def sample(self, shards, sampling, seed, weights, first_k):
-        """Each set of weights has its own chance of a right answer, so the gate both accepts and rejects."""
-        current = self.load_sampler(weights).weights
-        skill = 0.3 if current == START else 0.15 + 0.8 * int(current[:2], 16) / 255
-        for shard in shards:
-            samples = []
-            for draw in shard:
-                for k in range(first_k, first_k + sampling.n):
-                    key = mixed(current, seed, draw.iteration, draw.draw, k)
-                    response = f"{'right' if int(key[:2], 16) < 256 * skill else 'wrong'} {key[:8]}"
-                    samples.append(Sample(**vars(draw), k=k, response=response, token_ids=[1], logprobs=[-1.0]))
-            self._on_work("samples", samples[0])
-            yield Outcome([replace(each, weights_from=weights.iteration) for each in samples])
-
-    def scores_beside_sampler(self, rewards):
+    def works_beside_sampler(self, rewards):
         return True
 
     def score(self, samples, rewards):

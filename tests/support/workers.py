@@ -1,7 +1,9 @@
 """Workers for tests."""
 
-from concurrent.futures import Future
 from pkgutil import resolve_name
+
+from ratchet.workers.handle import Handle
+from ratchet.workers.worker import WorkerDied
 
 
 class named:
@@ -14,19 +16,20 @@ class named:
         return resolve_name, (self._name,)
 
 
-class InlineWorker:
-    """In this process and thread."""
+class InlineWorker(Handle):
+    """In this process. Like a real one, it is found dead only at the next call."""
 
-    def __init__(self, role, build, **options):
-        self.remote, self.alive = build(), True
+    alive = True
 
-    def submit(self, calls):
-        future = Future()
-        try:
-            future.set_result(calls(self.remote))
-        except Exception as error:
-            future.set_exception(error)
-        return future
+    def __init__(self, name, build, **options):
+        super().__init__()
+        self.role, self.is_doomed = build(), False
+
+    def call(self, method, *arguments, **keywords):
+        if self.is_doomed:
+            self.stop()
+            raise WorkerDied("The worker was killed.")
+        return getattr(self.role, method)(*arguments, **keywords)
 
     def stop(self):
         self.alive = False

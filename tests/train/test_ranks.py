@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM
 from ratchet import RatchetError
 from ratchet.models.locate import locate_model
 from ratchet.roles.trainer import Trainer
-from ratchet.runtime.pool import Weights, start_workers
+from ratchet.runtime.weights import Weights
+from ratchet.runtime.workers import start_workers
 from ratchet.store.location import open_store
 from ratchet.train import export
 from ratchet.workers.worker import WorkerDied
@@ -45,8 +46,8 @@ def recipe_for(start, train, precision="float32"):
 
 @contextmanager
 def ranks(start, train, precision="float32"):
-    with start_workers(recipe_for(start, train, precision), {start.name: start}, ["trainer"]) as crew:
-        yield crew.load_trainer(Weights())
+    with start_workers(recipe_for(start, train, precision), {start.name: start}, ["trainer"]) as workers:
+        yield workers.weights.load_trainer(Weights())
 
 
 @pytest.fixture(scope="module")

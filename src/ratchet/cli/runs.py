@@ -61,13 +61,13 @@ def check(recipe: RecipeName, overrides: Overrides = None) -> None:
     from ratchet.preflight.inputs import Inputs
     from ratchet.recipe.limits import require_workable_sizes
     from ratchet.runtime.gpus import ROLES
-    from ratchet.runtime.pool import start_workers
+    from ratchet.runtime.workers import start_workers
 
     loaded = with_endpoint(recipe_from(recipe, overrides or ()))
     require_workable_sizes(loaded)
     inputs = Inputs(loaded, State(), weights=False)
-    with start_workers(loaded, inputs.models, ROLES) as crew:
-        show_check.findings(loaded, inputs, check(loaded, inputs, crew, weights=False))
+    with start_workers(loaded, inputs.models, ROLES) as workers:
+        show_check.findings(loaded, inputs, check(loaded, inputs, workers, weights=False))
 
 
 @app.command()

@@ -19,7 +19,6 @@ from ratchet.history.invalidation import (
     under,
 )
 from ratchet.history.state import State
-from ratchet.loop.images import image_reader
 from ratchet.recipe import Recipe
 from ratchet.recipe.evaluate import HELD_OUT
 from ratchet.select.conditional import condition
@@ -41,7 +40,7 @@ from ratchet.store.entries import (
     Work,
 )
 from ratchet.store.objects import Store
-from ratchet.store.tables import TABLE_SPECS, decode
+from ratchet.store.tables import TABLE_SPECS, decode, image_reader
 
 log = logging.getLogger(__name__)
 

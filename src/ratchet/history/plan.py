@@ -1,6 +1,5 @@
 """What a run does next. Pure functions of its state and recipe."""
 
-from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ from ratchet.history.state import State
 from ratchet.recipe import Recipe
 from ratchet.recipe.evaluate import HELD_OUT
 from ratchet.recipe.select import Refill
-from ratchet.store.entries import Ending, Evaluated, Group, Measured, Shard, Snapshot, Split, Table, Trained
+from ratchet.store.entries import Ending, Evaluated, Group, Measured, Shard, Snapshot, Split, Trained
 
 
 class Round(NamedTuple):
@@ -169,12 +168,3 @@ def can_be_done_again(state: State, lost: set[int]) -> set[int]:
         elif not isinstance(entry, Evaluated):
             used.update(getattr(entry, "inputs", ()))
     return found | (lost & state.set_aside)
-
-
-def missing(state: State, iteration: int, table: Table, draws: range, size: int) -> Iterator[range]:
-    """Stretches of at most `size` draws that no shard covers, whatever size the committed shards have."""
-    start = draws.start
-    for covered in [*(shard.draws for shard in state.shards(iteration, table)), range(draws.stop, draws.stop)]:
-        stop = min(covered.start, draws.stop)
-        yield from (range(first, min(first + size, stop)) for first in range(start, stop, size))
-        start = max(start, covered.stop)

@@ -10,12 +10,13 @@ from ratchet.blend.pool import Pool
 from ratchet.files.examples import fixed_examples
 from ratchet.history import plan
 from ratchet.history.sums import drops, rows, total
-from ratchet.loop.driver import Driver
 from ratchet.loop.images import stored
-from ratchet.loop.shards import Draft, commit_each, numbers, read
+from ratchet.loop.shards import Draft, JournalTable, numbers, read
+from ratchet.loop.writer import RunWriter
 from ratchet.recipe import Recipe
 from ratchet.recipe.select import Refill
 from ratchet.records import Outcome, Sample
+from ratchet.runtime.pool import WorkerPool
 from ratchet.seeds import derive_seed
 from ratchet.select.conditional import asking_for_target
 from ratchet.select.stage import nothing_kept, too_many_cut_off
@@ -24,42 +25,44 @@ from ratchet.store.entries import Batched, Group, Shard
 log = logging.getLogger(__name__)
 
 
-def settle(driver: Driver, iteration: int) -> str | None:
+def settle(run: RunWriter, fixed: Sequence[Pool], workers: WorkerPool, iteration: int) -> str | None:
     """Commit whatever the batch still lacks. Returns why it has no sampled answer of its own, if it has none."""
-    settings, state = driver.recipe.select, driver.state
+    settings, state = run.recipe.select, run.state
     samples, examples = state.shards(iteration, "samples"), state.shards(iteration, "examples")
     reason = too_many_cut_off(rows(samples), rows(samples) - int(total(samples, "finished")), settings)
     if settings.refill and iteration not in state.batches:
-        driver.commit(_from_buffer_and_waves(driver, iteration, settings.refill, trains=reason is None))
+        run.commit(_from_buffer_and_waves(run, workers, iteration, settings.refill, trains=reason is None))
     elif reason and settings.fixed and iteration not in state.batches:  # it trains, but on none of its examples
         dropped = {"mostly_cut_off": rows(examples)}
-        driver.commit(Batched(iteration=iteration, groups=[], waiting=[], dropped=dropped, inputs=numbers(examples)))
+        run.commit(Batched(iteration=iteration, groups=[], waiting=[], dropped=dropped, inputs=numbers(examples)))
     if settings.fixed and not state.shards(iteration, "fixed"):
-        draft = fixed_draft(driver.recipe, driver.inputs.fixed, iteration, state.cursors.get("fixed"))
-        draft.outcome.kept = stored(driver, iteration, draft.outcome.kept)
-        commit_each(driver, iteration, "fixed", [draft])
-    if reason or (driver.state.batches[iteration].groups if settings.refill else rows(examples)):
+        draft = fixed_draft(run.recipe, fixed, iteration, state.cursors.get("fixed"))
+        draft.outcome.kept = stored(run, iteration, draft.outcome.kept)
+        JournalTable(run, iteration, "fixed").commit(draft)
+    if reason or (run.state.batches[iteration].groups if settings.refill else rows(examples)):
         return reason
     return nothing_kept(drops([*samples, *examples]))
 
 
-def gather(driver: Driver, iteration: int) -> tuple[list[Sample], list[int]]:
+def gather(run: RunWriter, iteration: int) -> tuple[list[Sample], list[int]]:
     """A settled batch's samples, and the entries that they come from."""
-    state = driver.state
+    state = run.state
     earlier = [each for each in state.updates if each < iteration and each not in state.skipped]
-    iterations = [*(earlier if driver.recipe.select.accumulate else []), iteration]
+    iterations = [*(earlier if run.recipe.select.accumulate else []), iteration]
     batches = [state.batches[each] for each in iterations if each in state.batches]
-    buffered, shards = _read_groups(driver, [group for batch in batches for group in batch.groups])
+    buffered, shards = _read_groups(run, [group for batch in batches for group in batch.groups])
     whole = [shard for each in iterations if each not in state.batches for shard in state.shards(each, "examples")]
-    samples = read(driver, whole) + buffered
+    samples = read(run, whole) + buffered
     fixed = state.shards(iteration, "fixed")
-    samples = [sample for sample in samples if sample.weights_from not in state.rejected] + read(driver, fixed)
+    samples = [sample for sample in samples if sample.weights_from not in state.rejected] + read(run, fixed)
     inputs = [*(batch.number for batch in batches), *numbers([*whole, *shards, *fixed])]
     return [replace(sample, row={}, reasoning={}) for sample in samples], inputs
 
 
-def _from_buffer_and_waves(driver: Driver, iteration: int, refill: Refill, trains: bool) -> Batched:
-    state, dropped = driver.state, Counter[str]()
+def _from_buffer_and_waves(
+    run: RunWriter, workers: WorkerPool, iteration: int, refill: Refill, trains: bool
+) -> Batched:
+    state, dropped = run.state, Counter[str]()
 
     def usable(groups: Sequence[Group], at: int) -> Iterator[Group]:
         for group in groups:
@@ -75,7 +78,7 @@ def _from_buffer_and_waves(driver: Driver, iteration: int, refill: Refill, train
         return Batched(iteration=iteration, groups=[], waiting=waiting, dropped=dropped, inputs=inputs)
     queue = [*usable(state.buffer, iteration), *fresh]
     if refill.order:
-        priorities = driver.crew.order.priorities(_read_groups(driver, queue)[0], iteration)
+        priorities = workers.order.remote.priorities(_read_groups(run, queue)[0], iteration)
         queue.sort(key=lambda group: (group.iteration == iteration, -priorities[group.iteration, group.draw]))
     if 0 < len(queue) < refill.groups:
         log.warning(
@@ -86,15 +89,15 @@ def _from_buffer_and_waves(driver: Driver, iteration: int, refill: Refill, train
     return Batched(iteration=iteration, groups=queue[: refill.groups], waiting=waiting, dropped=dropped, inputs=inputs)
 
 
-def _read_groups(driver: Driver, groups: Sequence[Group]) -> tuple[list[Sample], list[Shard]]:
+def _read_groups(run: RunWriter, groups: Sequence[Group]) -> tuple[list[Sample], list[Shard]]:
     wanted = {(group.iteration, group.draw) for group in groups}
     shards = [
         shard
         for iteration in sorted({group.iteration for group in groups})
-        for shard in driver.state.shards(iteration, "examples")
+        for shard in run.state.shards(iteration, "examples")
         if any((iteration, group.draw) in wanted for group in shard.groups)
     ]
-    return [sample for sample in read(driver, shards) if (sample.iteration, sample.draw) in wanted], shards
+    return [sample for sample in read(run, shards) if (sample.iteration, sample.draw) in wanted], shards
 
 
 def fixed_draft(recipe: Recipe, pools: Sequence[Pool], iteration: int, cursor: Mapping[str, int] | None) -> Draft:
@@ -103,5 +106,5 @@ def fixed_draft(recipe: Recipe, pools: Sequence[Pool], iteration: int, cursor: M
     draws = (asking_for_target(each, recipe.select) for each in draw(mix, iteration, span))
     sources = {pool.source.name: pool.source for pool in pools}
     examples = (fixed_examples(each, sources[each.source], recipe.train.trains_like) for each in draws)
-    samples = [sample for each in examples for sample in each if isinstance(sample, Sample)]
+    samples = [replace(sample, origin="fixed") for each in examples for sample in each if isinstance(sample, Sample)]
     return Draft(span, Outcome(samples), cursor=dict(mix.cursor))

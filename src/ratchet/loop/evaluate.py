@@ -1,67 +1,69 @@
-"""The evaluate stage: a checkpoint's answers to held-out prompts, its figures, and the gate's verdict."""
+"""The evaluate stage: a checkpoint's answers to held-out prompts, its metrics, and the gate's verdict."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
+from concurrent.futures import Future
 from itertools import chain, count
+from typing import Any
 
 from ratchet.blend.mix import draw
-from ratchet.evaluate.metrics import evaluate as figures
+from ratchet.blend.pool import Pool
+from ratchet.evaluate.metrics import evaluate as metrics
 from ratchet.history import gate, plan
-from ratchet.loop.driver import Driver
+from ratchet.loop.generate import sample
 from ratchet.loop.images import stored
-from ratchet.loop.sampling import Job, asked, sample, unsampled
 from ratchet.loop.score import Scoring
-from ratchet.loop.shards import numbers, read
-from ratchet.runtime.pool import Weights
+from ratchet.loop.shards import JournalTable, numbers, read
+from ratchet.loop.writer import RunWriter
+from ratchet.runtime.sampling import SamplerClient, SamplingJob
+from ratchet.runtime.scoring import ScorerClient
+from ratchet.runtime.shards import missing
+from ratchet.runtime.weights import Weights
 from ratchet.seeds import derive_seed
 from ratchet.store.entries import Evaluated, Split
 from ratchet.store.tables import SPLITS
 
 
-def evaluate(driver: Driver, iteration: int, split: Split = "eval") -> None:
+def evaluate(
+    run: RunWriter, pools: Sequence[Pool], sampler: SamplerClient, scorer: ScorerClient, iteration: int, split: Split
+) -> None:
     """Measure an iteration's checkpoint. On the `eval` split, the gate then decides what becomes of it."""
-    state, recipe = driver.state, driver.recipe
+    state, recipe = run.state, run.recipe
     is_stale = split == "eval" and iteration in state.stale
     if plan.is_evaluated(state, split, iteration):
         return
     sampled, scored = SPLITS[split]
-    if (job := _job(driver, iteration, split)).shards:
-        sample(driver, job)
+    if (job := _job(run, pools, iteration, split, run.weights(iteration))).shards:
+        sample(run, sampler, scorer, iteration, sampled, job, sum(len(pool.prompts) for pool in pools))
     is_candidate = split == "eval" and iteration > 0
     best = 0 if is_stale else state.best
     control = state.shards(best, scored) if is_candidate else []
-    Scoring(driver, iteration, sampled).finish(control)
-    if plan.has_figures(driver.state, split, iteration):
+    Scoring(run, scorer, iteration, sampled).finish(control)
+    if plan.has_figures(run.state, split, iteration):
         return
 
-    shards = driver.state.shards(iteration, scored)
-    samples = read(driver, shards)
+    shards = run.state.shards(iteration, scored)
+    samples = read(run, shards)
     entry = Evaluated(
-        iteration=iteration, split=split, evaluation=figures(samples, recipe.evaluate), inputs=numbers(shards)
+        iteration=iteration, split=split, evaluation=metrics(samples, recipe.evaluate), inputs=numbers(shards)
     )
     entry.again = is_stale
     if is_candidate:
-        entry.verdict = gate.judge(samples, read(driver, control), best, recipe.evaluate)
+        entry.verdict = gate.judge(samples, read(run, control), best, recipe.evaluate)
         entry.verdict.accepted |= is_stale  # training has built on it
         entry.inputs.append(state.evaluated[split, best].number)
-    driver.commit(entry)
-    driver.release_unneeded()
+    run.commit(entry)
+    run.release_unneeded()
 
 
-def head_start(driver: Driver, weights: Weights) -> Callable[[], None]:
-    """A call that sets the sampler to work on a checkpoint that is yet to be committed. `evaluate` takes the answers.
-
-    It touches only the crew, so it may run beside that commit.
-    """
-    assert weights.iteration
-    job = _job(driver, weights.iteration, "eval")
-    return partial(driver.crew.sample_ahead, asked(driver, job), job.sampling, job.seed, weights)
+def start_evaluating(run: RunWriter, pools: Sequence[Pool], sampler: SamplerClient, iteration: int) -> Future[Any]:
+    """Sets the sampler to work on a checkpoint that is yet to be committed. `evaluate` takes the answers."""
+    return sampler.start_early(_job(run, pools, iteration, "eval", Weights(iteration)))
 
 
-def _job(driver: Driver, iteration: int, split: Split) -> Job:
-    table, sampling = SPLITS[split][0], driver.recipe.evaluation_sampling
-    prompts = chain.from_iterable(pool.prompts for pool in driver.inputs.held_out[split])
-    draws = stored(driver, iteration, list(draw(prompts, iteration, count())))
-    shards = [[draws[number] for number in each] for each in unsampled(driver, iteration, table, len(draws), sampling)]
-    done, seed = len(draws) - sum(map(len, shards)), derive_seed(driver.recipe.seed, split)
-    return Job(iteration, table, shards, done, sampling, seed, weights_from=iteration)
+def _job(run: RunWriter, pools: Sequence[Pool], iteration: int, split: Split, weights: Weights) -> SamplingJob:
+    recipe, sampling = run.recipe, run.recipe.evaluation_sampling
+    draws = stored(run, iteration, list(draw(chain.from_iterable(pool.prompts for pool in pools), iteration, count())))
+    table = JournalTable(run, iteration, SPLITS[split][0])
+    spans = missing(table, range(len(draws)), recipe.generate.draws_in_a_shard(sampling))
+    shards, seed = [draws[span.start : span.stop] for span in spans], derive_seed(recipe.seed, split)
+    return SamplingJob(shards, sampling, seed, weights, conditioning=recipe.select if iteration else None)

@@ -4,27 +4,27 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
-from ratchet.loop.driver import Driver
 from ratchet.loop.shards import Draft, StoredRun, read
+from ratchet.loop.writer import RunWriter
 from ratchet.records import Outcome, Sample
 from ratchet.select.stage import keeps_any
 from ratchet.store.entries import Shard
 
 
-def whole_groups(driver: StoredRun, first: Shard) -> tuple[list[Sample], list[Shard]]:
+def whole_groups(run: StoredRun, first: Shard) -> tuple[list[Sample], list[Shard]]:
     """The scored answers to the draws of a shard of the first round, and the shards that hold them."""
-    shards = [first, *driver.state.later_rounds(first)]
-    samples = (sample for sample in read(driver, shards) if sample.draw in first.draws)
+    shards = [first, *run.state.later_rounds(first)]
+    samples = (sample for sample in read(run, shards) if sample.draw in first.draws)
     return sorted(samples, key=lambda sample: (sample.draw, sample.k)), shards
 
 
-def scored_draft(driver: Driver, sampled: Shard, samples: list[Sample]) -> Draft:
+def scored_draft(run: RunWriter, sampled: Shard, samples: list[Sample]) -> Draft:
     """The scores of a shard of samples, with what they add to the earlier rounds'."""
-    recipe, draws, earlier = driver.recipe, {sample.draw for sample in samples}, []
+    recipe, draws, earlier = run.recipe, {sample.draw for sample in samples}, []
     if sampled.first_k:
-        scores = driver.state.shards(sampled.iteration, "scores")
+        scores = run.state.shards(sampled.iteration, "scores")
         shards = [each for each in scores if each.first_k < sampled.first_k and each.overlaps(sampled)]
-        earlier = [each for each in read(driver, shards) if each.draw in draws]
+        earlier = [each for each in read(run, shards) if each.draw in draws]
     groups = sorted([*earlier, *samples], key=lambda sample: (sample.draw, sample.k))
     counts = _verdicts(groups, recipe.evaluate.pass_reward)
     counts.subtract(_verdicts(earlier, recipe.evaluate.pass_reward))  # so that the shards' sum counts a group once

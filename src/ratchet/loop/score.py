@@ -1,4 +1,4 @@
-"""From a table of samples to its table of scores: while the sampler works if that is possible, and afterwards."""
+"""The score stage: from samples to scores, while the sampler works if that is possible, and afterwards."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -6,14 +6,20 @@ from collections.abc import Iterator, Sequence
 from ratchet import progress
 from ratchet.errors import TransientError
 from ratchet.history.sums import rows
-from ratchet.loop.driver import Driver
 from ratchet.loop.rounds import scored_draft
-from ratchet.loop.shards import Draft, commit_each, label, read
+from ratchet.loop.shards import Draft, JournalTable, read
+from ratchet.loop.writer import RunWriter
+from ratchet.runtime.scoring import ScorerClient
+from ratchet.runtime.shards import run_shards
 from ratchet.score.stage import Failures
 from ratchet.store.entries import Shard, Table
 from ratchet.store.tables import SPLITS
 
 log = logging.getLogger(__name__)
+
+
+def score(run: RunWriter, scorer: ScorerClient, iteration: int) -> None:
+    Scoring(run, scorer, iteration, "samples").finish()
 
 
 class Scoring:
@@ -23,39 +29,36 @@ class Scoring:
     those rows again.
     """
 
-    def __init__(self, driver: Driver, iteration: int, source: Table) -> None:
-        self._driver = driver
+    def __init__(self, run: RunWriter, scorer: ScorerClient, iteration: int, source: Table) -> None:
+        self._scorer = scorer
+        self._run = run
         self._iteration = iteration
         self._source, self._table = source, dict(SPLITS.values())[source]
-        self._rewards = driver.recipe.score.rewards if source == "samples" else driver.recipe.evaluation_rewards
-        self._limit = driver.recipe.score.max_unscored
-        self._keeps_up = driver.crew.scores_beside_sampler(self._rewards)
+        self._rewards = run.recipe.score.rewards if source == "samples" else run.recipe.evaluation_rewards
+        self._limit = run.recipe.score.max_unscored
+        self._keeps_up = scorer.works_beside_sampler(self._rewards)
         self._failures = Failures()
 
     def keep_up(self, *shards: Shard) -> None:
         """Between two of the sampler's shards. A reward in trouble is left to `finish`, so that sampling goes on."""
-
-        def drafts() -> Iterator[Draft]:
-            for shard in shards:
-                try:
-                    with progress.listening(lambda rows: None):
-                        draft = self._score(shard)
-                except TransientError as error:
-                    log.warning("%s Scoring waits until sampling is over.", error)
-                    self._keeps_up = False
-                    return
-                if self._mostly_failed(draft):
-                    self._keeps_up = False
-                    return
-                self._failures.add(draft.outcome.kept)
-                yield draft
-
-        if self._keeps_up:
-            commit_each(self._driver, self._iteration, self._table, drafts())
+        table = JournalTable(self._run, self._iteration, self._table)
+        for shard in shards if self._keeps_up else ():
+            try:
+                with progress.listening(lambda rows: None):
+                    draft = self._score(shard)
+            except TransientError as error:
+                log.warning("%s Scoring waits until sampling is over.", error)
+                self._keeps_up = False
+                return
+            if self._mostly_failed(draft):
+                self._keeps_up = False
+                return
+            self._failures.add(draft.outcome.kept)
+            table.commit(draft)
 
     def finish(self, control: Sequence[Shard] = ()) -> None:
         """`control` holds answers that the rewards have scored before. If they still can, failures are the model's."""
-        todo, committed = self.pending(), self._driver.state.shards(self._iteration, self._table)
+        todo, committed = self.pending(), self._run.state.shards(self._iteration, self._table)
 
         def drafts() -> Iterator[Draft]:
             doubtful = []
@@ -67,15 +70,15 @@ class Scoring:
                     yield draft
             if doubtful and not self._can_score_again(control):
                 whole = Failures()
-                for shard in self._driver.state.shards(self._iteration, self._table):
-                    whole.add(read(self._driver, [shard]))
+                for shard in self._run.state.shards(self._iteration, self._table):
+                    whole.add(read(self._run, [shard]))
                 for draft in doubtful:
                     whole.add(draft.outcome.kept)
                 whole.require_at_most(self._limit)
             yield from doubtful
 
-        with progress.track(label(self._iteration, self._table), rows([*todo, *committed]), rows(committed)):
-            commit_each(self._driver, self._iteration, self._table, drafts())
+        table = JournalTable(self._run, self._iteration, self._table)
+        run_shards(table, drafts(), table.label, rows([*todo, *committed]), rows(todo))
         self.warn_of_failures()
 
     def warn_of_failures(self) -> None:
@@ -83,14 +86,14 @@ class Scoring:
             log.warning("%s", self._failures)
 
     def pending(self) -> list[Shard]:
-        return self._driver.state.unmatched(self._iteration, self._source, self._table)
+        return self._run.state.unmatched(self._iteration, self._source, self._table)
 
     def _score(self, shard: Shard) -> Draft:
-        return scored_draft(self._driver, shard, self._driver.crew.score(read(self._driver, [shard]), self._rewards))
+        return scored_draft(self._run, shard, self._scorer.score(read(self._run, [shard]), self._rewards))
 
     def _mostly_failed(self, draft: Draft) -> bool:
         return Failures().add(draft.outcome.kept).exceed(self._limit)
 
     def _can_score_again(self, control: Sequence[Shard]) -> bool:
-        known = [sample for sample in read(self._driver, control) if sample.reward is not None][:16]
-        return bool(known) and not Failures().add(self._driver.crew.score(known, self._rewards)).exceed(self._limit)
+        known = [sample for sample in read(self._run, control) if sample.reward is not None][:16]
+        return bool(known) and not Failures().add(self._scorer.score(known, self._rewards)).exceed(self._limit)

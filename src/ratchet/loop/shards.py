@@ -1,4 +1,4 @@
-"""Reading, committing and resuming a stage's shards, for every stage alike."""
+"""A run's tables: reading their shards, and committing new ones."""
 
 import time
 import uuid
@@ -9,17 +9,17 @@ from pathlib import PurePosixPath
 from typing import Any, Protocol
 
 from ratchet.history.state import State
-from ratchet.loop.driver import Driver
-from ratchet.loop.images import image_reader
+from ratchet.loop.writer import RunWriter
 from ratchet.recipe import Recipe
 from ratchet.records import Outcome, Sample, scores_by_name
 from ratchet.store import tables
 from ratchet.store.entries import Group, Shard, Table
 from ratchet.store.objects import Store
+from ratchet.store.tables import image_reader
 
 
 class StoredRun(Protocol):
-    """All that it takes to read a run's tables. A driver is one."""
+    """All that it takes to read a run's tables. A `RunWriter` is one."""
 
     @property
     def folder(self) -> Store: ...
@@ -57,15 +57,26 @@ def another_key(key: str) -> str:
     return str(path.with_stem(f"{path.stem.partition('-')[0]}-{uuid.uuid4().hex[:12]}"))
 
 
-def commit_each(driver: Driver, iteration: int, table: Table, drafts: Iterable[Draft]) -> None:
-    """Upload and commit drafts one by one, as they are made."""
-    started = time.monotonic()
-    for draft in drafts:
+class JournalTable:
+    """One table of an iteration, as the shard runner sees it."""
+
+    def __init__(self, run: RunWriter, iteration: int, table: Table) -> None:
+        self.label = f"iteration {iteration} {tables.TABLE_SPECS[table].stage}"
+        self._run, self._iteration, self._table = run, iteration, table
+        self._started = time.monotonic()
+
+    @property
+    def finished(self) -> list[range]:
+        return [shard.draws for shard in self._run.state.shards(self._iteration, self._table)]
+
+    def commit(self, draft: Draft) -> None:
+        """Its seconds count from the commit before, or from when this object was made."""
+        run, iteration, table = self._run, self._iteration, self._table
         kept, dropped = draft.outcome.kept, draft.outcome.dropped
         stage, name = tables.TABLE_SPECS[table].stage, f"{draft.draws.start:06d}"
-        file = driver.folder.write(f"{fresh_key(iteration, stage, table, name)}.parquet", tables.encode(table, kept))
+        file = run.folder.write(f"{fresh_key(iteration, stage, table, name)}.parquet", tables.encode(table, kept))
         dropped_key = f"{fresh_key(iteration, stage, f'{table}_dropped', name)}.parquet"
-        dropped_file = driver.folder.write(dropped_key, tables.encode_drops(dropped)) if dropped else None
+        dropped_file = run.folder.write(dropped_key, tables.encode_drops(dropped)) if dropped else None
         shard = Shard(
             iteration=iteration,
             table=table,
@@ -81,19 +92,15 @@ def commit_each(driver: Driver, iteration: int, table: Table, drafts: Iterable[D
             groups=list(draft.groups),
             cursor=draft.cursor,
             inputs=list(draft.inputs),
-            seconds=round(time.monotonic() - started, 3),
+            seconds=round(time.monotonic() - self._started, 3),
         )
-        started = time.monotonic()
-        driver.commit(shard)
+        self._started = time.monotonic()
+        run.commit(shard)
 
 
-def read(driver: StoredRun, shards: Iterable[Shard]) -> list[Any]:
-    images = partial(image_reader, driver.folder, driver.state.images)
-    return [record for shard in shards for record in tables.decode(driver.folder.read_checked(shard.file), images)]
-
-
-def label(iteration: int, table: Table) -> str:
-    return f"iteration {iteration} {tables.TABLE_SPECS[table].stage}"
+def read(run: StoredRun, shards: Iterable[Shard]) -> list[Any]:
+    images = partial(image_reader, run.folder, run.state.images)
+    return [record for shard in shards for record in tables.decode(run.folder.read_checked(shard.file), images)]
 
 
 def numbers(shards: Iterable[Shard]) -> list[int]:

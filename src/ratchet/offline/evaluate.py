@@ -8,13 +8,13 @@ from ratchet import progress
 from ratchet.blend.mix import draw
 from ratchet.blend.pool import read_pools
 from ratchet.evaluate.metrics import evaluate
-from ratchet.loop.images import previewed
-from ratchet.offline.generate import sample_shards
+from ratchet.offline.generate import load_sampler
 from ratchet.preflight.check import check_rewards, idle_rewards
 from ratchet.preflight.inputs import locate_models
 from ratchet.recipe import Recipe
 from ratchet.records import Evaluation, batched
-from ratchet.runtime.pool import Weights, start_workers
+from ratchet.runtime.sampling import SamplingJob
+from ratchet.runtime.workers import start_workers
 from ratchet.score.stage import Failures
 from ratchet.seeds import derive_seed
 
@@ -31,18 +31,17 @@ def evaluate_files(recipe: Recipe) -> Evaluation:
     for warning in idle_rewards(rewards, [pool.source.name for pool in pools]):
         log.warning("%s", warning)
     draws = list(draw(chain.from_iterable(pool.prompts for pool in pools), 0, count()))
-    with start_workers(recipe, locate_models(recipe.model, rewards, {}), ["sampler", "scorer"]) as crew:
-        crew.prepare(rewards, weights=True)
-        for warning in crew.sampler.preview(previewed(draws), sampling).warnings:
-            log.warning("%s", warning)
-        crew.load_sampler(Weights())
+    with start_workers(recipe, locate_models(recipe.model, rewards, {}), ["sampler", "scorer"]) as workers:
+        workers.prepare(rewards, weights=True)
+        load_sampler(workers, draws, sampling)
         with progress.track("generate", len(draws) * sampling.n):
             shards = batched(draws, recipe.generate.draws_in_a_shard(sampling))
             samples = []
-            for outcome in sample_shards(crew, recipe, shards, sampling, derive_seed(recipe.seed, "eval")):
+            job = SamplingJob(shards, sampling, derive_seed(recipe.seed, "eval"), conditioning=recipe.select)
+            for outcome in workers.sampler.sample(job):
                 dropped += outcome.drop_counts
                 samples += outcome.kept
-        samples = crew.score(samples, rewards)
+        samples = workers.scorer.score(samples, rewards)
     Failures().add(samples).require_at_most(recipe.score.max_unscored)
     if dropped:
         log.warning("Left out: %s.", progress.tally(dropped))

@@ -4,31 +4,31 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import fields
 from itertools import count
 from pathlib import Path
 
-from ratchet import progress
 from ratchet.blend.mix import draw
 from ratchet.blend.pool import is_duplicate
 from ratchet.files import cells, columns, examples, run_rows
 from ratchet.files.spool import Spool
 from ratchet.files.write import Output
-from ratchet.loop.images import previewed
 from ratchet.offline.result import Result, prompt_columns
 from ratchet.offline.rows import stage_rows
 from ratchet.offline.shard_cache import cache_beside, job_key
 from ratchet.preflight.inputs import locate_models
+from ratchet.preflight.preview import previewed
 from ratchet.recipe import Recipe
 from ratchet.recipe.generate import Sampling
-from ratchet.records import Draw, Outcome, Prompt, Row, Sample, batched
-from ratchet.runtime.pool import Weights, WorkerPool, start_workers
-from ratchet.select.conditional import asking_for_target
+from ratchet.records import Draw, Outcome, Prompt, Row, Sample
+from ratchet.runtime.sampling import SamplingJob
+from ratchet.runtime.shards import missing, run_shards
+from ratchet.runtime.weights import Weights
+from ratchet.runtime.workers import Workers, start_workers
 
 log = logging.getLogger(__name__)
 
-_SHARDS_AT_ONCE = 512
-_WRITTEN = [field.name for field in fields(Sample)[len(fields(Draw)) :]]
+_WRITTEN = [field.name for field in fields(Sample)[len(fields(Draw)) :] if field.name != "origin"]
 
 
 def generate_file(recipe: Recipe, path: Path) -> Result:
@@ -77,32 +77,29 @@ def sampled(recipe: Recipe, draws: Spool[Draw], output: Path) -> Iterator[tuple[
             for written in entry["samples"]:
                 if written["prompt_truncated"]:
                     truncated.add(each.draw)
-                yield Sample(**vars(each), **written)
+                yield Sample(**vars(each), **written, origin="sampled")
 
     with cache_beside(output, job_key(recipe, models, draws, _WRITTEN), len(draws)) as cache:
-        if spans := list(cache.missing(recipe.generate.draws_in_a_shard(sampling))):
-            with start_workers(recipe, models, ["sampler"]) as crew:
-                for warning in crew.sampler.preview(previewed(draws), sampling).warnings:
-                    log.warning("%s", warning)
-                crew.load_sampler(Weights())
-                with progress.track("generate", len(draws) * sampling.n, cache.done * sampling.n):
-                    shards = ([draws[index] for index in span] for span in spans)
-                    outcomes = sample_shards(crew, recipe, shards, sampling, recipe.seed)
-                    for span, outcome in zip(spans, outcomes, strict=True):
-                        cache.put(span, _entries([draws[index].draw for index in span], outcome))
+        if spans := missing(cache, range(len(draws)), recipe.generate.draws_in_a_shard(sampling)):
+            with start_workers(recipe, models, ["sampler"]) as workers:
+                load_sampler(workers, draws, sampling)
+                shards = ([draws[index] for index in span] for span in spans)
+                outcomes = workers.sampler.sample(
+                    SamplingJob(shards, sampling, recipe.seed, conditioning=recipe.select)
+                )
+                entries = map(_entries, ([draws[index].draw for index in span] for span in spans), outcomes)
+                left = sum(map(len, spans)) * sampling.n
+                run_shards(cache, zip(spans, entries, strict=True), "generate", len(draws) * sampling.n, left)
         yield samples(), dropped
     if truncated:
         log.warning("%s of %s prompts were too long, and were truncated.", f"{len(truncated):,}", f"{len(draws):,}")
 
 
-def sample_shards(
-    crew: WorkerPool, recipe: Recipe, shards: Iterable[Sequence[Draw]], sampling: Sampling, seed: int
-) -> Iterator[Outcome[Sample]]:
-    for several in batched(shards, _SHARDS_AT_ONCE):
-        prompts = {each.draw: each.prompt for shard in several for each in shard}
-        asked = [[asking_for_target(each, recipe.select) for each in shard] for shard in several]
-        for outcome in crew.sample(asked, sampling, seed, Weights()):
-            yield replace(outcome, kept=[replace(sample, prompt=prompts[sample.draw]) for sample in outcome.kept])
+def load_sampler(workers: Workers, draws: Iterable[Draw], sampling: Sampling) -> None:
+    """Warns first of what the model would not be shown."""
+    for warning in workers.pool.sampler.remote.preview(previewed(draws), sampling).warnings:
+        log.warning("%s", warning)
+    workers.sampler.load(Weights())
 
 
 def _entries(numbers: Sequence[int], outcome: Outcome[Sample]) -> list[Row]:

@@ -10,7 +10,6 @@ from itertools import chain
 from pathlib import Path
 from statistics import fmean
 
-from ratchet import progress
 from ratchet.errors import InputError
 from ratchet.files import columns, run_rows
 from ratchet.files.spool import Spool
@@ -22,7 +21,9 @@ from ratchet.preflight.inputs import locate_models
 from ratchet.recipe import Recipe
 from ratchet.recipe.rewards import AnyReward, NeuralReward
 from ratchet.records import Row, Sample
-from ratchet.runtime.pool import start_workers
+from ratchet.runtime.scoring import ScorerClient
+from ratchet.runtime.shards import missing, run_shards
+from ratchet.runtime.workers import start_workers
 from ratchet.score.card import NO_REWARD_APPLIES
 from ratchet.score.stage import Failures
 from ratchet.select.normalize import Normalizer
@@ -65,14 +66,18 @@ def scored(recipe: Recipe, samples: Spool[Sample], output: Path) -> Iterator[Spo
     # A shard ends with its slowest request, so it holds several rounds of them.
     rounds = (4 * reward.concurrency for reward in rewards if isinstance(reward, NeuralReward))
     shard_size = max([recipe.generate.shard_size, *rounds])
+
+    def entries(scorer: ScorerClient, span: range) -> list[Row]:
+        results = scorer.score([_for_rewards(samples[index]) for index in span], rewards)
+        return [{name: getattr(sample, name) for name in _WRITTEN} for sample in results]
+
     with cache_beside(output, job_key(recipe, models, samples, _WRITTEN), len(samples)) as cache:
         if sum(map(_is_failure, cache)) > recipe.score.max_unscored * len(samples):
             cache.discard(_is_failure)  # with them it could only fail again
-        if spans := list(cache.missing(shard_size)):
-            with start_workers(recipe, models, ["scorer"]) as crew, progress.track("score", len(samples), cache.done):
-                for span in spans:
-                    results = crew.score([_for_rewards(samples[index]) for index in span], rewards)
-                    cache.put(span, [{name: getattr(sample, name) for name in _WRITTEN} for sample in results])
+        if spans := missing(cache, range(len(samples)), shard_size):
+            with start_workers(recipe, models, ["scorer"]) as workers:
+                shards = ((span, entries(workers.scorer, span)) for span in spans)
+                run_shards(cache, shards, "score", len(samples), sum(map(len, spans)))
         table, failures, truncated = Spool[Sample](), Failures(), 0
         for sample, entry in zip(samples, cache, strict=True):
             table.append(result := replace(sample, **entry))

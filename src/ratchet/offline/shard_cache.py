@@ -38,11 +38,10 @@ def job_key(recipe: Recipe, models: Mapping[str, ModelFolder], records: Iterable
 
 
 class ShardCache:
-    """One entry for each of a job's `size` records. A shard is a file of JSON, under gzip's checksum."""
+    """One entry for each of a job's records. A shard is a file of JSON, under gzip's checksum."""
 
-    def __init__(self, folder: Path, size: int) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._size = size
         self._spans: dict[int, range] = {}
         for file in folder.glob("[0-9]*-[0-9]*.json.gz"):
             span = range(*map(int, file.name.partition(".")[0].split("-")))
@@ -54,18 +53,15 @@ class ShardCache:
                 file.unlink(missing_ok=True)
 
     @property
-    def done(self) -> int:
-        return self._size - sum(map(len, self.missing(self._size)))
+    def finished(self) -> list[range]:
+        spans: list[range] = []
+        for start, span in sorted(self._spans.items()):
+            if not spans or start >= spans[-1].stop:  # shards overlap only if two commands ran at once
+                spans.append(span)
+        return spans
 
-    def missing(self, shard_size: int) -> Iterator[range]:
-        """The shards that are still to be made. An earlier attempt's may have had another size."""
-        position = 0
-        for kept in [*self._kept(), range(self._size, self._size)]:
-            starts = range(position, kept.start, shard_size)
-            yield from (range(start, min(start + shard_size, kept.start)) for start in starts)
-            position = kept.stop
-
-    def put(self, span: range, entries: Sequence[Any]) -> None:
+    def commit(self, shard: tuple[range, Sequence[Any]]) -> None:
+        span, entries = shard
         with drafting(self._file(span)) as draft:
             draft.write_bytes(gzip.compress(json.dumps(entries).encode(), compresslevel=1))
         self._spans[span.start] = span
@@ -76,14 +72,7 @@ class ShardCache:
             self._file(self._spans.pop(span.start)).unlink()
 
     def __iter__(self) -> Iterator[Any]:
-        return (entry for span in self._kept() for entry in self._read(span))
-
-    def _kept(self) -> Iterator[range]:
-        position = 0
-        for start, span in sorted(self._spans.items()):
-            if start >= position:  # shards overlap only if two commands ran at once
-                yield span
-                position = span.stop
+        return (entry for span in self.finished for entry in self._read(span))
 
     def _file(self, span: range) -> Path:
         return self._folder / f"{span.start:09d}-{span.stop:09d}.json.gz"
@@ -99,9 +88,9 @@ class ShardCache:
 def cache_beside(output: Path, key: str, size: int) -> Iterator[ShardCache]:
     """When the block ends well, the shards go, and so do those of attempts with another key."""
     root = output.with_name(f".{output.name}.shards")
-    cache = ShardCache(root / key, size)
-    if cache.done:
-        log.info("Resuming: %s of %s rows of the input are done, and kept in %s.", f"{cache.done:,}", f"{size:,}", root)
+    cache = ShardCache(root / key)
+    if done := sum(map(len, cache.finished)):
+        log.info("Resuming: %s of %s rows of the input are done, and kept in %s.", f"{done:,}", f"{size:,}", root)
     elif any(root.glob("*/*")):
         log.info("The shards in %s are of other rows, settings or models, so this starts afresh.", root)
     yield cache

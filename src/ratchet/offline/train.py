@@ -11,15 +11,15 @@ from ratchet import progress
 from ratchet.errors import InputError
 from ratchet.files import columns, examples
 from ratchet.files.write import new_folder, require_free_folder
-from ratchet.loop.images import previewed
-from ratchet.loop.train import spans_to_measure
 from ratchet.offline.rendered import adopt_rendered_layout
 from ratchet.offline.result import Result
 from ratchet.offline.rows import stage_rows
 from ratchet.preflight.inputs import locate_models
+from ratchet.preflight.preview import previewed
 from ratchet.preflight.unused import TEMPLATES, warn_of_unused
 from ratchet.recipe import Recipe
-from ratchet.runtime.pool import Weights, start_workers
+from ratchet.runtime.weights import Weights
+from ratchet.runtime.workers import start_workers
 from ratchet.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -62,13 +62,16 @@ def train_file(recipe: Recipe, folder: Path, overrides: Sequence[str] = ()) -> R
             "without the sampler's log-probs",
         ),
     )
-    with new_folder(folder) as draft, start_workers(recipe, locate_models(recipe.model, [], {}), ["trainer"]) as crew:
-        trainer = crew.load_trainer(Weights())
+    with (
+        new_folder(folder) as draft,
+        start_workers(recipe, locate_models(recipe.model, [], {}), ["trainer"]) as workers,
+    ):
+        trainer = workers.weights.load_trainer(Weights())
         for warning in trainer.notices(previewed(samples)):
             log.warning("%s", warning)
         work = trainer.begin(samples, derive_seed(recipe.seed, "train", 0), steps_before=0)
         with progress.track("log-probs", work.to_measure):
-            for span in spans_to_measure(work):
+            for span in work.spans_to_measure():
                 trainer.recall(span.start, trainer.measure(span, at_start=True))
         with progress.track("train", work.examples * settings.epochs):
             steps = [trainer.step(index) for index in range(work.steps)]

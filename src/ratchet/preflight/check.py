@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from ratchet.blend.pool import Pool, identities
 from ratchet.errors import InputError, suggest
 from ratchet.files.columns import identity
-from ratchet.loop.images import previewed
 from ratchet.preflight.inputs import Inputs
+from ratchet.preflight.preview import previewed
 from ratchet.preflight.trial import try_functions
 from ratchet.preflight.unused import unused_settings
 from ratchet.progress import tally
@@ -18,7 +18,7 @@ from ratchet.recipe.generate import Sampling
 from ratchet.recipe.rewards import AnyReward, RuleReward
 from ratchet.recipe.trackers import require_trackers
 from ratchet.records import Preview
-from ratchet.runtime.pool import WorkerPool
+from ratchet.runtime.workers import Workers
 
 FEW_PROMPTS = 30
 """Below this, the gate's normal interval is not to be trusted, and one prompt moves the mean by over 3 points."""
@@ -33,7 +33,7 @@ class Findings:
     """Whether one of the warnings is of something that can keep the run from training."""
 
 
-def check(recipe: Recipe, inputs: Inputs, crew: WorkerPool, weights: bool) -> Findings:
+def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Findings:
     """Raises `InputError` for what cannot work, and warns of what may be a mistake.
 
     Without `weights`, as under `ratchet check`, it also calls each of the user's functions once.
@@ -48,10 +48,10 @@ def check(recipe: Recipe, inputs: Inputs, crew: WorkerPool, weights: bool) -> Fi
     for key, pool in inputs.pools():
         findings.warnings += check_rewards(pool, recipe.score.rewards if _trains(key) else recipe.evaluation_rewards)
 
-    crew.prepare(rewards, weights)
+    workers.prepare(rewards, weights)
     for key, pool in inputs.pools():
         sampling = recipe.generate if _trains(key) else recipe.evaluation_sampling
-        preview = findings.previews[key] = crew.sampler.preview(previewed(pool.prompts), sampling)
+        preview = findings.previews[key] = workers.pool.sampler.remote.preview(previewed(pool.prompts), sampling)
         findings.warnings += preview.warnings
         if preview.skipped:
             findings.warnings.append(
@@ -78,13 +78,15 @@ def check(recipe: Recipe, inputs: Inputs, crew: WorkerPool, weights: bool) -> Fi
         findings.warnings += pool.doubts
         if useless := pool.dropped - Counter(in_evaluation=pool.dropped["in_evaluation"]):
             findings.warnings.append(f"Rows of '{pool.source.name}' are left out: {tally(useless)}.")
-        findings.warnings += crew.sampler.preview(previewed(pool.prompts), Sampling(max_new_tokens=1)).warnings
+        findings.warnings += workers.pool.sampler.remote.preview(
+            previewed(pool.prompts), Sampling(max_new_tokens=1)
+        ).warnings
     if recipe.select.refill and recipe.select.refill.order:
-        crew.order.priorities([], 0)
+        workers.pool.order.remote.priorities([], 0)
     findings.warnings += [*_about_the_gate(inputs), *_doubts(recipe), *unused_settings(recipe)]
     findings.warnings += idle_rewards(recipe.score.rewards, _sources_scored(recipe, inputs, "score"))
     findings.warnings += idle_rewards(recipe.evaluate.rewards or [], _sources_scored(recipe, inputs, "evaluate"))
-    threats = [*_out_of_reach(recipe), *(() if weights else try_functions(recipe, inputs, crew))]
+    threats = [*_out_of_reach(recipe), *(() if weights else try_functions(recipe, inputs, workers))]
     findings.warnings, findings.may_fail = list(dict.fromkeys(findings.warnings + threats)), bool(threats)
     return findings
 

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ratchet.errors import InputError
-from ratchet.loop.images import previewed
 from ratchet.preflight.inputs import Inputs
+from ratchet.preflight.preview import previewed
 from ratchet.recipe import Recipe
 from ratchet.recipe.rewards import PythonReward
 from ratchet.records import Prompt, Sample
-from ratchet.runtime.pool import WorkerPool
+from ratchet.runtime.workers import Workers
 
 
-def try_functions(recipe: Recipe, inputs: Inputs, crew: WorkerPool) -> Iterator[str]:
+def try_functions(recipe: Recipe, inputs: Inputs, workers: Workers) -> Iterator[str]:
     """Refuses a reward that returns no number. Another failure may be the made-up answer's fault, and is a warning."""
     tried = set()
     for key, pool in inputs.pools():
@@ -27,7 +27,7 @@ def try_functions(recipe: Recipe, inputs: Inputs, crew: WorkerPool) -> Iterator[
             ):
                 tried.add(reward.function)
                 prompt = next((each for each in pool.prompts if each.answer is not None), pool.prompts[0])
-                [sample] = crew.score([_made_up(prompt)], [reward])
+                [sample] = workers.scorer.score([_made_up(prompt)], [reward])
                 reason, _, detail = (sample.unscored or "").partition(": ")
                 if reason == "not_a_number":
                     raise InputError(f"The reward '{reward.name}' should return a number or None, but {detail}.")
@@ -39,7 +39,7 @@ def try_functions(recipe: Recipe, inputs: Inputs, crew: WorkerPool) -> Iterator[
     if recipe.select.refill and recipe.select.refill.order:
         sample = _made_up(inputs.training[0].prompts[0])
         try:
-            crew.order.priorities([replace(sample, k=k, reward=float(k)) for k in (0, 1)], 0)
+            workers.pool.order.remote.priorities([replace(sample, k=k, reward=float(k)) for k in (0, 1)], 0)
         except InputError as error:
             yield f"{error} That group was made up. If a real one fares the same, the run fails."
 

@@ -9,12 +9,14 @@ from ratchet.blend.mix import draw
 from ratchet.errors import RatchetError
 from ratchet.history.fingerprints import reward_fingerprints, rewards_by_key, with_frozen_functions
 from ratchet.history.state import State
-from ratchet.loop import batch, stages
+from ratchet.loop import batch
+from ratchet.loop.blend import prompt_mix
+from ratchet.loop.select import selected
 from ratchet.loop.shards import Draft, read, sums_of
 from ratchet.preflight.inputs import Inputs, locate_models
 from ratchet.recipe import Recipe
 from ratchet.records import Outcome
-from ratchet.runtime.pool import WorkerPool, start_workers
+from ratchet.runtime.workers import Workers, start_workers
 from ratchet.score.stage import Failures
 from ratchet.store import tables
 from ratchet.store.contents import Named
@@ -80,7 +82,7 @@ class Remaker:
             yield (
                 "from their scores",
                 sources,
-                lambda: _as_before(shard, *stages.selected(self, shard.iteration, first)),
+                lambda: _as_before(shard, *selected(self, shard.iteration, first)),
             )
         if shard.table == "prompts":
             answered = [each for each in self.state.shards(shard.iteration, "samples") if not each.first_k]
@@ -99,13 +101,13 @@ class Remaker:
         cursor = next((each.cursor for each in reversed(shards[: shards.index(shard)]) if each.cursor), None)
         if shard.table == "fixed":
             return batch.fixed_draft(self.recipe, self._inputs.fixed, shard.iteration, cursor)
-        mix = stages.prompt_mix(self, self._inputs.training, cursor)
+        mix = prompt_mix(self, self._inputs.training, cursor)
         return Draft(shard.draws, Outcome(list(draw(mix, shard.iteration, shard.draws))), cursor=dict(mix.cursor))
 
     def _scored(self, shard: Shard, samples: Sequence[Shard]) -> Outcome[Any]:
-        recipe, crew = self._scorers
+        recipe, workers = self._scorers
         rewards = recipe.score.rewards if shard.table == "scores" else recipe.evaluation_rewards
-        scored = crew.score(read(self, samples), rewards)
+        scored = workers.scorer.score(read(self, samples), rewards)
         if sums_of(scored).get("unscored", 0) > shard.counts.get("unscored", 0):
             Failures().add(scored).require_at_most(recipe.score.max_unscored)
         return Outcome(scored)
@@ -124,7 +126,7 @@ class Remaker:
         return inputs
 
     @cached_property
-    def _scorers(self) -> tuple[Recipe, WorkerPool]:
+    def _scorers(self) -> tuple[Recipe, Workers]:
         recipe = self._attach(with_frozen_functions(self.recipe))
         commits = {each.location: each.digest for each in self._known.values()}
         models = locate_models("", rewards_by_key(recipe).values(), commits)

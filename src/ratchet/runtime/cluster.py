@@ -1,4 +1,4 @@
-"""A Ray cluster as the site of a crew. This module is imported only when a recipe has an address."""
+"""Places workers on a Ray cluster. This module is imported only when a recipe has an address."""
 
 import logging
 import os
@@ -18,15 +18,17 @@ from ratchet.errors import InputError, RatchetError, first_line
 from ratchet.recipe import Recipe
 from ratchet.recipe.hardware import Endpoint, Role
 from ratchet.runtime.gpus import GpuAssignment, assign_gpus
-from ratchet.runtime.launcher import LocalLauncher, StartSampler
+from ratchet.runtime.launcher import BuildSampler, LocalLauncher
 from ratchet.runtime.replicas import Replicas
 from ratchet.runtime.staging import FileStager, StagedFolder
 from ratchet.store.entries import File
 from ratchet.store.objects import Store
 from ratchet.workers.actor_slots import ActorSlots
 from ratchet.workers.remote import RemoteProcesses
+from ratchet.workers.worker import Worker
 
 if TYPE_CHECKING:
+    from ratchet.roles.sampler import Sampler
     from ratchet.roles.trainer import Trainer
 
 _AWS = ["ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN", "ENDPOINT_URL", "ENDPOINT_URL_S3", "DEFAULT_REGION"]
@@ -36,16 +38,16 @@ class ClusterLauncher(LocalLauncher):
     """A path under `scratch` is here only a name for the folder that each node has in its own."""
 
     def __init__(self, recipe: Recipe, roles: Collection[Role], scratch: Path, handover: Store) -> None:
-        super().__init__(layout := _assign_gpus(recipe, roles), scratch)
+        super().__init__(assignment := _assign_gpus(recipe, roles), scratch)
         self._handover = handover
         self._stager = FileStager(scratch, handover, recipe.ray.reward_files)
         self._lent = _variables(recipe)
-        self._seats_of: dict[Role, list[tuple[str, list[int]]]] = {role: [] for role in roles}
-        """For each process, the name of its seat, and which of that seat's GPUs it uses."""
-        needs, names, blocks = {}, dict[str, str](), layout.blocks()
-        one_worker = recipe.generate.engine == "transformers" and layout.ranks == layout.replicas == 1
+        self._slots_of: dict[Role, list[tuple[str, list[int]]]] = {role: [] for role in roles}
+        """For each process, the name of its slot, and which of that slot's GPUs it uses."""
+        needs, names, blocks = {}, dict[str, str](), assignment.blocks()
+        one_worker = recipe.generate.engine == "transformers" and assignment.ranks == assignment.replicas == 1
         for role in roles:
-            for index, share in enumerate(layout.shares(role)):
+            for index, share in enumerate(assignment.shares(role)):
                 block = next((block for block in blocks if set(share) & set(block)), [])
                 name = {"trainer": f"rank {index} of the trainer", "sampler": f"replica {index} of the sampler"}.get(
                     role, "the rewards"
@@ -53,21 +55,24 @@ class ClusterLauncher(LocalLauncher):
                 if block or (one_worker and role != "scorer"):
                     name = names.setdefault(",".join(block), name)
                 needs[name] = len(block)
-                self._seats_of[role].append((name, [block.index(gpu) for gpu in share]))
-        self.seats = ActorSlots(needs, recipe.ray.wait_minutes)
+                self._slots_of[role].append((name, [block.index(gpu) for gpu in share]))
+        self.slots = ActorSlots(needs, recipe.ray.wait_minutes)
 
     def where(self, role: Role, replica: int | None = None) -> dict[str, Any]:
-        wanted = self._seats_of[role]
+        wanted = self._slots_of[role]
         return {"launch": partial(self._launch, wanted if replica is None else [wanted[replica]])}
 
-    def samplers(self, start: StartSampler) -> Replicas:
-        names = [name for name, _ in self._seats_of["sampler"]]
+    def start_sampler(self, build: BuildSampler, stuck_after: float) -> Replicas:
+        names = [name for name, _ in self._slots_of["sampler"]]
 
         def placed() -> list[int]:
-            taken = self.seats.take(names, enough=any)
+            taken = self.slots.take(names, enough=any)
             return [index for index, name in enumerate(names) if name in taken]
 
-        return Replicas(lambda replica: start(1, self.where("sampler", replica)), placed)
+        def start(replica: int) -> "Worker[Sampler]":
+            return Worker("sampler", build(1), stuck_after=stuck_after, **self.where("sampler", replica))
+
+        return Replicas(start, placed)
 
     def fetch(self, folder: Path, store: Store, files: Sequence[File]) -> None:
         self._stager.staged.setdefault(folder, StagedFolder(folder.name, store, files))
@@ -79,34 +84,34 @@ class ClusterLauncher(LocalLauncher):
         return False  # the ranks' files are on their own nodes
 
     def discard(self, folder: Path) -> None:
-        self.seats.remove_everywhere(folder.name)
+        self.slots.remove_everywhere(folder.name)
         if (staged := self._stager.staged.pop(folder, None)) and staged.store is self._handover:
             self._handover.remove([file.key for file in staged.files])
 
     def leave(self) -> None:
-        self.seats.leave()
+        self.slots.leave()
         with suppress(RatchetError):  # pruning sweeps up what is left
             for staged in self._stager.staged.values():
                 if staged.store is self._handover:
                     self._handover.remove([file.key for file in staged.files])
 
     def _launch(self, wanted: list[tuple[str, list[int]]], _: int, environment: Mapping[str, str]) -> RemoteProcesses:
-        claims, places = self.seats.take([name for name, _ in wanted]), []
+        taken, places = self.slots.take([name for name, _ in wanted]), []
         for name, indices in wanted:
-            place = claims[name].place
+            place = taken[name].place
             assert place
-            places.append((claims[name], [place.gpus[index] for index in indices]))
-        return RemoteProcesses(self.seats, places, environment, self._lent, self._stager.pack)
+            places.append((taken[name], [place.gpus[index] for index in indices]))
+        return RemoteProcesses(self.slots, places, environment, self._lent, self._stager.pack)
 
 
 @contextmanager
 def cluster(recipe: Recipe, roles: Collection[Role], scratch: Path, handover: Store) -> Iterator[ClusterLauncher]:
     with _connected(recipe.ray.address or ""):
-        site = ClusterLauncher(recipe, roles, scratch, handover)
+        launcher = ClusterLauncher(recipe, roles, scratch, handover)
         try:
-            yield site
+            yield launcher
         finally:
-            site.leave()
+            launcher.leave()
 
 
 @contextmanager
@@ -141,15 +146,15 @@ def _assign_gpus(recipe: Recipe, roles: Collection[Role]) -> GpuAssignment:
     if recipe.device == "cuda" and not count:
         raise InputError(f"The recipe asks for the device cuda, and the cluster has no GPU. {grows}")
     try:
-        layout = assign_gpus(recipe, roles, [str(index) for index in range(count)])
+        assignment = assign_gpus(recipe, roles, [str(index) for index in range(count)])
     except InputError as error:
         raise InputError(f"{error} {'ray.gpus sets how many are visible.' if recipe.ray.gpus else grows}") from None
-    if not recipe.ray.gpus and (together := max(map(len, layout.blocks()), default=0)) > max(nodes):
+    if not recipe.ray.gpus and (together := max(map(len, assignment.blocks()), default=0)) > max(nodes):
         raise InputError(
             f"The recipe needs {together} GPUs in one node, and the cluster's largest has {max(nodes)}. Lower "
             f"generate.vllm.tensor_parallel_size, or name fewer in gpus.scorer. {grows}"
         )
-    return layout
+    return assignment
 
 
 def _variables(recipe: Recipe) -> dict[str, str]:

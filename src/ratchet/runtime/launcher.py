@@ -1,7 +1,8 @@
-"""Where a crew's workers run, and how a model gets from one to another. On one machine they share a disk."""
+"""Where a job's workers run, and how a model gets from one to another. On one machine they share a disk."""
 
 import logging
 import shutil
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,34 +11,47 @@ from ratchet.recipe import Recipe
 from ratchet.recipe.cluster import Ray
 from ratchet.recipe.hardware import Gpus, Role
 from ratchet.runtime.gpus import GpuAssignment
-from ratchet.runtime.replicas import Replicas
 from ratchet.store.entries import File
 from ratchet.store.objects import Store
+from ratchet.workers.handle import Handle
 from ratchet.workers.worker import Worker
 
 if TYPE_CHECKING:
+    from ratchet.roles.sampler import Sampler
     from ratchet.roles.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-StartSampler = Callable[[int, dict[str, Any]], Worker]
-"""From how many vLLM servers the worker is to run, and where."""
+BuildSampler = Callable[[int], Callable[[], "Sampler"]]
+"""From how many vLLM servers the worker is to run."""
 
 _STATE_TO_MODEL = 6
 """Three float32 values for each one in bfloat16."""
 
 
 class LocalLauncher:
-    def __init__(self, layout: GpuAssignment, scratch: Path) -> None:
-        self.layout = layout
+    def __init__(self, gpus: GpuAssignment, scratch: Path) -> None:
+        self.gpus = gpus
         self.scratch = scratch
 
     def where(self, role: Role) -> dict[str, Any]:
         """The options with which a `Worker` starts in the role's place."""
-        return {"environment": self.layout.environment(role)}
+        return {"environment": self.gpus.environment(role)}
 
-    def samplers(self, start: StartSampler) -> Worker | Replicas:
-        return start(self.layout.replicas, self.where("sampler"))
+    def start_sampler(self, build: BuildSampler, stuck_after: float) -> "Handle[Sampler]":
+        return Worker("sampler", build(self.gpus.replicas), stuck_after=stuck_after, **self.where("sampler"))
+
+    def start_trainer(self, build: Callable[[], "Trainer"], stuck_after: float, advice: str) -> "Handle[Trainer]":
+        where = self.where("trainer")
+        return Worker("trainer", build, ranks=self.gpus.ranks, stuck_after=stuck_after, advice=advice, **where)
+
+    def make_scratch(self, role: Role) -> Path:
+        (folder := self.scratch / f"{role}-{uuid.uuid4().hex[:4]}").mkdir()
+        return folder
+
+    def new_folder(self) -> Path:
+        """A place for a model that the sampler can read."""
+        return self.scratch / f"model-{uuid.uuid4().hex[:8]}"
 
     def fetch(self, folder: Path, store: Store, files: Sequence[File]) -> None:
         """Let workers find a stored model in `folder`, unless it is there already."""

@@ -3,26 +3,28 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import copy_context
-from functools import partial
-from typing import Any
+from operator import methodcaller
+from typing import TYPE_CHECKING, Any
 
 from ratchet.errors import TransientError
 from ratchet.records import Draw, Outcome, Sample
+from ratchet.workers.handle import Handle
 from ratchet.workers.worker import NodeLost, Worker
+
+if TYPE_CHECKING:
+    from ratchet.roles.sampler import Sampler
 
 log = logging.getLogger(__name__)
 
 
-class Replicas:
-    def __init__(self, start: Callable[[int], Worker], placed: Callable[[], list[int]]) -> None:
+class Replicas(Handle["Sampler"]):
+    def __init__(self, start: Callable[[int], "Worker[Sampler]"], placed: Callable[[], list[int]]) -> None:
         """`placed` gives the replicas that have a place now, and waits only if none has."""
-        self.remote: Any = self
+        super().__init__()
         self._start = start
         self._placed = placed
-        self._workers: dict[int, Worker] = {}
+        self._workers: dict[int, Worker[Sampler]] = {}
         self._last_warning = ""
         self._fill_up()
 
@@ -34,12 +36,23 @@ class Replicas:
         for worker in self._workers.values():
             worker.stop()
 
-    def load(self, *arguments: Any) -> None:
-        """New weights are when a lost replica comes back."""
-        self._fill_up()
-        self._on_all("load", *arguments)
+    def call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        """On all at the same time, since loading takes minutes. Returns the first one's result."""
+        if method == "sample":
+            return self._sample(*arguments)
+        if method == "load":  # new weights are when a lost replica comes back
+            self._fill_up()
+        results = []
+        try:
+            for future in [each.submit(methodcaller(method, *arguments, **keywords)) for each in self._living]:
+                with self._surviving():
+                    results.append(future.result())
+        except BaseException:
+            self.stop()  # which ends the calls that are still under way
+            raise
+        return results[0]
 
-    def sample(self, shards: Sequence[Sequence[Draw]], *arguments: Any) -> Iterator[Outcome[Sample]]:
+    def _sample(self, shards: Sequence[Sequence[Draw]], *arguments: Any) -> Iterator[Outcome[Sample]]:
         finished: dict[int, Outcome[Sample]] = {}
         given = 0
         while missing := [index for index in range(given, len(shards)) if index not in finished]:
@@ -59,11 +72,8 @@ class Replicas:
                     yield finished.pop(given)
                     given += 1
 
-    def __getattr__(self, method: str) -> Any:
-        return partial(self._on_all, method)
-
     @property
-    def _living(self) -> list[Worker]:
+    def _living(self) -> "list[Worker[Sampler]]":
         if living := [worker for worker in self._workers.values() if worker.alive]:
             return living
         raise NodeLost("All of the sampler's replicas are lost.")
@@ -75,21 +85,6 @@ class Replicas:
                 with self._surviving():
                     self._workers[index] = self._start(index)
 
-    def _on_all(self, method: str, *arguments: Any) -> Any:
-        """At the same time, since loading takes minutes. Returns the first one's result."""
-        workers, results = self._living, []
-        threads = ThreadPoolExecutor(len(workers))
-        try:
-            for call in [threads.submit(copy_context().run, each.call, method, *arguments) for each in workers]:
-                with self._surviving():
-                    results.append(call.result())
-        except BaseException:
-            self.stop()  # which ends the calls that are still under way
-            raise
-        finally:
-            threads.shutdown(wait=False)
-        return results[0]
-
     @contextmanager
     def _surviving(self) -> Iterator[None]:
         try:
@@ -98,5 +93,5 @@ class Replicas:
             if not self.alive:
                 raise
             if str(error) != self._last_warning or not isinstance(error, NodeLost):  # once for a node's replicas
-                log.warning("%s The sampler's other replicas take over its shards.", error)
+                log.warning("%s The surviving replicas take over its shards.", error)
             self._last_warning = str(error)

@@ -1,14 +1,17 @@
 """Records as Parquet. Each table has fixed columns, whatever the user's files held."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ratchet.errors import DamagedError
 from ratchet.records import Draw, Drop, Image, Row, Sample
-from ratchet.store.entries import Table
+from ratchet.store.entries import File, Table
+from ratchet.store.objects import Store
 
 _TOKENS = pa.list_(pa.int32())
 _DRAW = {
@@ -89,6 +92,12 @@ def decode(content: bytes, read_image: Callable[[str], Callable[[], bytes]] | No
     return [_from_row(row) for row in rows]
 
 
+def image_reader(folder: Store, files: Mapping[str, File], sha256: str) -> Callable[[], bytes]:
+    if sha256 not in files:
+        raise DamagedError(f"The journal of {folder.url} does not name the image {sha256}.", folder.name)
+    return partial(folder.read_checked, files[sha256])
+
+
 def to_parquet(rows: Sequence[Row], columns: dict[str, Any] | None = None) -> bytes:
     sink = pa.BufferOutputStream()
     pq.write_table(pa.Table.from_pylist(rows, schema=columns and pa.schema(columns)), sink, compression="zstd")
@@ -114,7 +123,9 @@ def _from_row(row: Row) -> Draw:
         row["prompt"] = json.loads(messages)
     for column in row.keys() & {"row", "rewards", "reasoning", "tools"}:
         row[column] = row[column] and json.loads(row[column])
-    return Draw(**row) if row.pop("num_tokens", None) is None else Sample(**row)
+    if row.pop("num_tokens", None) is None:
+        return Draw(**row)
+    return Sample(**row, origin="fixed" if row["weights_from"] is None else "sampled")  # no table has a column for it
 
 
 def _json(value: Any) -> str:

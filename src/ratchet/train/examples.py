@@ -15,7 +15,7 @@ from ratchet.records import Example, Place, Sample
 def to_examples(samples: Iterable[Sample], chat: ChatFormat) -> tuple[list[Example], dict[str, list[Place]]]:
     """Examples, and by reason the samples that give none. `samples` holds each group in one stretch."""
     examples, left_out = [], dict[str, list[Place]]()
-    for number, (_, members) in enumerate(groupby(samples, key=lambda sample: (sample.group, sample.weights_from))):
+    for number, (_, members) in enumerate(groupby(samples, key=lambda sample: (sample.group, sample.origin))):
         usable: list[tuple[Sample, Example]] = []
         for sample in members:
             if isinstance(example := _to_example(sample, number, chat), str):
@@ -45,13 +45,13 @@ def _to_example(sample: Sample, group: int, chat: ChatFormat) -> Example | str:
         if len(prompt) + len(answer) > chat.context:
             return "too_long"
         images = partial(chat.process, rendered) if rendered and sample.images else None
-        if images and sample.weights_from is None and images().token_ids != prompt:
+        if images and sample.origin != "sampled" and images().token_ids != prompt:
             raise _not_its_ids(sample)
     except Unrenderable as error:
         return error.reason
     example = Example(prompt, answer, group, images, advantage=sample.advantage or 0.0, place=sample.place)
     example.sampler_logprobs = sample.logprobs
-    if sample.token_ids and sample.weights_from is None:  # from a user's file
+    if sample.token_ids and sample.origin != "sampled":
         _require_ids_to_spell_the_text(example, sample, chat)
     if not chat.vocabulary.knows(answer):
         return UnknownToken.reason

@@ -40,55 +40,55 @@ class ActorSlot:
 
 class ActorSlots:
     def __init__(self, needs: Mapping[str, int], wait_minutes: float) -> None:
-        """`needs` has the GPUs of each seat, by a name for messages. One that needs none takes a CPU."""
+        """`needs` has the GPUs of each slot, by a name for messages. One that needs none takes a CPU."""
         self._needs = needs
         self._wait_minutes = wait_minutes
-        self._claims: dict[str, ActorSlot] = {}
+        self._slots: dict[str, ActorSlot] = {}
         self._lock = threading.RLock()
 
     def take(self, names: Sequence[str], enough: Callable[[Any], bool] = all) -> dict[str, ActorSlot]:
-        """Those of the seats that have a place, once `enough` of them have."""
+        """Those of the slots that have a place, once `enough` of them have."""
         with self._lock:
-            if not self._claims:
+            if not self._slots:
                 # The largest first, before small ones leave no node with room for them.
                 for size in sorted({max(gpus, 1) for gpus in self._needs.values()}, reverse=True):
                     alike = [name for name, gpus in self._needs.items() if max(gpus, 1) == size]
-                    self._claims |= {name: self._claim(name) for name in alike}
+                    self._slots |= {name: self._request(name) for name in alike}
                     self._wait_for(alike, all)
             return self._wait_for(names, enough)
 
-    def result(self, claim: ActorSlot, call: Any) -> Any:
+    def result(self, slot: ActorSlot, call: Any) -> Any:
         try:
             return ray.get(call, timeout=SECONDS_TO_ANSWER)
         except RayTaskError as error:
             if not isinstance(error.cause, OSError):
                 raise
-            raise RatchetError(f"On the node {_name(claim)}: {error.cause}.") from None
+            raise RatchetError(f"On the node {_name(slot)}: {error.cause}.") from None
         except RayError as error:
-            raise self.lose(claim, "out of memory" if "memory" in type(error).__name__.lower() else "") from None
+            raise self.lose(slot, "out of memory" if "memory" in type(error).__name__.lower() else "") from None
 
-    def lose(self, claim: ActorSlot, reason: str = "") -> NodeLost:
+    def lose(self, slot: ActorSlot, reason: str = "") -> NodeLost:
         """Give up all actors of its node, since they share a scratch folder, and ask for new ones."""
         with self._lock:
-            for name, each in self._claims.items():
-                if each is claim or (claim.scratch and each.is_beside(claim)):
+            for name, each in self._slots.items():
+                if each is slot or (slot.scratch and each.is_beside(slot)):
                     each.is_lost = True
                     ray.kill(each.actor)
-                    self._claims[name] = self._claim(name)
-        return NodeLost(f"The workers on the node {_name(claim)} are lost{reason and f' ({reason})'}.")
+                    self._slots[name] = self._request(name)
+        return NodeLost(f"The workers on the node {_name(slot)} are lost{reason and f' ({reason})'}.")
 
     def remove_everywhere(self, name: str) -> None:
         """From each node's scratch folder."""
-        for claim in {each.place.node: each for each in self._claims.values() if each.place}.values():
-            if claim.scratch:
-                claim.actor.remove.remote(claim.scratch / name)
+        for slot in {each.place.node: each for each in self._slots.values() if each.place}.values():
+            if slot.scratch:
+                slot.actor.remove.remote(slot.scratch / name)
 
     def leave(self) -> None:
-        claims, self._claims = self._claims, {}
-        for claim in claims.values():
-            ray.kill(claim.actor)
+        slots, self._slots = self._slots, {}
+        for slot in slots.values():
+            ray.kill(slot.actor)
 
-    def _claim(self, name: str) -> ActorSlot:
+    def _request(self, name: str) -> ActorSlot:
         gpus = self._needs[name]
         needs: dict[str, Any] = {"num_gpus": gpus, "num_cpus": 0} if gpus else {"num_cpus": 1}
         spread = "DEFAULT" if gpus else "SPREAD"
@@ -99,8 +99,8 @@ class ActorSlots:
         started = last_line = time.monotonic()
         while True:
             for name in names:
-                self._settle(self._claims[name])
-            placed = {name: self._claims[name] for name in names if self._claims[name].scratch}
+                self._settle(self._slots[name])
+            placed = {name: self._slots[name] for name in names if self._slots[name].scratch}
             if enough(name in placed for name in names):
                 return placed
             waiting = [name for name in names if name not in placed]
@@ -115,15 +115,15 @@ class ActorSlots:
             progress.pulse()
             time.sleep(0.1)
 
-    def _settle(self, claim: ActorSlot) -> None:
+    def _settle(self, slot: ActorSlot) -> None:
         """Learn its place, if Ray has found one."""
-        if claim.scratch or not ray.wait([claim.placing], timeout=0)[0]:
+        if slot.scratch or not ray.wait([slot.placing], timeout=0)[0]:
             return
         try:
-            place = claim.place = ray.get(claim.placing)
+            place = slot.place = ray.get(slot.placing)
         except RayError as error:
             if isinstance(error, RayActorError) and not error.actor_init_failed:
-                self.lose(claim)
+                self.lose(slot)
                 return
             raise InputError(
                 f"A node cannot start Ratchet's actor: {str(error).strip().splitlines()[-1].rstrip('.')}. Install "
@@ -131,11 +131,11 @@ class ActorSlots:
             ) from None
         if place.version != version("ratchet-llm"):
             raise InputError(
-                f"The node {_name(claim)} has Ratchet {place.version}, and this machine {version('ratchet-llm')}. "
+                f"The node {_name(slot)} has Ratchet {place.version}, and this machine {version('ratchet-llm')}. "
                 "Install the same on both."
             )
-        beside = (each.scratch for each in self._claims.values() if each.place and each.place.node == place.node)
-        claim.scratch = next(filter(None, beside), None) or self.result(claim, claim.actor.make_scratch.remote())
+        beside = (each.scratch for each in self._slots.values() if each.place and each.place.node == place.node)
+        slot.scratch = next(filter(None, beside), None) or self.result(slot, slot.actor.make_scratch.remote())
 
     def _wanted(self, names: Sequence[str]) -> str:
         gpus, free = self._needs[names[0]], ray.available_resources()
@@ -146,5 +146,5 @@ class ActorSlots:
         )
 
 
-def _name(claim: ActorSlot) -> str:
-    return f"{claim.place.address} ({claim.place.node[:8]})" if claim.place else "that Ray chose"
+def _name(slot: ActorSlot) -> str:
+    return f"{slot.place.address} ({slot.place.node[:8]})" if slot.place else "that Ray chose"

@@ -17,7 +17,7 @@ from ratchet.errors import RatchetError
 from ratchet.workers.watch import offer_stack
 
 SECONDS_BETWEEN_PULSES = 0.1
-_SECONDS_FOR_TETHER = 10
+_SECONDS_FOR_REAPER = 10
 _PID = os.getpid()
 
 
@@ -141,7 +141,7 @@ def main() -> None:
             parent.send(("raise", sent))
             while True:  # stay until stopped, so that the parent sees the error and not a death
                 parent.recv_bytes()
-        time.sleep(_SECONDS_FOR_TETHER)  # the parent has died, and its tether finds some of our children through us
+        time.sleep(_SECONDS_FOR_REAPER)  # the parent has died, and its reaper finds some of our children through us
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Ends all that a command has started, including what has left its process group.
 
 A process is the command's if it has the command's mark in its environment, or if its parent or the leader of its
-session is the command's. No other is touched. A tether runs this as a program when the command's owner has died.
+session is the command's. No other is touched. A reaper runs this as a program when the command's owner has died.
 """
 
 import os
@@ -14,7 +14,7 @@ import psutil
 MARK = "RATCHET_TETHER"
 """The variable that holds a command's random mark."""
 SPARED = "spared"
-"""The mark of a tether, which has its own cleaning up to do, and then ends by itself."""
+"""The mark of a reaper, which has its own cleaning up to do, and then ends by itself."""
 
 
 def kill_all(session: int, mark: str) -> list[psutil.Process]:

@@ -15,6 +15,8 @@ class Handle(Generic[Remote]):
 
     def __init__(self) -> None:
         self.remote = cast(Remote, _Proxy(self))
+        self.calls = 0
+        """How many have been made. Each ends the stream of the one before."""
         self._thread = ThreadPoolExecutor(1, "calls", initializer=self._adopt_thread)
         self._own_thread: threading.Thread | None = None
         self._submitted: list[Future[Any]] = []
@@ -49,6 +51,7 @@ class _Proxy:
         def call(*arguments: Any, **keywords: Any) -> Any:
             if self._handle._submitted and threading.current_thread() is not self._handle._own_thread:
                 wait(self._handle._submitted)
+            self._handle.calls += 1
             return self._handle.call(method, *arguments, **keywords)
 
         return call

@@ -24,11 +24,11 @@ _KILL = 'kill -s STOP -- "-$1"; "$3" -P -m ratchet.workers.descendants "$1" "$2"
 
 
 def _when_we_end(script: str, *arguments: str) -> subprocess.Popen[bytes]:
-    """A line on its input dismisses it."""
+    """The reaper: a shell that runs `script` when this process ends. A line on its input dismisses it."""
     # In a subshell, because a Ray actor kills its own children as it ends, and leaves theirs.
     # Slurm sends SIGTERM to every process of a job, before there is anything to clean up.
     return subprocess.Popen(
-        ["/bin/sh", "-c", f"trap '' TERM; (read _ && exit; {script}); exit", "ratchet-tether", *arguments],
+        ["/bin/sh", "-c", f"trap '' TERM; (read _ && exit; {script}); exit", "ratchet-reaper", *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -44,21 +44,21 @@ class OwnedProcess:
         self._mark = uuid.uuid4().hex
         env = {**(os.environ if env is None else env), descendants.MARK: self._mark}
         self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=env, start_new_session=True, **options)
-        self._tether = _when_we_end(_KILL, str(self.process.pid), self._mark, sys.executable)
+        self._reaper = _when_we_end(_KILL, str(self.process.pid), self._mark, sys.executable)
 
     def kill(self) -> list[psutil.Process]:
         """Without waiting, and from any thread. Returns those that were killed."""
-        return descendants.kill_all(self.process.pid, self._mark) if self._tether.returncode is None else []
+        return descendants.kill_all(self.process.pid, self._mark) if self._reaper.returncode is None else []
 
     def stop(self) -> None:
-        if self._tether.returncode is None:
-            family = []  # with its own tethers, which are not killed
+        if self._reaper.returncode is None:
+            family = []  # with its own reapers, which are not killed
             with suppress(psutil.Error):
                 family = (
                     psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
                 )
             family += self.kill()
-            self._tether.communicate(b"\n")
+            self._reaper.communicate(b"\n")
             self.process.wait()
             # A GPU's memory is free only when the last of them has gone.
             deadline = time.monotonic() + 10
@@ -77,8 +77,8 @@ def scratch_folder(parent: str | None = None) -> Iterator[Path]:
     """A temporary folder, by default under TMPDIR."""
     folder = tempfile.mkdtemp(prefix="ratchet-", dir=parent)
     # The second try is for a worker that added a file in the moment before it died.
-    tether = _when_we_end('rm -rf -- "$1" || rm -rf -- "$1"', folder)
+    reaper = _when_we_end('rm -rf -- "$1" || rm -rf -- "$1"', folder)
     try:
         yield Path(folder)
     finally:
-        tether.communicate()
+        reaper.communicate()

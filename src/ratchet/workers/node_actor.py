@@ -34,7 +34,7 @@ class Place:
 
 
 @dataclass
-class _Guest:
+class _Hosted:
     child: Child
     said: SimpleQueue[bytes] = field(default_factory=SimpleQueue)
     """An empty message is the last."""
@@ -50,7 +50,7 @@ class _Guest:
 
 class NodeActor:
     def __init__(self) -> None:
-        self._guests: dict[str, _Guest] = {}
+        self._hosted: dict[str, _Hosted] = {}
         self._address = ray.util.get_node_ip_address()
         self._until_the_end = ExitStack()
 
@@ -77,30 +77,30 @@ class NodeActor:
         own = ("AWS_",) if "AWS_ACCESS_KEY_ID" in os.environ else ()  # halves of two identities make none
         defaults = self._network() | dict(lent)
         lacking = {key: value for key, value in defaults.items() if key not in os.environ and not key.startswith(own)}
-        guest = self._guests[name] = _Guest(Child(lacking | dict(environment)))
-        threading.Thread(target=guest.listen, daemon=True).start()
+        hosted = self._hosted[name] = _Hosted(Child(lacking | dict(environment)))
+        threading.Thread(target=hosted.listen, daemon=True).start()
 
     def send(self, name: str, message: bytes) -> None:
         with suppress(OSError):  # `receive` tells that it has ended
-            self._guests[name].child.pipe.send_bytes(message)
+            self._hosted[name].child.pipe.send_bytes(message)
 
     def receive(self, name: str, seconds: float) -> tuple[list[bytes], bool]:
         """What it has said. If that is nothing within `seconds`, whether it has read, written or allocated much."""
-        guest = self._guests[name]
+        hosted = self._hosted[name]
         try:
-            return [guest.said.get(timeout=seconds), *(guest.said.get() for _ in range(guest.said.qsize()))], False
+            return [hosted.said.get(timeout=seconds), *(hosted.said.get() for _ in range(hosted.said.qsize()))], False
         except Empty:
-            now = footprint(guest.child.family())
-            if moved := abs(now - guest.footprint) >= BYTES_THAT_COUNT:
-                guest.footprint = now
+            now = footprint(hosted.child.family())
+            if moved := abs(now - hosted.footprint) >= BYTES_THAT_COUNT:
+                hosted.footprint = now
             return [], moved
 
     def ask(self, name: str, question: str) -> Any:
-        return getattr(self._guests[name].child, question)()
+        return getattr(self._hosted[name].child, question)()
 
     def stop(self, name: str) -> None:
-        if guest := self._guests.pop(name, None):
-            guest.child.stop()
+        if hosted := self._hosted.pop(name, None):
+            hosted.child.stop()
 
     def _network(self) -> dict[str, str]:
         """gloo would take the address of the host's name, which is often a loopback one."""

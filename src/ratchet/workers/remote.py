@@ -1,4 +1,4 @@
-"""A worker's processes, one for each rank, in seats of a Ray cluster."""
+"""A worker's processes, one for each rank, in slots of a Ray cluster."""
 
 import time
 import uuid
@@ -19,7 +19,7 @@ _SECONDS_IN_A_POLL = 1.0
 
 @dataclass
 class _Rank:
-    claim: ActorSlot
+    slot: ActorSlot
     said: deque[bytes] = field(default_factory=deque)
     poll: Any = None
     """A call that waits on the node for what it says next."""
@@ -28,24 +28,24 @@ class _Rank:
 class RemoteProcesses:
     def __init__(
         self,
-        seats: ActorSlots,
+        slots: ActorSlots,
         places: Sequence[tuple[ActorSlot, list[str]]],
         environment: Mapping[str, str],
         lent: Mapping[str, str],
         pack: Callable[[Any], bytes],
     ) -> None:
-        """`places` has each rank's seat and its GPUs there. `pack` pickles a message for another machine."""
+        """`places` has each rank's slot and its GPUs there. `pack` pickles a message for another machine."""
         self.signs = 0
-        self._seats = seats
+        self._slots = slots
         self._pack = pack
-        self._ranks = [_Rank(claim) for claim, _ in places]
+        self._ranks = [_Rank(slot) for slot, _ in places]
         self._id = uuid.uuid4().hex
         self._ended = self._stopped = self._packing = False
         group = {}
         if len(places) > 1:
             first = places[0][0]
             assert first.place
-            meeting = f"{first.place.address}:{seats.result(first, first.actor.free_port.remote())}"
+            meeting = f"{first.place.address}:{slots.result(first, first.actor.free_port.remote())}"
             group = {"WORLD_SIZE": str(len(places)), "RATCHET_MEETING": meeting}
         own = [
             {**environment, **(group and group | {"RANK": str(rank)}), **_on_node(places, rank)} for rank in self._all
@@ -58,7 +58,7 @@ class RemoteProcesses:
 
     @property
     def is_lost(self) -> bool:
-        return any(each.claim.is_lost for each in self._ranks)
+        return any(each.slot.is_lost for each in self._ranks)
 
     def send(self, message: Any) -> None:
         self._require_nodes()
@@ -102,9 +102,9 @@ class RemoteProcesses:
     def stop(self) -> None:
         self._ended = True
         ranks, self._stopped = [] if self._stopped else self._ranks, True
-        for claim, call in [(each.claim, each.claim.actor.stop.remote(self._name(n))) for n, each in enumerate(ranks)]:
+        for slot, call in [(each.slot, each.slot.actor.stop.remote(self._name(n))) for n, each in enumerate(ranks)]:
             with suppress(RatchetError):  # what was on a lost node has stopped
-                self._seats.result(claim, call)
+                self._slots.result(slot, call)
 
     @property
     def _all(self) -> range:
@@ -113,8 +113,8 @@ class RemoteProcesses:
     def _require_nodes(self) -> None:
         """Another worker may have been the first to find this one's node lost."""
         for each in self._ranks:
-            if each.claim.is_lost:
-                raise self._seats.lose(each.claim)
+            if each.slot.is_lost:
+                raise self._slots.lose(each.slot)
 
     def _listen(self, ranks: Sequence[int], seconds: float = _SECONDS_IN_A_POLL) -> None:
         """Until the node of one of these ranks has answered."""
@@ -128,27 +128,27 @@ class RemoteProcesses:
                 raise EOFError
             for poll in answered:
                 each, polls[poll].poll = polls[poll], None
-                messages, moved = self._seats.result(each.claim, poll)
+                messages, moved = self._slots.result(each.slot, poll)
                 each.said += messages
                 self.signs += len(messages) + moved
                 return
-        raise self._seats.lose(self._ranks[ranks[0]].claim, "no answer")
+        raise self._slots.lose(self._ranks[ranks[0]].slot, "no answer")
 
     def _name(self, rank: int) -> str:
         return f"{self._id}-{rank}"
 
     def _call(self, rank: int, method: str, *arguments: Any) -> Any:
-        return getattr(self._ranks[rank].claim.actor, method).remote(self._name(rank), *arguments)
+        return getattr(self._ranks[rank].slot.actor, method).remote(self._name(rank), *arguments)
 
     def _results(self, calls: Mapping[int, Any]) -> dict[int, Any]:
-        return {rank: self._seats.result(self._ranks[rank].claim, call) for rank, call in calls.items()}
+        return {rank: self._slots.result(self._ranks[rank].slot, call) for rank, call in calls.items()}
 
 
 def _on_node(places: Sequence[tuple[ActorSlot, list[str]]], rank: int) -> dict[str, str]:
     """A rank sees the GPUs of all ranks on its node, which NCCL needs to connect them directly."""
-    claim, _ = places[rank]
-    beside = [other for other, (each, _) in enumerate(places) if each.is_beside(claim)]
+    slot, _ = places[rank]
+    beside = [other for other, (each, _) in enumerate(places) if each.is_beside(slot)]
     return {
-        "RATCHET_NODE_SCRATCH": str(claim.scratch),
+        "RATCHET_NODE_SCRATCH": str(slot.scratch),
         "CUDA_VISIBLE_DEVICES": ",".join(gpu for other in beside for gpu in places[other][1]),
     } | ({"LOCAL_RANK": str(beside.index(rank)), "LOCAL_WORLD_SIZE": str(len(beside))} if places[1:] else {})

@@ -2,7 +2,7 @@
 
 python -m tests.store.stored.make_misread tests/store/stored/misread.tar.xz
 
-The run has the stand-in crew, and has finished one iteration. `whole` is the same run, taken to the third.
+The run has the stand-in workers, and has finished one iteration. `whole` is the same run, taken to the third.
 """
 
 import json

@@ -1,0 +1,117 @@
+"""Brings the trainer back to where the journal says that it was: from a snapshot, or by training again."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from ratchet import progress
+from ratchet.errors import DamagedError, TransientError
+from ratchet.history import plan
+from ratchet.loop import batch, preemption
+from ratchet.loop.shards import fresh_key
+from ratchet.loop.writer import RunWriter
+from ratchet.records import Row, Workload
+from ratchet.runtime.weights import Weights, WeightSync
+from ratchet.seeds import derive_seed
+from ratchet.store.entries import File, Measured, Snapshot
+from ratchet.store.tables import MEASURED, from_parquet, to_parquet
+
+if TYPE_CHECKING:
+    from ratchet.roles.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def recover(run: RunWriter, weights: WeightSync) -> None:
+    """If the trainer has lost the updates since the last checkpoint, make them again from their stored examples."""
+    state, restart = run.state, run.recipe.train.restart
+    if not state.unsaved or weights.trainer_holds(state.latest):
+        return
+    base, replayed = (0, state.unsaved[-1:]) if restart else (state.head, state.unsaved)
+    for snapshot in plan.snapshots_of_updates(state):
+        if load_snapshot(run, weights, snapshot):
+            weights.trained(snapshot.iteration)
+            base, replayed = (
+                0 if restart else snapshot.iteration,
+                [each for each in replayed if each > snapshot.iteration],
+            )
+            break
+    if replayed:
+        log.info(
+            "Training again on the examples of iteration %s, which had no checkpoint.", ", ".join(map(str, replayed))
+        )
+    for iteration in replayed:
+        trainer = weights.load_trainer(run.weights(base), to_change=True)
+        work, _ = begin(run, trainer, iteration, base)
+        with progress.track(f"iteration {iteration} train", work.examples * run.recipe.train.epochs):
+            for index in range(work.steps):
+                trainer.step(index)
+                preemption.stop_if_noticed()
+        weights.trained(base := iteration)
+
+
+def save_updates(run: RunWriter, weights: WeightSync) -> None:
+    """Before the run is stopped: a snapshot of the updates since the last checkpoint, which spares their replay."""
+    state = run.state
+    is_saved = state.latest in (each.iteration for each in plan.snapshots_of_updates(state))
+    if state.unsaved and not is_saved and weights.trainer_holds(state.latest):
+        update, trainer = state.updates[state.latest], weights.load_trainer(run.weights(state.latest))
+        snapshot = Snapshot(
+            iteration=update.iteration,
+            inputs=[update.number],
+            steps=update.steps,
+            steps_file=save_steps(run, update.iteration, load_rows(run, update.steps_file)),
+            resume_state=save_state(run, trainer, update.iteration),
+        )
+        run.commit(snapshot)
+
+
+def begin(run: RunWriter, trainer: "Trainer", iteration: int, base: int) -> tuple[Workload, list[int]]:
+    """Hand over the batch, and the log-probs that its loss needs. Also returns the entries that the steps rest on."""
+    samples, sources = batch.gather(run, iteration)
+    inputs = [run.weights_entry(base), *sources]
+    work = trainer.begin(samples, derive_seed(run.recipe.seed, "train", iteration), run.weights(base).steps)
+    stored = dict(run.state.measured.get(iteration, {}))
+    with progress.track(f"iteration {iteration} log-probs", work.to_measure):
+        for span in work.spans_to_measure():
+            if span.start in stored and trainer.recall(span.start, load_rows(run, stored[span.start].file)):
+                continue
+            if iteration not in run.state.updates and (snapshots := run.state.snapshots(iteration)):
+                for snapshot in snapshots:  # log-probs cannot be measured after the first step
+                    run.release(snapshot)
+                raise TransientError("The snapshot is of examples that an earlier release tokenized otherwise.")
+            trainer.recall(span.start, measured := trainer.measure(span, at_start=base == 0))
+            key = f"{fresh_key(iteration, 'train', 'logprobs', f'{span.start:06d}')}.parquet"
+            file = run.folder.write(key, to_parquet(measured, MEASURED))
+            stored[span.start] = Measured(iteration=iteration, start=span.start, file=file, inputs=inputs)
+            run.commit(stored[span.start])
+    return work, [*inputs, *(entry.number for entry in stored.values())]
+
+
+def load_snapshot(run: RunWriter, weights: WeightSync, snapshot: Snapshot) -> tuple["Trainer", list[Row]] | None:
+    """With its iteration's steps so far. A damaged one is released."""
+    try:
+        steps = load_rows(run, snapshot.steps_file)
+        stored = Weights(None, run.folder, resume_state=snapshot.resume_state, steps=snapshot.steps)
+        trainer = weights.load_trainer(stored, to_change=True)
+    except DamagedError as error:
+        log.warning(
+            "The snapshot at step %d cannot be used, so training goes further back: %s", snapshot.steps, error.fault
+        )
+        run.release(snapshot)
+        return None
+    log.info("Training resumes from the snapshot at step %d.", snapshot.steps)
+    return trainer, steps
+
+
+def save_state(run: RunWriter, trainer: "Trainer", iteration: int) -> list[File]:
+    return trainer.save_state(run.folder, f"{fresh_key(iteration, 'train', 'snapshot')}/state")
+
+
+def save_steps(run: RunWriter, iteration: int, steps: list[Row]) -> File:
+    names = dict.fromkeys(name for step in steps for name in step)  # a step of fixed rows has no sampler's gap
+    table = to_parquet([names | step for step in steps])
+    return run.folder.write(f"{fresh_key(iteration, 'train', 'steps')}.parquet", table)
+
+
+def load_rows(run: RunWriter, file: File) -> list[Row]:
+    return from_parquet(run.folder.read_checked(file)).to_pylist()

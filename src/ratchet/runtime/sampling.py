@@ -1,0 +1,63 @@
+"""Has the sampler answer shards of draws, with given weights."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ratchet.recipe.generate import Sampling
+from ratchet.recipe.select import Select
+from ratchet.records import Draw, Outcome, Sample, batched
+from ratchet.runtime.pool import WorkerPool
+from ratchet.runtime.weights import Weights, WeightSync
+from ratchet.select.conditional import asking_for_target
+
+_SHARDS_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class SamplingJob:
+    shards: Iterable[Sequence[Draw]]
+    sampling: Sampling
+    seed: int
+    weights: Weights = field(default_factory=Weights)
+    first_k: int = 0
+    conditioning: Select | None = None
+    """Under `conditional`, these settings make the prompts ask for a high reward."""
+
+
+class SamplerClient:
+    def __init__(self, pool: WorkerPool, weights: WeightSync) -> None:
+        self._pool = pool
+        self._weights = weights
+        self._started: tuple[tuple[Any, ...], Iterator[Outcome[Sample]]] | None = None
+
+    def load(self, weights: Weights) -> None:
+        self._weights.load_sampler(weights)
+
+    def sample(self, job: SamplingJob) -> Iterator[Outcome[Sample]]:
+        """An outcome for each shard, in order. Samples have the prompt as its source has it, which rewards read."""
+        for shards in batched(job.shards, _SHARDS_AT_ONCE):
+            outcomes, self._started = self._start(job, shards), None
+            for shard, outcome in zip(shards, outcomes, strict=True):
+                prompts = {each.draw: each.prompt for each in shard}
+                kept = [
+                    replace(each, prompt=prompts[each.draw], origin="sampled", weights_from=job.weights.iteration)
+                    for each in outcome.kept
+                ]
+                yield replace(outcome, kept=kept)
+
+    def start_early(self, job: SamplingJob) -> Future[Any]:
+        """Load the weights and begin, in the background. Once that is done, `sample` takes up the same job."""
+        return self._pool.sampler.submit(lambda _: self._start(job, next(batched(job.shards, _SHARDS_AT_ONCE), [])))
+
+    def _start(self, job: SamplingJob, shards: Sequence[Sequence[Draw]]) -> Iterator[Outcome[Sample]]:
+        sampler = self._weights.load_sampler(job.weights)
+        if select := job.conditioning:
+            shards = [[asking_for_target(each, select) for each in shard] for shard in shards]
+        arguments = shards, job.sampling, job.seed, job.first_k
+        # Any later call to the sampler, such as a change of weights, has ended what was started early.
+        if not (self._started and self._started[0] == (sampler, sampler.calls, arguments)):
+            outcomes = sampler.remote.sample(*arguments)
+            self._started = (sampler, sampler.calls, arguments), outcomes
+        return self._started[1]

@@ -1,0 +1,110 @@
+"""Which weights each worker holds, and how they get from the trainer or the store to a worker that needs them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from ratchet.errors import TransientError
+from ratchet.models.locate import ModelFolder
+from ratchet.runtime.launcher import LocalLauncher
+from ratchet.runtime.pool import WorkerPool
+from ratchet.runtime.turns import GpuTurns
+from ratchet.store.entries import File
+from ratchet.store.objects import Store
+from ratchet.workers.handle import Handle
+
+if TYPE_CHECKING:
+    from ratchet.roles.sampler import Sampler
+    from ratchet.roles.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Weights:
+    """An iteration's weights, and where they are stored. The default is the starting model."""
+
+    iteration: int | None = 0
+    """None for a snapshot."""
+    store: Store | None = None
+    """None for the starting model, and for weights between checkpoints, which only the trainer has."""
+    model: Sequence[File] = ()
+    resume_state: Sequence[File] = ()
+    steps: int = 0
+
+
+class WeightSync:
+    _last_trainer: "Handle[Trainer]"
+
+    def __init__(self, pool: WorkerPool, turns: GpuTurns, launcher: LocalLauncher) -> None:
+        self.launcher = launcher
+        self._pool = pool
+        self._turns = turns
+        self._holds: WeakKeyDictionary[Handle[Any], int | None] = WeakKeyDictionary()
+        """The iteration whose weights a worker has loaded, if they are those of one."""
+        self._folders: dict[int, Path] = {}
+
+    def load_sampler(self, weights: Weights) -> "Handle[Sampler]":
+        sampler, iteration = self._pool.sampler, weights.iteration
+        if self._pool.trainer_samples:
+            self.load_trainer(weights)
+            return self._pool.sampler
+        # A sampler that has slept, or is restarted, reads its weights again. So their folder must still be there.
+        is_loaded = self._holds.get(sampler) == iteration and (not iteration or iteration in self._folders)
+        folder = None if is_loaded else self._folder(weights)
+        self._turns.take("sampler", sampler)
+        if folder:
+            self._holds[sampler] = None
+            sampler.remote.load(folder)
+            self._holds[sampler] = iteration
+        return sampler
+
+    def load_trainer(self, weights: Weights, to_change: bool = False) -> "Trainer":
+        """Once it is given them `to_change`, its weights are no iteration's until `trained` says so."""
+        self._turns.take("trainer", trainer := self._pool.trainer)
+        if weights.iteration is None or self._holds.get(trainer) != weights.iteration:
+            self._holds[trainer] = None
+            if weights.store and weights.resume_state:
+                trainer.remote.restore(weights.store, weights.resume_state, weights.steps)
+            elif weights.store or weights.iteration == 0:
+                trainer.remote.reset(self._folder(weights))
+            else:
+                raise TransientError("The trainer was lost, and with it the updates since the last checkpoint.")
+        self._holds[trainer] = None if to_change else weights.iteration
+        self._last_trainer = trainer
+        return trainer.remote
+
+    def trainer_holds(self, iteration: int) -> bool:
+        return self._holds.get(self._pool.trainer) == iteration
+
+    def trained(self, iteration: int, folder: Path | None = None) -> None:
+        """The trainer now holds this iteration's weights, and has saved them in `folder` if they are a checkpoint."""
+        for worker, held in list(self._holds.items()):
+            if held == iteration:  # from a try whose upload failed
+                self._holds[worker] = None
+        self._holds[self._last_trainer] = iteration  # and not a successor, should it have died since
+        if folder:
+            self._remember(iteration, folder)
+
+    def _folder(self, weights: Weights) -> ModelFolder:
+        iteration = weights.iteration
+        if not iteration:
+            return self._pool.start_model
+        if (folder := self._folders.get(iteration)) is None:
+            folder = self.launcher.new_folder()
+            if not weights.store:
+                trainer = self.load_trainer(weights)
+                trainer.save_model(folder, seal=False)
+                self.launcher.share(folder, trainer)
+        if weights.store:
+            self.launcher.fetch(folder, weights.store, weights.model)
+        self._remember(iteration, folder)
+        return ModelFolder(f"the model of iteration {iteration}", folder)
+
+    def _remember(self, iteration: int, folder: Path) -> None:
+        """Keep the two models last used, so that a sampler can load its own again and a rejection needs no download."""
+        if (earlier := self._folders.pop(iteration, folder)) != folder:
+            self.launcher.discard(earlier)
+        self._folders[iteration] = folder
+        while len(self._folders) > 2:
+            self.launcher.discard(self._folders.pop(next(iter(self._folders))))

@@ -1,0 +1,67 @@
+"""Puts together the workers of one job, on this machine or on a cluster."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+
+from ratchet.errors import InputError
+from ratchet.models.locate import ModelFolder
+from ratchet.recipe import Recipe
+from ratchet.recipe.hardware import Role
+from ratchet.recipe.rewards import AnyReward
+from ratchet.runtime.adapters import MergedModels
+from ratchet.runtime.gpus import assign_gpus, visible_gpus
+from ratchet.runtime.launcher import LocalLauncher, without_cluster
+from ratchet.runtime.pool import WorkerPool
+from ratchet.runtime.sampling import SamplerClient
+from ratchet.runtime.scoring import ScorerClient
+from ratchet.runtime.turns import GpuTurns
+from ratchet.runtime.weights import WeightSync
+from ratchet.store.objects import Store
+from ratchet.workers.lifetime import scratch_folder
+
+
+class Workers:
+    def __init__(
+        self, recipe: Recipe, models: Mapping[str, ModelFolder], roles: Collection[Role], launcher: LocalLauncher
+    ) -> None:
+        self._gpus, turns = launcher.gpus.gpus, GpuTurns(launcher.gpus)
+        self.pool = WorkerPool(recipe, models, roles, launcher)
+        self.weights = WeightSync(self.pool, turns, launcher)
+        self.sampler = SamplerClient(self.pool, self.weights)
+        self.scorer = ScorerClient(self.pool, turns, launcher.gpus)
+
+    def prepare(self, rewards: Sequence[AnyReward], weights: bool) -> None:
+        """Start every worker at once, so that their imports overlap, and have each refuse what cannot work."""
+        pool, checks = self.pool, []
+        if "sampler" in pool.roles and not pool.trainer_samples:
+            checks.append(pool.sampler.submit(lambda sampler: sampler.check(bool(self._gpus["sampler"]))))
+        if "trainer" in pool.roles:
+            checks.append(pool.trainer.submit(lambda trainer: trainer.check(bool(self._gpus["trainer"]))))
+        self.scorer.prepare(rewards, weights)
+        for check in checks:
+            check.result()
+
+
+@contextmanager
+def start_workers(
+    recipe: Recipe, models: Mapping[str, ModelFolder], roles: Collection[Role], handover: Store | None = None
+) -> Iterator[Workers]:
+    """`handover` is an empty folder of the store, through which files reach a cluster. Without it, none is used."""
+    with ExitStack() as stack:
+        scratch = stack.enter_context(scratch_folder())
+        launcher: LocalLauncher
+        if recipe.ray.address and handover:
+            if not find_spec("ray"):
+                raise InputError(
+                    "ray.address is set, but Ray is not installed. In Ratchet's folder: pip install '.[ray]'"
+                )
+            from ratchet.runtime.cluster import cluster
+
+            launcher = stack.enter_context(cluster(recipe, roles, scratch, handover))
+        else:
+            recipe = without_cluster(recipe)
+            launcher = LocalLauncher(assign_gpus(recipe, roles, visible_gpus()), scratch)
+        workers = Workers(recipe, MergedModels(models, recipe, scratch), roles, launcher)
+        stack.callback(workers.pool.stop)
+        yield workers

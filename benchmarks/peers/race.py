@@ -6,6 +6,7 @@ import tempfile
 from statistics import fmean, median
 
 from benchmarks.peers.bench import MODEL, Row, Stopwatch
+from ratchet.runtime.sampling import SamplingJob
 
 GOAL = 0.72
 SEEDS = (0, 1, 2)
@@ -106,9 +107,8 @@ def ratchet(bench, seed):
             with bench.timed(watch):
                 collect(driver, iteration)
                 driver.train(iteration)
-            [answers] = driver.workers.sample(
-                [draws], recipe.evaluation_sampling, 0, driver.weights(driver.state.latest)
-            )
+            job = SamplingJob([draws], recipe.evaluation_sampling, 0, driver.run.weights(driver.state.latest))
+            [answers] = driver.workers.sampler.sample(job)
             curve.append((watch.seconds, _accuracy(answers.kept, problems)))
             print(f"{iteration * TESTED_EVERY} samples: {curve[-1]}", flush=True)
             if curve[-1][1] >= GOAL:

@@ -56,7 +56,8 @@ def _to_train(state: State, recipe: Recipe) -> Iterator[Entry]:
         yield from state.shards(current, "prompts")
         yield from _in_progress(state, current, *SPLITS["train"])
     for iteration in untrained:
-        yield from [*state.shards(iteration, "fixed"), *state.measured.get(iteration, {}).values()]
+        yield from state.shards(iteration, "fixed")
+        yield from state.measured.get(iteration, {}).values()
     earlier = [each for each in state.updates if recipe.select.accumulate and each not in state.skipped]
     iterations = {*untrained, *earlier}
     groups = [

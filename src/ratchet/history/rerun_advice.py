@@ -33,7 +33,7 @@ def rerun_for_changes(state: State, opening: Opened, keys: Collection[str], stor
     elif stage == "evaluate" and iteration > max(opening.recipe["iterations"], 1):
         iteration -= 1  # the last checkpoint is only judged again
     after = opening.recipe | {"iterations": max(opening.recipe["iterations"], iteration)}
-    parent = Parent(run=after["name"], iteration=iteration, stage=stage)
+    parent = Parent(run=opening.recipe["name"], iteration=iteration, stage=stage)
     return _command(parent, store, list(_overrides(before.model_dump(mode="json"), after)))
 
 

@@ -209,9 +209,9 @@ class _Repairer:
         is_gone = any if result.broken else all  # a lost entry may have been that of a prune, which was cut short
         entry.pruned = [each for each in unneeded if is_gone(file.key in keys for file in state.trained[each].model)]
         given_up = {each.file.key for each in named_files([*self._journal.entries, entry]) if each.is_deleted}
-        for each in (each for each in lost if each.file.key in given_up):
-            del result.lost[where := self._where(each)]
-            (result.unneeded if isinstance(each.entry, Trained) else result.redone).append(where)
+        for named in (each for each in lost if each.file.key in given_up):
+            del result.lost[where := self._where(named)]
+            (result.unneeded if isinstance(named.entry, Trained) else result.redone).append(where)
 
     def _find_way_on(self, lost: Sequence[Named]) -> None:
         state = self._state.apply([self._entry])

@@ -143,7 +143,7 @@ def test_stored_log_probs_that_no_longer_fit_are_measured_again_before_the_first
         if entry.kind == "snapshot":
             raise RatchetError("Stopped.")
 
-    overrides = ["iterations=1", "select={method: pairs}", "train={loss: dpo, snapshot_minutes: 0}"]
+    overrides = ["iterations=1", "select={method: pairs}", "train={loss: dpo, batch_size: 2, snapshot_minutes: 0}"]
     with monkeypatch.context() as patch, pytest.raises(RatchetError, match="Stopped"):
         patch.setattr(Journal, "append", stop_at_a_snapshot)
         patch.setattr(stand_in.Trainer, "measure", lambda *_, **__: [{"old": [], "reference": None}])

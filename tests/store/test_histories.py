@@ -39,7 +39,7 @@ def play(tmp_path, monkeypatch, caplog):
 def test_every_history_ends_as_the_unbroken_run_does(play):
     seen = play(MemoryStore, "0:20")
     faults = {f"{fault} {moment}" for moment, each in FAULTS.items() for fault in each}
-    events = {"TakenOver", "Preempted", "pruned", "rejected", "ended at depth 1"}
+    events = {"TakenOver", "Preempted", "pruned", "rejected", "ended at depth 1", "worker killed"}
     assert seen["histories"] < 20 or seen.keys() >= {*faults, *events, "entry harmed", "table harmed", "repaired"}
 
 

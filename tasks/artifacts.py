@@ -44,7 +44,7 @@ def publish(driver: Driver, iteration: int, stage: str) -> None:
                 _verdict(Results(status, driver.state), judged), _key(status, "verdict"), about
             )
         if stage == "evaluate":
-            about = f"Answers to the first held-out prompts after iteration {iteration}"
+            about = f"Responses to the first held-out prompts after iteration {iteration}"
             artifacts.create_table_artifact(_answers(driver, iteration), _key(status, "answers"), about)
         artifacts.create_table_artifact(_results(status), _key(status, "results"), "Held-out results by checkpoint")
 

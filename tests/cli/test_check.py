@@ -123,7 +123,7 @@ def test_a_test_prompt_that_the_gate_sees_is_a_warning(check):
 )
 def test_a_threshold_that_no_reward_can_reach_is_a_warning(check, overrides):
     shown = check(*overrides).out
-    assert "no answer will be kept" in shown
+    assert "no response will be kept" in shown
     assert not shown.endswith(READY)
 
 

@@ -79,7 +79,7 @@ def test_score_averages_what_it_could_score_and_fails_if_that_is_too_little(cli)
     assert "Mean reward 0.6500" in cli("score", "in.jsonl", "--reward", "python:r.py:value", "-o", "out.jsonl").out
     assert [row["reward"] for row in read_rows("out.jsonl")] == [0.9, None, 0.4]
     strict = ["--reward", "python:r.py:value", "--set", "score.max_unscored=0.1"]
-    assert "1 of 3 answers are unscored" in cli("score", "in.jsonl", *strict, "-o", "new.jsonl", code=1).err
+    assert "1 of 3 responses are unscored" in cli("score", "in.jsonl", *strict, "-o", "new.jsonl", code=1).err
     assert not Path("new.jsonl").exists()
 
 

@@ -21,9 +21,10 @@ def test_check_says_how_each_source_was_read_and_what_is_held_out(cli, recipe):
     write_rows("a.jsonl", [{"instruction": "Pick", "input": n, "target": 2, "easy": n > 3} for n in range(1, 24)])
     overrides = ["data.sources=[{path: a.jsonl, where: {easy: true}}]", "evaluate.sources=[]", "iterations=1"]
     shown = " ".join(cli("check", recipe, *(f"--set={each}" for each in overrides)).out.split())
-    assert "'a': prompt from instruction + input; answer from target; left out: 3 filtered, 2 in_evaluation." in shown
+    assert "'a': prompt from instruction + input; answer from target. 3 prompts are filtered out." in shown
+    assert "2 prompts are held out for evaluation." in shown
     assert "so 2 of the prompts of 'a' are held out for the gate" in shown and "also evaluation" not in shown
-    assert "The one iteration samples" in shown and "The one checkpoint is evaluated on 2 answers" in shown
+    assert "The one iteration samples" in shown and "The one checkpoint is evaluated on 2 responses" in shown
 
 
 def test_with_no_evaluation_source_a_share_is_held_out_and_a_rerun_may_not_measure_on_what_was_drawn(cli, recipe):

@@ -120,7 +120,7 @@ def test_a_candidate_whose_answers_break_the_reward_is_rejected(recipe):
 def test_a_reward_that_goes_down_does_not_cost_a_good_candidate(recipe):
     down = "os.path.exists('runs/demo/iterations/0001/train') and not os.path.exists('mended')"
     overrides = [python_reward(f"return None if {down} else response == answer"), "iterations=1"]
-    with pytest.raises(RatchetError, match="12 of 12 answers are unscored"):
+    with pytest.raises(RatchetError, match="12 of 12 responses are unscored"):
         run_recipe(recipe, overrides=overrides)
     Path("mended").touch()
     assert run_recipe(recipe, overrides=overrides).status()["best"] == 1
@@ -205,7 +205,7 @@ def test_a_change_that_shapes_results_is_refused_and_nothing_is_overwritten(reci
 
 
 def test_a_reward_that_never_worked_can_be_mended_in_the_same_run(recipe):
-    with pytest.raises(RatchetError, match=r"12 of 12 answers are unscored.*NameError.*line 3"):
+    with pytest.raises(RatchetError, match=r"12 of 12 responses are unscored.*NameError.*line 3"):
         run_recipe(recipe, overrides=[python_reward("return respons == answer")])
     assert open_run("demo").status()["state"] == "failed"
     assert run_recipe(recipe, overrides=[python_reward("return response == answer")]).status()["best"] == 1

@@ -180,7 +180,7 @@ def test_in_the_browser_retry_and_the_rerun_form_complete_without_sampling_again
     parameters = ["-p", "recipe=block:demo", "-p", 'overrides=["iterations=1"]']
     subprocess.run([sys.executable, "-m", "prefect", "deployment", "run", "ratchet/run", *parameters], check=True)
     [flow_run] = up.until(lambda: [each["id"] for each in up.flow_runs("demo")])
-    assert "48 of 48 answers are unscored" in up.end_of(flow_run)["message"]
+    assert "48 of 48 responses are unscored" in up.end_of(flow_run)["message"]
     assert "Traceback" not in said(up, flow_run)
     (up.folder / "down").unlink()
 

@@ -45,13 +45,13 @@ HEALTHY = {
 }
 
 FAILING = {
-    "Sampled answers grew from 20 to 75 tokens while their reward rose from 0.25 to 0.75. Among answers to one prompt, "
+    "Sampled responses grew from 20 to 75 tokens while their reward rose from 0.25 to 0.75. Among responses to one prompt, "
     "the longer score higher (correlation 1.00)": sampled(lambda i, _, k: {"tokens": 20 * i + 20 * (i > 1 and k < i)}),
-    "Held-out answers grew from 20 to 80 tokens": {
+    "Held-out responses grew from 20 to 80 tokens": {
         "held_out": lambda iteration, number: passing(iteration, number) | {"tokens": 20 + 20 * iteration}
     },
     "Entropy has collapsed. It went from 1.00 to 0.01": {"entropy": (1, 0.2, 0.01)},
-    "For 100% of the latest prompts, all answers were the same": {
+    "For 100% of the latest prompts, all responses were the same": {
         "entropy": (0.7, 0.2, 0.09),
         **sampled(lambda *_: {"response": "The same"}),
     },
@@ -63,8 +63,8 @@ FAILING = {
         "held_out": mostly_right,
         **sampled(lambda iteration, *_: {"reward": 1.0} if iteration == 3 else {}),
     },
-    "75% of answers hit the limit": sampled(lambda _, __, k: {"finish_reason": "length"} if k else {}),
-    "24 of 96 answers got no score (24 timeout)": sampled(
+    "75% of responses hit the limit": sampled(lambda _, __, k: {"finish_reason": "length"} if k else {}),
+    "24 of 96 responses got no score (24 timeout)": sampled(
         lambda _, number, k: {"reward": None, "unscored": "timeout: 10 s"} if number < 6 else {}
     ),
     "No checkpoint beat the starting model": {"held_out": lambda _, number: passing(0, number)},

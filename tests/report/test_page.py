@@ -31,7 +31,7 @@ def test_a_report_has_the_figures_shows_markup_as_text_and_loads_nothing(cli):
     for words in (
         "Held-out reward 0.250 → 0.875",
         "6 better than the starting model, 1 worse and 1 the same. In 2 of the better ones",
-        "Trained on 276 96% Dropped: all answers to its prompt scored the same tied 12 4% Asked for 288",
+        "Trained on 276 96% Dropped: all responses to its prompt scored the same tied 12 4% Asked for 288",
         "train 3,000 33 90.0 s",
         "generate 5,760",
         f"The run failed Broke: {SPELT_OUT}",
@@ -57,7 +57,7 @@ def test_runs_in_any_state_stand_side_by_side(cli):
         "other-data is still running",
         "Not yet selected from 96 50%",
         "stuck: The run stalled",
-        "stuck: Many answers are unscored",
+        "stuck: Many responses are unscored",
         "empty was interrupted",
     ):
         assert words in text
@@ -137,7 +137,7 @@ def test_scoring_that_broke_off_is_not_listed_as_sound(table):
     assert "Scoring did not finish" not in report("demo"), "it is still running"
     journal.append(Closed(state="failed", message="The judge is down."), "writer")
     text = report("demo")
-    assert "Scoring did not finish 96 answers" in text and "every answer got a score" not in text
+    assert "Scoring did not finish 96 responses" in text and "every response got a score" not in text
 
 
 @pytest.mark.parametrize(

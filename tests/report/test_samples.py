@@ -79,7 +79,7 @@ def test_the_terminal_gets_a_screenful_with_control_characters_spelt_out(cli, st
     for out in (shown.out, cli("samples", "demo", "--store", store, "--json").out):
         assert out.replace("\n", "").isprintable()
     nothing = cli("samples", "demo", "--store", store, "--reason", "cut_off")
-    assert (nothing.out, nothing.err) == ("", "No answer matches.\n")
+    assert (nothing.out, nothing.err) == ("", "No response matches.\n")
 
 
 def test_shards_are_read_only_as_they_are_needed_and_checked(cli):

@@ -75,7 +75,7 @@ def test_on_timeout_scores_a_hang_and_not_a_crash(concurrency, caplog):
     reward = python(written(UNRULY, KINDS[0]), concurrency=concurrency, timeout=0.5, on_timeout=-1, weight=2)
     results = scored(list(map(sample, ["wait", "os._exit(3)", "1"])), reward)
     assert [each.reward for each in results] == [-2, None, 2]
-    assert "timed out on 1 of 3 answers, which score -1" in caplog.text
+    assert "timed out on 1 of 3 responses, which score -1" in caplog.text
 
 
 def test_what_a_call_has_started_ends_when_it_times_out(inline):

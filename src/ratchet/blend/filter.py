@@ -29,7 +29,7 @@ def wanted_rows(source: Source, dropped: Counter[str]) -> Iterator[tuple[int, Li
             kept += 1
             yield index, line
     if not kept and dropped["no_user_turn"]:
-        raise InputError(f"No conversation in {source.path} has a turn of the user.")
+        raise InputError(f"No conversation in {source.path} has a user turn.")
     if not kept:
         raise nothing_passes(source)
 

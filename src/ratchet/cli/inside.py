@@ -21,10 +21,14 @@ _JSON_COLUMNS = ("messages", "row", "rewards", "reasoning")
 @app.command()
 def samples(
     name: RunName,
-    split: Annotated[str, Option(metavar="NAME", help="train, eval or test answers, or the fixed examples.")] = "train",
+    split: Annotated[
+        str, Option(metavar="NAME", help="train, eval or test responses, or the fixed examples.")
+    ] = "train",
     iteration: Annotated[int | None, Option(metavar="N", help="Only this iteration's.")] = None,
     source: Annotated[str | None, Option(metavar="NAME", help="Only this source's.")] = None,
-    prompt_id: Annotated[str | None, Option(metavar="ID", help="Only answers to this prompt, such as train:7.")] = None,
+    prompt_id: Annotated[
+        str | None, Option(metavar="ID", help="Only responses to this prompt, such as train:7.")
+    ] = None,
     min_reward: Annotated[float | None, Option(metavar="R", help="Only those with at least this reward.")] = None,
     max_reward: Annotated[float | None, Option(metavar="R", help="Only those with at most this reward.")] = None,
     kept: Annotated[bool, Option("--kept", help="Only those kept for training.")] = False,
@@ -37,12 +41,12 @@ def samples(
     as_json: Annotated[bool, Option("--json", help="Print JSON Lines.")] = False,
     store: Store = None,
 ) -> None:
-    """Show a run's answers, their rewards, and why each was kept or dropped."""
+    """Show a run's responses, their rewards, and why each was kept or dropped."""
     from ratchet.cli import show_inside
     from ratchet.report.run import open_run
 
     if kept and dropped:
-        raise InputError("No answer is both kept and dropped. Give one of --kept and --dropped, or neither for all.")
+        raise InputError("No response is both kept and dropped. Give one of --kept and --dropped, or neither for all.")
     batches = open_run(name, store).samples(
         split=split,
         iteration=iteration,
@@ -64,9 +68,9 @@ def samples(
         shown += 1
     sys.stdout.flush()  # now, while Typer is there to take a closed pipe quietly
     if not shown:
-        print("No answer matches.", file=sys.stderr)
+        print("No response matches.", file=sys.stderr)
     elif not as_json and next(rows, None):
-        print("More answers match. For all of them, add --limit 0.", file=sys.stderr)
+        print("More responses match. For all of them, add --limit 0.", file=sys.stderr)
 
 
 @app.command()

@@ -6,9 +6,15 @@ from ratchet.blend.mix import Mix
 from ratchet.cli.show import line, print_table
 from ratchet.preflight.check import Findings
 from ratchet.preflight.inputs import Inputs
-from ratchet.progress import tally
 from ratchet.recipe import Recipe
 from ratchet.recipe.evaluate import HELD_OUT
+
+_WHY_LEFT_OUT = {
+    "in_evaluation": "held out for evaluation",
+    "filtered": "filtered out",
+    "duplicate": "left out as a repeat",
+    "no_user_turn": "left out for having no user turn",
+}
 
 
 def findings(recipe: Recipe, inputs: Inputs, found: Findings) -> None:
@@ -23,15 +29,21 @@ def findings(recipe: Recipe, inputs: Inputs, found: Findings) -> None:
             use = "test" if key.startswith("evaluate.test") else "gate"
         counts = len(pool.prompts), pool.answered, round(found.previews[key].mean_tokens)
         rows.append([pool.source.name, use, *(f"{count:,}" for count in counts)])
-    print_table(["source", "use", "prompts", "with an answer", "mean tokens"], rows)
+    print_table(["source", "use", "prompts", "with a reference", "mean tokens"], rows)
     for pool in [*(pool for key, pool in inputs.pools() if not key.startswith(HELD_OUT)), *inputs.fixed]:
-        line(f"'{pool.source.name}': {pool.read_as}{f'; left out: {tally(pool.dropped)}' if pool.dropped else ''}.")
+        line(" ".join([f"'{pool.source.name}': {pool.read_as}.", *map(_left_out, pool.dropped.items())]))
     line(_size(recipe, sum(len(pool.prompts) for pool in inputs.held_out["eval"])))
     for warning in found.warnings:
         line(f"Warning: {warning}")
     line(
         "The recipe can start, but may fail. See the last warning." if found.may_fail else "The recipe is ready to run."
     )
+
+
+def _left_out(dropped: tuple[str, int]) -> str:
+    reason, count = dropped
+    prompts = "1 prompt is" if count == 1 else f"{count:,} prompts are"
+    return f"{prompts} {_WHY_LEFT_OUT.get(reason) or f'left out as {reason}'}."
 
 
 def _size(recipe: Recipe, held_out: int) -> str:
@@ -44,11 +56,11 @@ def _size(recipe: Recipe, held_out: int) -> str:
     varies = bool(refill or recipe.generate.adaptive)
     steps = math.ceil(examples / recipe.train.batch_size) * recipe.train.epochs
     return (
-        f"{_each(recipe.iterations, 'iteration')} samples {'up to ' * varies}{prompts * n:,} answers to "
+        f"{_each(recipe.iterations, 'iteration')} samples {'up to ' * varies}{prompts * n:,} responses to "
         f"{prompts:,} prompts (at most {prompts * n * recipe.generate.max_new_tokens:,} tokens), and trains for at "
         f"most {steps:,} steps{' and those on earlier examples' if select.accumulate else ''}. "
         f"{_each(math.ceil(recipe.iterations / recipe.checkpoint_every), 'checkpoint')} is evaluated on "
-        f"{held_out * recipe.evaluate.answers:,} answers."
+        f"{held_out * recipe.evaluate.answers:,} responses."
     )
 
 

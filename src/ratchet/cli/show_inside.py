@@ -12,7 +12,7 @@ from ratchet.terminal import printable
 
 
 def sample(row: Row) -> None:
-    """Every line of a text is indented, so that no answer can pass for another's heading."""
+    """Every line of a text is indented, so that no response can pass for another's heading."""
     print(one_line(f"iteration {row['iteration']}, draw {row['draw']}, k {row['k']}  ({row['prompt_id']})"))
     images = "\n".join(f"images/{sha256}" for sha256 in row["images"] or ())
     texts = {"prompt": row["prompt"], "images": images or None, "response": row["response"], "expected": row["answer"]}

@@ -25,7 +25,7 @@ def show(result: Repair, store: str, dry_run: bool) -> None:
     for location in result.redone:
         say("Set aside", "Would set aside", f"{short(location)}. The next resume does its work again.")
     for location in result.unneeded:
-        say("Gave up", "Would give up", f"{short(location)}, which the run was done with.")
+        say("Gave up", "Would give up", f"{short(location)}, which the run no longer needs.")
     for location, why in result.lost.items():
         need = " The run needs it to go on." * (location in result.needed)
         print(one_line(f"{short(location)} is lost. {why}{need}"))

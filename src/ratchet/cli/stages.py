@@ -42,7 +42,7 @@ def blend(
 
 @app.command()
 def generate(file: InputFile, model: Model, output: OutputFile, overrides: Overrides = None) -> None:
-    """Sample answers to a file's prompts."""
+    """Sample responses to a file's prompts."""
     from ratchet.offline.generate import generate_file
 
     _report(generate_file(_recipe("generate", [file], overrides, model=model), output), f"written to {output}")
@@ -50,7 +50,7 @@ def generate(file: InputFile, model: Model, output: OutputFile, overrides: Overr
 
 @app.command()
 def score(file: InputFile, output: OutputFile, rewards: Rewards = None, overrides: Overrides = None) -> None:
-    """Give a file's answers their rewards."""
+    """Give a file's responses their rewards."""
     from ratchet.offline.score import score_file
 
     _report(score_file(_recipe("score", [file], overrides, score=_score(rewards)), output), f"written to {output}")
@@ -65,7 +65,7 @@ def select(
     ] = "best_of_n",
     overrides: Overrides = None,
 ) -> None:
-    """Keep the scored answers that are worth training on."""
+    """Keep the scored responses that are worth training on."""
     from ratchet.offline.select import select_file
 
     _report(
@@ -80,7 +80,7 @@ def train(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
     overrides: Overrides = None,
 ) -> None:
-    """Train a model on a file's answers, pairs or advantages."""
+    """Train a model on a file's responses, pairs or advantages."""
     from ratchet.offline.train import train_file
 
     _report(

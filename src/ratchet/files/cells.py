@@ -114,7 +114,7 @@ def require_plain(value: Any, place: str) -> Any:
             if isinstance(each, str):
                 if not each.isascii() and NOT_TEXT.search(each.replace("\0", "")):
                     raise InputError(
-                        f"{place} holds half of a \\u surrogate pair, which is not text. Mend or remove the row."
+                        f"{place} holds half of a \\u surrogate pair, which is not text. Fix or remove the row."
                     )
             elif isinstance(each, list):
                 below += each

@@ -104,7 +104,7 @@ def doubts(source: Source, recognised: Recognised, format: str = "plain") -> lis
         )
     if roles := sorted(recognised["last_roles"]):
         found.append(
-            f"Prompts of '{source.name}' end with a turn of {brief(roles)}. If that is the answer, give it the role "
+            f"Prompts of '{source.name}' end with a turn of {brief(roles)}. If that is the response, give it the role "
             "'assistant'."
         )
     found += [

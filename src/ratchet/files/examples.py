@@ -55,7 +55,7 @@ def read_examples(
     def all_alike() -> Iterator[tuple[int, Line]]:
         for index, line in chain([first], rest):
             if is_runs_answer(line.row) != is_from_run:
-                raise InputError(f"{source.path} holds a run's answers and other rows. Train on them separately.")
+                raise InputError(f"{source.path} holds a run's responses and other rows. Train on them separately.")
             yield index, line
 
     return (run_examples.read_examples if is_from_run else _read)(all_alike(), source, loss, dropped, recognised)

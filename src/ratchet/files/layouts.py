@@ -76,8 +76,8 @@ def find_response(line: Line, named: Columns, side: str | None = None, with_reas
     ]
     if not names:
         raise InputError(
-            f"{line.place} has no 'response' column. Its columns: {', '.join(line.row)}. Name the one that holds "
-            "answers in the source's columns.response."
+            f"{line.place} has no 'response' column. Its columns: {', '.join(line.row)}. Name the one with the "
+            "model's responses in the source's columns.response."
         )
     names = [name for name in names if cell(line, name) is not None] or names[:1]
     texts = {
@@ -240,7 +240,7 @@ def _with_context(line: Line, named: Columns, names: list[str], turns: list[Any]
     if not any(message["role"] == "user" for message in conversation.messages):
         roles = brief([message["role"] for message in conversation.messages])
         raise InputError(
-            f"{line.place}: none of the prompt's messages has the role 'user'. Their roles: {roles}. Mend the row, or "
+            f"{line.place}: none of the prompt's messages has the role 'user'. Their roles: {roles}. Fix the row, or "
             "leave it out with the source's filter."
         )
     for name in ("system", "system_prompt", "system_message") if named.system is None else [named.system]:
@@ -289,7 +289,7 @@ def _response(value: Any, name: str, line: Line, named: Columns, parse: bool, wi
         raise InputError(f"{line.place}: the {name if asked else 'response'} should be text, not {brief(value)}.")
     if own.messages and _said(own.messages) != _said((asked or find_prompt(line, named)).conversation.messages):
         raise InputError(
-            f"{line.place}: the conversation in '{name}' does not begin with the prompt and end with one answer. Put "
+            f"{line.place}: the conversation in '{name}' does not begin with the prompt and end with one response. Put "
             f"all turns before its last in the prompt, or set the source's columns.prompt to {name}."
         )
     return reply_text(own, line, with_reasoning)

@@ -236,7 +236,7 @@ def _choice(text: str, column: str, choices: Choices, line: Line, named: Columns
             return Reference(text, column, choices)  # several letters
         raise InputError(
             f"{line.place}: the reference {brief(text)} names none of its {len(choices.texts)} choices in the format "
-            f"of the other rows, {format}. Mend it, or set the source's columns.answer_format or columns.no_answer."
+            f"of the other rows, {format}. Fix it, or set the source's columns.answer_format or columns.no_answer."
         )
     doubt = line.codes.as_in and (
         f"are read as {format}, as in {line.codes.as_in}, although the rows would allow another reading. Set the "

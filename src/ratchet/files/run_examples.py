@@ -26,10 +26,10 @@ def loss_for(source: Source) -> LossName:
         elif has(line, "outcome") and not has(line, CONDITIONED):
             unexplained_rewards.add(number(line, "reward", ""))
     if len(losses) > 1:
-        raise InputError(f"{source.path} holds answers that several methods selected. Train on one iteration's.")
+        raise InputError(f"{source.path} holds responses that several methods selected. Train on one iteration's.")
     if len(unexplained_rewards) > 1:
         raise InputError(
-            f"{source.path} has no '{CONDITIONED}' column to say whether its worse answers were trained on with their "
+            f"{source.path} has no '{CONDITIONED}' column to say if its worse responses were trained on with their "
             "reward in the prompt. Write it again with `ratchet samples`, or set train.loss to sft to imitate them all."
         )
     return next(iter(losses), "sft")
@@ -51,14 +51,14 @@ def read_examples(
             dropped[f"{outcome}_in_the_run"] += 1
         else:
             raise InputError(
-                f"{line.place} is an answer that the run had not selected for training. Use `ratchet samples RUN "
+                f"{line.place} is a response that the run had not selected for training. Use `ratchet samples RUN "
                 "--kept --json` or the table `examples`, or run `ratchet select` on this file first."
             )
     kept = [line for group in groups.values() for _, line in group]
     if kept and loss == "dpo" and not any(map(_is_paired, kept)):
-        raise InputError(f"The run made no pairs of the answers in {source.path}. Leave train.loss unset.")
+        raise InputError(f"The run made no pairs of the responses in {source.path}. Leave train.loss unset.")
     if kept and loss == "grpo" and all(cell(line, "advantage") is None for line in kept):
-        raise InputError(f"The run gave the answers in {source.path} no advantages. Leave train.loss unset.")
+        raise InputError(f"The run gave the responses in {source.path} no advantages. Leave train.loss unset.")
     for position, group in enumerate(groups.values()):
         members = [(_sample(line, source, index, position, recognised), line) for index, line in group]
         yield from (_pairs if loss == "dpo" else _weighted if loss == "grpo" else _imitated)(members, dropped)
@@ -68,7 +68,7 @@ def why_not_fixed(line: Line) -> str | None:
     """Why a run's answer is no example to imitate under its plain prompt."""
     if not has(line, "outcome"):
         raise InputError(
-            f"{line.place} is from a run's table, which does not say whether the answer was rejected. Use the rows "
+            f"{line.place} is from a run's table, which does not say whether the response was rejected. Use the rows "
             "of `ratchet samples RUN --kept --json`."
         )
     if not _was_kept(line):
@@ -140,8 +140,8 @@ def _pairs(members: Sequence[tuple[Sample, Line]], dropped: Counter[str]) -> Ite
     for sample, line in members:
         if present[sample.k] > 1:
             raise InputError(
-                f"{line.place}: answer {sample.k} of this draw is in the file twice, so its pairs are unclear. Train "
-                "on one run's answers at a time."
+                f"{line.place}: response {sample.k} of this draw is in the file twice, so its pairs are unclear. Train "
+                "on one run's responses at a time."
             )
     beats = {sample.k: [k for k in _numbers(line, "beats") if k in present] for sample, line in members}
     beaten = {k for ks in beats.values() for k in ks}

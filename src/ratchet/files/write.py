@@ -127,7 +127,7 @@ def _write_parquet(rows: Iterable[Row], path: Path) -> int:
         if name == "prompt" and as_turns:
             types[name] = pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))
         else:
-            log.info("The column '%s' has no one Parquet type, so it is written as text.", name)
+            log.info("The column '%s' has values of several types, so it is written as text.", name)
     with pq.ParquetWriter(path, pa.schema(types), compression="zstd") as writer:
         for batch in batches:
             uniform = [row | {name: _uniform(row.get(name), types[name]) for name in mixed} for row in batch]

@@ -192,7 +192,7 @@ class Branch:
             listed = "".join(f"\n  {key}: {changes[key]}" for key in early)
             number, stage = starts[min(early, key=places.__getitem__)]
             raise InputError(
-                f"These changes reach back before {iteration}:{self.parent.stage}:{listed}\n"
+                f"These changes affect work before {iteration}:{self.parent.stage}:{listed}\n"
                 f"Undo them, or start from {number}:{stage}."
             )
 

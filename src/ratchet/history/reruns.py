@@ -22,7 +22,7 @@ def plan_rerun(run: str, start: str, name: str, store: str | None, overrides: Se
     if error := next(iter(journal.damage.values()), None):
         if parent.iteration > max(state.finished, 0) + 1:
             raise error
-        log.warning("%s Only the work before it is taken over.", error.fault)
+        log.warning("%s The rerun inherits only the work before it.", error.fault)
     branch = Branch(parent, state, journal.folder)
     own = State().apply(Journal(run_folder(root, name)).entries).opened
     if own and own.parent != parent:

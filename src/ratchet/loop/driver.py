@@ -142,7 +142,9 @@ def drive(
             for warning in _with_second_try(lambda: check(recipe, inputs, workers, weights=True)).warnings:
                 log.warning("%s", warning)
             if opening.set_aside:
-                log.warning("A reward grades by newer rules than this run began with, so best is scored again first.")
+                log.warning(
+                    "A reward's rules have changed since this run began, so the best checkpoint is scored again first."
+                )
             if not state.opened:
                 _with_second_try(lambda: workers.weights.load_trainer(Weights()))
                 _with_second_try(lambda: workers.sampler.load(Weights()))

@@ -67,7 +67,7 @@ def _refuse_changes(state: State, opening: Opened, changes: dict[str, str], stor
         listed = "".join(f"\n  {key}: {change}" for key, change in changes.items())
         rerun = rerun_for_changes(state, opening, changes, store)
         raise InputError(
-            f"The run '{opening.recipe['name']}' cannot be resumed with changes that shape its results:{listed}\n"
+            f"The run '{opening.recipe['name']}' cannot be resumed with changes that affect its results:{listed}\n"
             "Undo them to resume it, or give another --name to start a new run beside it."
             + (f" To go on from the work so far:\n  {rerun}" if rerun else "")
         )

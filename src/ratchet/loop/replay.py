@@ -78,7 +78,9 @@ def begin(run: RunWriter, trainer: "Trainer", iteration: int, base: int) -> tupl
             if iteration not in run.state.updates and (snapshots := run.state.snapshots(iteration)):
                 for snapshot in snapshots:  # log-probs cannot be measured after the first step
                     run.release(snapshot)
-                raise TransientError("The snapshot is of examples that an earlier release tokenized otherwise.")
+                raise TransientError(
+                    "The snapshot cannot be used: an earlier release tokenized its examples differently."
+                )
             trainer.recall(span.start, measured := trainer.measure(span, at_start=base == 0))
             key = f"{fresh_key(iteration, 'train', 'logprobs', f'{span.start:06d}')}.parquet"
             file = run.folder.write(key, to_parquet(measured, MEASURED))

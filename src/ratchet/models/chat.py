@@ -58,7 +58,7 @@ class ChatFormat:
         try:
             self._generation_config = dict(json.loads(defaults.read_bytes())) if defaults.exists() else {}
         except (ValueError, TypeError) as error:
-            raise InputError(f"{defaults} is not a JSON object: {error}. Mend or remove it.") from None
+            raise InputError(f"{defaults} is not a JSON object: {error}. Fix or remove it.") from None
         self._turn_end = self._end_of_turn()
         declared = [
             self.tokenizer.eos_token_id,

@@ -26,6 +26,6 @@ def stage_rows(source: Source, dropped: Counter[str]) -> Iterator[tuple[int, Lin
             is_empty = False
             yield index, line
     if is_empty:
-        raise InputError(f"{source.path} holds only rows that their run skipped before it sampled an answer.")
+        raise InputError(f"{source.path} holds only rows that their run skipped before it sampled a response.")
     for role, name in unseen.items():
         log.warning("data.sources.0.columns.%s is ignored because no row has the column '%s'.", role, name)

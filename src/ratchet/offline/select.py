@@ -62,7 +62,7 @@ def select_file(recipe: Recipe, path: Path) -> Result:
             if recipe.select.method in ("pairs", "groups") and len(set(map(columns.identity, members))) > 1:
                 raise InputError(
                     f"In {source.path}, different prompts have the prompt_id '{members[0].prompt_id}', and their "
-                    "answers cannot be compared. Correct that column, or remove it to group by the prompt."
+                    "responses cannot be compared. Correct that column, or remove it to group by the prompt."
                 )
             outcome = select(members, recipe.select, recipe.seed)
             dropped += outcome.drop_counts
@@ -76,7 +76,7 @@ def select_file(recipe: Recipe, path: Path) -> Result:
     if reason:
         log.warning("%s", reason)
     written = output.write(row for place in places if place >= 0 for row in selected[place])
-    remark = f"Each is a pair, and they hold {len(selected):,} answers." if recipe.select.method == "pairs" else ""
+    remark = f"Each is a pair, and they hold {len(selected):,} responses." if recipe.select.method == "pairs" else ""
     return Result(written, dropped, remark)
 
 

@@ -92,6 +92,6 @@ def cache_beside(output: Path, key: str, size: int) -> Iterator[ShardCache]:
     if done := sum(map(len, cache.finished)):
         log.info("Resuming: %s of %s rows of the input are done, and kept in %s.", f"{done:,}", f"{size:,}", root)
     elif any(root.glob("*/*")):
-        log.info("The shards in %s are of other rows, settings or models, so this starts afresh.", root)
+        log.info("The shards in %s were made from other rows, settings or models, so this starts afresh.", root)
     yield cache
     shutil.rmtree(root, ignore_errors=True)

@@ -45,10 +45,12 @@ def train_file(recipe: Recipe, folder: Path, overrides: Sequence[str] = ()) -> R
     for warning in columns.doubts(source, recognised, recipe.data.format):
         log.warning("%s", warning)
     if not samples:
-        advice = " To train on cut-off answers all the same, set select.keep_cut_off." if dropped["cut_off"] else ""
+        advice = " To train on cut-off responses all the same, set select.keep_cut_off." if dropped["cut_off"] else ""
         raise InputError(f"No row of {source.path} can be trained on: {progress.tally(dropped)}.{advice}")
     if settings.trains_like == "grpo" and not (stated or asked):
-        log.info("The answers are taken as sampled at temperature 1. If they were not, set generate.temperature.")
+        log.info(
+            "The responses are assumed to be sampled at temperature 1. If they were not, set generate.temperature."
+        )
         samples = [replace(sample, logprobs=None) for sample in samples]  # they hold for one temperature only
     warn_of_unused(
         recipe,

@@ -44,7 +44,9 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Fi
     rewards = [*recipe.score.rewards, *recipe.evaluation_rewards]
     for reward in rewards:
         for name in set(reward.sources or ()) - set(names):
-            raise InputError(f"The reward '{reward.name}' names '{name}', which is no source. {suggest(name, names)}")
+            raise InputError(
+                f"The reward '{reward.name}' names '{name}', which is not one of the sources. {suggest(name, names)}"
+            )
     for key, pool in inputs.pools():
         findings.warnings += check_rewards(pool, recipe.score.rewards if _trains(key) else recipe.evaluation_rewards)
 
@@ -103,7 +105,7 @@ def _about_the_gate(inputs: Inputs) -> Iterator[str]:
         if shared := sum(identity(prompt, loosely=True) in gate for prompt in pool.prompts):
             yield (
                 f"{shared:,} of the test prompts of '{pool.source.name}' are also in evaluate.sources. The gate "
-                "chooses on them, so they flatter the test figure. Remove them from one of the two."
+                "chooses on them, so they inflate the test reward. Remove them from one of the two."
             )
 
 
@@ -119,9 +121,9 @@ def _out_of_reach(recipe: Recipe) -> Iterator[str]:
     ]
     highest, lowest = sum(map(max, terms)), sum(map(min, terms))
     if select.method in ("best_of_n", "pairs") and select.min_reward is not None and select.min_reward > highest:
-        yield f"select.min_reward is above the highest possible reward, {highest:g}, so no answer will be kept."
+        yield f"select.min_reward is above the highest possible reward, {highest:g}, so no response will be kept."
     if select.method == "pairs" and select.min_margin > highest - lowest:
-        yield f"select.min_margin is above the widest possible gap, {highest - lowest:g}, so no answer will be kept."
+        yield f"select.min_margin is above the widest possible gap, {highest - lowest:g}, so no response will be kept."
 
 
 def _sources_scored(recipe: Recipe, inputs: Inputs, section: str) -> list[str]:
@@ -142,9 +144,9 @@ def _doubts(recipe: Recipe) -> Iterator[str]:
     select, rewards = recipe.select, recipe.score.rewards
     right_or_wrong = all(isinstance(reward, RuleReward) for reward in rewards)
     if select.method == "best_of_n" and select.min_reward is None and right_or_wrong:
-        yield "With no select.min_reward, a wrong answer is kept where a prompt has no right one."
+        yield "With no select.min_reward, a wrong response is kept where a prompt has no right one."
     if recipe.generate.temperature == 0 and recipe.generate.n > 1:
-        yield "generate.temperature is 0, so the n answers to a prompt will all be the same."
+        yield "generate.temperature is 0, so the n responses to a prompt will all be the same."
     if recipe.score.normalize and select.min_reward is not None:
         yield "With score.normalize, select.min_reward counts in standard deviations above the mean."
     has_no_scale = any(reward.kind == "model" for reward in rewards) and not recipe.score.normalize
@@ -168,5 +170,7 @@ def check_rewards(pool: Pool, rewards: list[AnyReward]) -> list[str]:
             f"{', '.join(pool.prompts[0].row)}. Name the right one in the source's columns.answer."
         )
     if needy and (lacking := len(pool.prompts) - pool.answered):
-        return [f"{lacking:,} of the prompts of '{name}' have no reference answer, so their answers will be unscored."]
+        return [
+            f"{lacking:,} of the prompts of '{name}' have no reference answer, so their responses will be unscored."
+        ]
     return []

@@ -73,5 +73,7 @@ def _hold_out(data: Data, evaluate: Evaluate, test: list[Pool]) -> list[Pool]:
         hold_out(pool, evaluate.hold_out, evaluate.hold_out_at_most) for pool in read_pools(steady, identities(test))
     ]
     if not any(pool.prompts for pool in pools):
-        raise InputError("The recipe needs evaluate.sources, because no training source has a second prompt to spare.")
+        raise InputError(
+            "The recipe needs evaluate.sources, because no training source has enough prompts to hold any out."
+        )
     return [pool for pool in pools if pool.prompts]

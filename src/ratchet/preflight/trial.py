@@ -33,7 +33,7 @@ def try_functions(recipe: Recipe, inputs: Inputs, workers: Workers) -> Iterator[
                     raise InputError(f"The reward '{reward.name}' should return a number or None, but {detail}.")
                 if sample.unscored:
                     yield (
-                        f"The reward '{reward.name}' gave no score to a made-up answer to {sample.prompt_id} "
+                        f"The reward '{reward.name}' gave no score to a made-up response to {sample.prompt_id} "
                         f"({sample.unscored.rstrip('.')}). If it does so for most real ones, the run fails."
                     )
     if recipe.select.refill and recipe.select.refill.order:
@@ -41,7 +41,7 @@ def try_functions(recipe: Recipe, inputs: Inputs, workers: Workers) -> Iterator[
         try:
             workers.pool.order.remote.priorities([replace(sample, k=k, reward=float(k)) for k in (0, 1)], 0)
         except InputError as error:
-            yield f"{error} That group was made up. If a real one fares the same, the run fails."
+            yield f"{error} That group was made up. If this happens to a real one, the run fails."
 
 
 def _made_up(prompt: Prompt) -> Sample:

@@ -31,17 +31,17 @@ class Evaluate(Section):
     patience: Annotated[PositiveInt | None, HOW_TO_RUN] = None
     """Stop after this many checkpoints in a row without a new best."""
     n: PositiveInt | None = None
-    """Answers for each prompt. Defaults to the largest of `pass_at`, else 1."""
+    """Responses for each prompt. Defaults to the largest of `pass_at`, else 1."""
     temperature: Annotated[float, Field(ge=0)] | None = None
-    """Defaults to greedy for one answer, and to `generate.temperature` for several."""
+    """Defaults to greedy for one response, and to `generate.temperature` for several."""
     max_new_tokens: PositiveInt | None = None
     """Defaults to `generate.max_new_tokens`."""
     pass_at: list[PositiveInt] = []
-    """For each k here, report the chance that one of k answers passes."""
+    """For each k here, report the chance that one of k responses passes."""
     majority: bool = False
     """Report how often the commonest final answer passes."""
     pass_reward: float = 1.0
-    """The reward at which an answer passes, or counts as right in the shares of groups."""
+    """The reward at which a response passes, or counts as right in the shares of groups."""
 
     @property
     def answers(self) -> int:
@@ -53,7 +53,7 @@ class Evaluate(Section):
             give_names(named)
         check_cascades(self.rewards or [])
         if max(self.pass_at, default=1) > self.answers:
-            raise ValueError(f"pass@{max(self.pass_at)} needs at least that many answers; raise n")
+            raise ValueError(f"pass@{max(self.pass_at)} needs at least that many responses; raise n")
         if self.majority and self.answers < 2:
-            raise ValueError("a majority vote needs several answers; set n")
+            raise ValueError("a majority vote needs several responses; set n")
         return self

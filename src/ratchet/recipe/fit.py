@@ -17,7 +17,7 @@ def require_fit(recipe: Recipe) -> None:
         )
     if loss != "sft" and (sampling.n < 2 or sampling.temperature == 0):
         raise InputError(
-            f"select.method {method} compares different answers to one prompt. Set generate.n to 2 or more, and "
+            f"select.method {method} compares different responses to one prompt. Set generate.n to 2 or more, and "
             "generate.temperature above 0."
         )
     if sampling.adaptive and recipe.score.normalize:
@@ -27,7 +27,7 @@ def require_fit(recipe: Recipe) -> None:
     keeps_the_first = method == "conditional" or (method == "best_of_n" and recipe.select.min_reward is None)
     if sampling.adaptive and keeps_the_first:
         raise InputError(
-            f"generate.adaptive stops once an answer is kept, and select.method {method} would keep any. "
+            f"generate.adaptive stops once a response is kept, and select.method {method} would keep any. "
             f"Remove it{', or set select.min_reward' * (method == 'best_of_n')}."
         )
     if recipe.train.uses_sampler_logprobs and sampling.reshaped_by:

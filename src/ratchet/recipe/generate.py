@@ -10,7 +10,7 @@ from ratchet.recipe.hardware import Vllm
 
 class Sampling(Section):
     n: PositiveInt = 4
-    """Answers for each prompt."""
+    """Responses for each prompt."""
     temperature: Annotated[float, Field(ge=0)] = 1.0
     """0 is greedy."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -18,17 +18,17 @@ class Sampling(Section):
     top_k: Annotated[int, Field(ge=0)] | None = None
     """Sample from this many of the likeliest tokens. 0 and null mean all."""
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
-    """Above 1, makes tokens of the prompt and of the answer so far less likely."""
+    """Above 1, makes tokens of the prompt and of the response so far less likely."""
     max_new_tokens: PositiveInt = 512
-    """An answer that has not ended by then is cut off."""
+    """A response that has not ended by then is cut off."""
     max_prompt_tokens: PositiveInt | None = None
     """Longer prompts are skipped, as are those that leave no room for `max_new_tokens` in the model's context."""
     truncate_prompts: bool = False
     """Keep the first tokens of a prompt that is too long, instead of skipping it. One with images is still skipped."""
     max_total_tokens: Annotated[int, Field(ge=2)] | None = None
-    """An answer is also cut off when it and its prompt reach this length."""
+    """A response is also cut off when it and its prompt reach this length."""
     stop: Texts = []
-    """Texts that finish an answer. They are not part of its response."""
+    """Texts that finish a response. They are not part of it."""
     skip_special_tokens: bool = False
     """Leave the tokenizer's special tokens out of a response's text. Its token ids keep them."""
 
@@ -49,25 +49,25 @@ class Adaptive(Section):
     """`generate.adaptive` samples in rounds, and stops on a prompt once the selector would keep something of it."""
 
     step: PositiveInt = 2
-    """Answers that a prompt gets in each round."""
+    """Responses that a prompt gets in each round."""
     max_answers: PositiveInt | None = None
     """The most for one prompt. Defaults to twice `generate.n`."""
 
 
 class Generate(Sampling):
-    """How answers are sampled. The model's own generation config supplies its end tokens and nothing else."""
+    """How responses are sampled. The model's own generation config supplies its end tokens and nothing else."""
 
     prompt_suffix: str = ""
-    """Text that follows each prompt after its template, for the answer to go on from."""
+    """Text that follows each prompt after its template, for the response to go on from."""
     adaptive: Annotated[Adaptive | None, Switch] = None
-    """Give answers to the prompts that need them; `n` is then the most on average. `true` takes the defaults."""
+    """Give responses to the prompts that need them; `n` is then the most on average. `true` takes the defaults."""
     engine: Annotated[Literal["transformers", "vllm"], HOW_TO_RUN] = "transformers"
     """`transformers` runs the model in a worker. `vllm` uses a server, which Ratchet starts or attaches to."""
     vllm: Vllm = Vllm()
     batch_size: Annotated[PositiveInt, HOW_TO_RUN] = 64
-    """Answers that the `transformers` engine decodes at once."""
+    """Responses that the `transformers` engine decodes at once."""
     shard_size: Annotated[PositiveInt, HOW_TO_RUN] = 64
-    """Answers in one committed shard, rounded to whole prompts: the most sampling that a crash can cost."""
+    """Responses in one committed shard, rounded to whole prompts: the most sampling that a crash can cost."""
 
     @property
     def most_answers(self) -> int:

@@ -75,7 +75,7 @@ class Vllm(Endpoint):
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1), HOW_TO_RUN] = 0.8
     """The share of each GPU's memory that a server takes while it is awake."""
     prefix_caching: Annotated[bool, HOW_TO_RUN] = True
-    """Lets the answers to a prompt share its computation."""
+    """Lets the responses to a prompt share its computation."""
     args: VllmArguments = []
     """More arguments for `vllm serve`. They come last, and so override Ratchet's."""
     start_timeout: Annotated[float, Field(gt=0), HOW_TO_RUN] = 1800
@@ -87,7 +87,7 @@ class Vllm(Endpoint):
     concurrency: Annotated[PositiveInt, HOW_TO_RUN] = 256
     """Requests in flight to each server."""
     request_timeout: Annotated[float, Field(gt=0), HOW_TO_RUN] = 1800
-    """Seconds for one answer, after which it is asked for again."""
+    """Seconds for one response, after which it is asked for again."""
 
 
 def _arguments(words: list[str]) -> list[str]:

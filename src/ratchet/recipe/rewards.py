@@ -24,15 +24,15 @@ class BaseReward(Section):
     sources: Texts | None = None
     """Names of the sources, for training or evaluation, that it applies to. Defaults to all."""
     only_if: str | None = None
-    """The name of an earlier reward that an answer must pass. One that does not is held back, and gets `floor`."""
+    """The name of an earlier reward that a response must pass. One that does not is held back, and gets `floor`."""
     at_least: float = 1.0
     """The score, before its weight, at which the `only_if` reward is passed."""
     floor: float | None = None
-    """With `only_if`: what this reward adds to an answer that is held back, and the least that it adds to any.
+    """With `only_if`: what this reward adds to a response that is held back, and the least that it adds to any.
     Defaults to the worst that weight times score can be. `model` and `python` rewards have no worst, and need it."""
 
     is_repeatable: ClassVar[bool] = False
-    """Whether equal answers to a prompt always get the same score."""
+    """Whether equal responses to a prompt always get the same score."""
 
     def applies_to(self, source: str) -> bool:
         return self.sources is None or source in self.sources
@@ -66,7 +66,7 @@ class BaseReward(Section):
             raise ValueError("at_least and floor belong to a cascade; set only_if to the name of an earlier reward")
         if self.only_if is not None and self.floor is None and not self.bounds:
             raise ValueError(
-                f"a {self.kind} reward has no lowest score, so an answer that only_if holds back could outrank one "
+                f"a {self.kind} reward has no lowest score, so a response that only_if holds back could outrank one "
                 "that passed. Set floor below its usual scores, as in floor: -10"
             )
         return self
@@ -90,7 +90,7 @@ class RuleReward(BaseReward):
     is_repeatable = True
 
     timeout: Timeout = 10
-    """Seconds for one answer, after which it is unscored."""
+    """Seconds for one response, after which it is unscored."""
 
     @property
     def bounds(self) -> Sequence[float]:
@@ -98,7 +98,7 @@ class RuleReward(BaseReward):
 
 
 class MathReward(RuleReward):
-    """1 if the final answer equals the reference, else 0. A cut-off answer scores 0."""
+    """1 if the final answer equals the reference, else 0. A cut-off response scores 0."""
 
     kind: Literal["math"]
 
@@ -108,7 +108,7 @@ class MathReward(RuleReward):
 
 
 class RegexReward(RuleReward):
-    """1 if the response holds a match, else 0. A cut-off answer scores 0."""
+    """1 if the response holds a match, else 0. A cut-off response scores 0."""
 
     kind: Literal["regex"]
     pattern: str
@@ -138,15 +138,15 @@ class PythonReward(BaseReward):
     args: Keywords = {}
     """More keyword arguments for the function. Recipes are stored, so keep secrets in environment variables."""
     concurrency: Annotated[PositiveInt, HOW_TO_RUN] = 1
-    """Answers that are scored at once: in one event loop by an `async` function, else in as many processes."""
+    """Responses that are scored at once: in one event loop by an `async` function, else in as many processes."""
     timeout: Timeout = 60
-    """Seconds for one answer, after which it gets `on_timeout`."""
+    """Seconds for one response, after which it gets `on_timeout`."""
     on_timeout: float | None = None
-    """The score, before its weight, of an answer that takes longer. By default it is unscored."""
+    """The score, before its weight, of a response that takes longer. By default it is unscored."""
 
 
 def rows_at_once(rewards: Sequence[BaseReward]) -> int:
-    """How many answers to score together, however small the shards are.
+    """How many responses to score together, however small the shards are.
 
     A batch ends with its slowest call, so it holds several rounds of them.
     """
@@ -162,7 +162,7 @@ class LengthReward(BaseReward):
     start: NonNegativeInt = 0
     """Tokens that cost nothing."""
     limit: PositiveInt
-    """An answer of this many tokens, or more, scores -1."""
+    """A response of this many tokens, or more, scores -1."""
 
     @property
     def bounds(self) -> Sequence[float]:
@@ -248,7 +248,7 @@ class JudgeReward(NeuralReward):
     scale: Annotated[list[float], Field(min_length=2, max_length=2)] = [0, 1]
     """The lowest and the highest score. A verdict outside them is unreadable."""
     votes: PositiveInt = 1
-    """Verdicts on each answer. Its score is the mean of the readable ones."""
+    """Verdicts on each response. Its score is the mean of the readable ones."""
     temperature: Annotated[float, Field(ge=0)] | Literal["omit"] | None = None
     """Defaults to greedy for one vote, and to 0.7 for several. `omit` sends an endpoint none, as reasoning models
     require."""
@@ -295,7 +295,7 @@ class JudgeReward(NeuralReward):
             if word not in PLACEHOLDERS:
                 raise ValueError(f"{{{word}}} is none of {{question}}, {{response}} and {{reference}}")
         if template is not None and "{response}" not in template:
-            raise ValueError("it should be the prompt's text, with {response} where the judged answer goes")
+            raise ValueError("it should be the prompt's text, with {response} where the judged response goes")
         return template
 
     @model_validator(mode="after")

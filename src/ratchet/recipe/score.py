@@ -10,14 +10,14 @@ from ratchet.recipe.sources import give_names
 
 
 class Score(Section):
-    """How answers are scored."""
+    """How responses are scored."""
 
     rewards: Annotated[list[AnyReward], NEEDED_BY_LOOP] = []
-    """The rewards whose weighted sum scores an answer."""
+    """The rewards whose weighted sum scores a response."""
     normalize: bool = False
     """Before selection, shift and scale an iteration's rewards to a mean of 0 and a standard deviation of 1."""
     max_unscored: Annotated[Share, HOW_TO_RUN] = 0.5
-    """The stage fails if a larger share of answers cannot be scored."""
+    """The stage fails if a larger share of responses cannot be scored."""
 
     @model_validator(mode="after")
     def _name_rewards(self) -> Self:

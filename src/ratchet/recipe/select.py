@@ -32,32 +32,32 @@ class Refill(Section):
 
 
 class Select(Section):
-    """Which answers are trained on."""
+    """Which responses are trained on."""
 
     method: Literal["best_of_n", "conditional", "pairs", "groups", "rloo"] = "best_of_n"
-    """`best_of_n` keeps each prompt's best answers, `conditional` all with their reward in the prompt, `pairs` better
+    """`best_of_n` keeps each prompt's best responses, `conditional` all with their reward in the prompt, `pairs` better
     against worse, `groups` all with GRPO's advantage, and `rloo` all with the leave-one-out advantage."""
     min_reward: float | None = None
-    """`best_of_n` keeps, and `pairs` chooses, only answers with at least this reward."""
+    """`best_of_n` keeps, and `pairs` chooses, only responses with at least this reward."""
     keep_cut_off: bool = False
-    """Let an answer that hit `generate.max_new_tokens` be imitated, or be the chosen one of a pair."""
+    """Let a response that hit `generate.max_new_tokens` be imitated, or be the chosen one of a pair."""
     max_cut_off: Share = 0.9
-    """An iteration trains nothing if a larger share of its answers is cut off, unless `keep_cut_off` is set."""
+    """An iteration trains nothing if a larger share of its responses is cut off, unless `keep_cut_off` is set."""
     top_k: PositiveInt = 1
-    """For `best_of_n`: answers to keep for each prompt. The earlier one wins a tie."""
+    """For `best_of_n`: responses to keep for each prompt. The earlier one wins a tie."""
     keep_duplicates: bool = False
-    """For `best_of_n`: keep an answer whose text repeats a better or earlier one to the same prompt."""
+    """For `best_of_n`: keep a response whose text repeats a better or earlier one to the same prompt."""
     reward_template: str = "{prompt} <rm_score>: {reward}"
     """For `conditional`: what the last user turn becomes. The reward has two decimals."""
     target_reward: float = 1.0
     """For `conditional`: the reward that trained weights are asked for, in sampling and evaluation."""
     pairing: Literal["best_worst", "random", "all"] = "best_worst"
-    """For `pairs`: the best answer against the worst, a random right one against a random wrong one, or every right
+    """For `pairs`: the best response against the worst, a random right one against a random wrong one, or every right
     one against every wrong one. Right is at least `min_reward`, or without it above the group's mean."""
     min_margin: Annotated[float, Field(ge=0)] = 0.0
     """For `pairs`: the least difference in reward. Equal rewards never make a pair."""
     scale_advantages: bool = True
-    """For `groups`: divide an answer's distance from its group's mean by the group's standard deviation."""
+    """For `groups`: divide a response's distance from its group's mean by the group's standard deviation."""
     accumulate: bool = False
     """Train on the examples of all earlier iterations too."""
     fixed: list[Source] = []

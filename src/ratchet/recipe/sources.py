@@ -45,7 +45,7 @@ class Columns(Section):
     tools: str | None = None
     """The column of tool definitions."""
     response: str | None = None
-    """In rows to score or to train on, the column of answers."""
+    """In rows to score or to train on, the column of responses."""
 
     rules: ClassVar[int] = RULES
 

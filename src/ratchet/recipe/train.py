@@ -26,9 +26,9 @@ class Dpo(Section):
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
     """The assumed chance that a pair is the wrong way round."""
     length_normalize: bool = False
-    """Compare answers by their mean log-ratio a token, and not by its sum."""
+    """Compare responses by their mean log-ratio a token, and not by its sum."""
     nll_weight: Annotated[float, Field(ge=0)] = 0.0
-    """Add this much of the `sft` loss on the chosen answers, which keeps them from becoming less likely too."""
+    """Add this much of the `sft` loss on the chosen responses, which keeps them from becoming less likely too."""
 
 
 class Grpo(Section):
@@ -37,7 +37,7 @@ class Grpo(Section):
     clip_high: Annotated[float, Field(gt=0)] = 0.2
     """The same, for a token that is pushed up."""
     average: Literal["token", "sequence"] = "token"
-    """Whether every token of a step counts alike, or every answer. `gspo` and `dr_grpo` have their own denominators."""
+    """Whether every token of a step counts alike, or every response. `gspo` and `dr_grpo` set their own."""
     kl_weight: Annotated[float, Field(ge=0)] = 0.0
     """Of the KL divergence from `train.reference`. This key and the next two apply to every loss on advantages."""
     entropy_weight: Annotated[float, Field(ge=0)] = 0.0
@@ -64,7 +64,7 @@ class Train(Section):
     """How the model is updated. The optimizer is AdamW, and its state carries over from one iteration to the next."""
 
     loss: LossName = "sft"
-    """`sft` imitates answers, `dpo` learns from pairs, and the others from advantages. It must fit `select.method`."""
+    """`sft` imitates responses, `dpo` learns from pairs, the others from advantages. It must fit `select.method`."""
     dpo: Dpo = Dpo()
     grpo: Grpo = Grpo()
     gspo: Gspo = Gspo()
@@ -91,7 +91,7 @@ class Train(Section):
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     """The rate rises linearly over this many of the run's first steps."""
     batch_size: PositiveInt = 32
-    """Examples in one optimizer step, over all ranks: answers, or for `dpo` pairs."""
+    """Examples in one optimizer step, over all ranks: responses, or for `dpo` pairs."""
     epochs: PositiveInt = 1
     """Passes over an iteration's examples."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
@@ -99,7 +99,7 @@ class Train(Section):
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
     """Gradients are clipped to this norm. null turns clipping off."""
     micro_batch_tokens: Annotated[PositiveInt, HOW_TO_RUN] = 2048
-    """Tokens in one forward pass. A prompt counts once for its answers, or where the model cannot be packed, padding
+    """Tokens in one forward pass. A prompt counts once for its responses, or where the model cannot be packed, padding
     counts. A longer example goes alone."""
     gradient_checkpointing: Annotated[bool, HOW_TO_RUN] = False
     """Recompute activations in the backward pass, to save memory."""

@@ -75,7 +75,7 @@ class Remaker:
         if shard.table in _SCORED_AS and (scores := beside(_SCORED_AS[shard.table])):
             yield "from their scores", scores, lambda: Outcome(read(self, scores))
         if shard.table in _SAMPLED_AS and (samples := beside(_SAMPLED_AS[shard.table])):
-            yield "by scoring their answers", samples, partial(self._scored, shard, samples)
+            yield "by scoring their responses", samples, partial(self._scored, shard, samples)
         if shard.table == "examples" and (first := beside("scores")):
             everything = self.state.shards(shard.iteration, "scores")
             sources = everything if self.recipe.score.normalize else [*first, *self.state.later_rounds(first[0])]
@@ -86,14 +86,14 @@ class Remaker:
             )
         if shard.table == "prompts":
             answered = [each for each in self.state.shards(shard.iteration, "samples") if not each.first_k]
-            yield "from their answers", answered, partial(self._asked, shard, answered)
+            yield "from their responses", answered, partial(self._asked, shard, answered)
         if shard.table in ("prompts", "fixed"):
             yield "from the data", [], lambda: _as_before(shard, self._drawn(shard))
 
     def _asked(self, shard: Shard, answered: Sequence[Shard]) -> Outcome[Any]:
         draws = {each.draw: each for each in read(self, answered)}
         if not draws.keys() >= set(shard.draws):
-            raise RatchetError("Some of its prompts have no answer.")
+            raise RatchetError("Some of its prompts have no response.")
         return Outcome([draws[number] for number in shard.draws])
 
     def _drawn(self, shard: Shard) -> Draft:

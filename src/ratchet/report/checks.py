@@ -57,20 +57,20 @@ def _length(run: Overview) -> Check | None:
     for which, short, long, low, high in changes:
         grew = long >= max(short * LONGER_BY_FACTOR, short + LONGER_BY_TOKENS)
         if grew and None not in (low, high) and high > low:
-            finding = f"{which} answers grew from {short:,.0f} to {long:,.0f} tokens"
+            finding = f"{which} responses grew from {short:,.0f} to {long:,.0f} tokens"
             finding += f" while their reward rose from {low:.2f} to {high:.2f}."
             within = next((each.correlation for each in (late, early) if each and each.correlation is not None), 0.0)
             if within >= 0.2:
-                finding += f" Among answers to one prompt, the longer score higher (correlation {within:.2f})."
+                finding += f" Among responses to one prompt, the longer score higher (correlation {within:.2f})."
             advice = (
-                "The reward may be paying for length and not for quality. Read the answers below: if the extra text "
+                "The reward may be paying for length and not for quality. Read the responses below: if the extra text "
                 "is padding, add a reward of the kind length, or lower generate.max_new_tokens."
             )
-            return Check("Length", finding, "Answers grow longer as the reward rises", advice)
+            return Check("Length", finding, "Responses grow longer as the reward rises", advice)
     if not changes:
         return None
     which, short, long, *_ = changes[0]
-    return Check("Length", f"{which} answers went from {short:,.0f} to {long:,.0f} tokens.")
+    return Check("Length", f"{which} responses went from {short:,.0f} to {long:,.0f} tokens.")
 
 
 def _entropy(run: Overview) -> Check | None:
@@ -83,14 +83,14 @@ def _entropy(run: Overview) -> Check | None:
     late = run.periods.late
     uniform = late.uniform / late.groups if late and late.groups >= ENOUGH else 0
     if uniform:
-        finding += f" For {uniform:.0%} of the latest prompts, all answers were the same text."
+        finding += f" For {uniform:.0%} of the latest prompts, all responses were the same text."
     # Healthy runs on short, formulaic answers also end near ENTROPY_LOW, but their samples still differ.
     if last >= min(first * ENTROPY_LEFT, ENTROPY_LOW if uniform >= MANY_UNIFORM else ENTROPY_GONE):
         return Check("Entropy", finding)
     if _solved(run):
-        return Check("Entropy", f"{finding} That is to be expected, as nearly every answer now gets the top reward.")
+        return Check("Entropy", f"{finding} That is to be expected, as nearly every response now gets the top reward.")
     advice = (
-        "The model gives nearly the same answer every time, so sampling finds nothing better to learn from. Lower "
+        "The model gives nearly the same response every time, so sampling finds nothing better to learn from. Lower "
         "train.learning_rate or train.epochs, or raise generate.temperature"
     )
     remedy = {"grpo": ", train.grpo.clip_high or train.grpo.entropy_weight.", "dpo": " or train.dpo.beta."}
@@ -105,13 +105,13 @@ def _useful(run: Overview) -> Check | None:
     if late.useful >= FEW_USEFUL * late.groups:
         return Check("Useful groups", finding)
     reason = late.dropped.most_common(1)[0][0]
-    finding += f" The commonest reason to drop an answer: {REASONS.get(reason, reason)}."
+    finding += f" The commonest reason to drop a response: {REASONS.get(reason, reason)}."
     if reason in ("tied", "no_pair") and _solved(run):
-        advice = "The model has outgrown these prompts: nearly every answer is right. To go further, use harder ones."
+        advice = "The model has outgrown these prompts: nearly every response is right. To go further, use harder ones."
     elif reason in ("tied", "no_pair", "below_min_reward"):
         advice = (
             "Most sampling is wasted. Use prompts that the model gets right some of the time, or raise generate.n. "
-            "If no answer ever scores, check the reward against a few of them."
+            "If no response ever scores, check the reward against a few of them."
         )
     else:
         advice = f"Most sampling is wasted. To see why: ratchet samples {run.name} --reason {reason}"
@@ -123,28 +123,30 @@ def _cut_off(run: Overview) -> Check | None:
     if not late or late.lengths.total() < ENOUGH:
         return None
     share, limit = late.cut_off / late.lengths.total(), run.recipe.generate.max_new_tokens
-    finding = f"In {late.name}, {share:.0%} of answers hit the limit of {counted(limit, 'token')}."
+    finding = f"In {late.name}, {share:.0%} of responses hit the limit of {counted(limit, 'token')}."
     if share <= MANY_CUT_OFF or run.recipe.select.keep_cut_off:
-        return Check("Cut-off answers", finding)
+        return Check("Cut-off responses", finding)
     advice = "A rule scores these 0, right or not. Raise generate.max_new_tokens, or give a base model generate.stop."
-    return Check("Cut-off answers", finding, "Most answers are cut off", advice)
+    return Check("Cut-off responses", finding, "Most responses are cut off", advice)
 
 
 def _unscored(run: Overview) -> Check | None:
     # Scores that mostly failed are not stored, so those that are stored look sound.
     if run.status["state"] == "failed" and run.awaiting_scores:
-        finding = f"{counted(run.awaiting_scores, 'answer')} had no score yet when the run failed."
-        return Check("Scoring", finding, "Scoring did not finish", "The answers are stored, and a resume scores them.")
+        finding = f"{counted(run.awaiting_scores, 'response')} had no score yet when the run failed."
+        return Check(
+            "Scoring", finding, "Scoring did not finish", "The responses are stored, and a resume scores them."
+        )
     late = run.periods.late
     if not late or (seen := late.rewards.total() + late.unscored.total()) < ENOUGH:
         return None
     if not late.unscored:
-        return Check("Scoring", f"In {late.name}, every answer got a score.")
-    finding = f"In {late.name}, {late.unscored.total():,} of {seen:,} answers got no score ({tally(late.unscored)})."
+        return Check("Scoring", f"In {late.name}, every response got a score.")
+    finding = f"In {late.name}, {late.unscored.total():,} of {seen:,} responses got no score ({tally(late.unscored)})."
     if late.unscored.total() <= MANY_UNSCORED * seen:
         return Check("Scoring", finding)
     advice = f"They are never trained on, which may skew what is. See: ratchet samples {run.name} --reason unscored"
-    return Check("Scoring", finding, "Many answers are unscored", advice)
+    return Check("Scoring", finding, "Many responses are unscored", advice)
 
 
 def _gate(run: Overview) -> Check | None:

@@ -11,7 +11,7 @@ from ratchet.records import Place
 from ratchet.store.entries import Group, Shard, Update
 
 REASONS = {
-    "prompt_too_long": "the prompt left no room for an answer",
+    "prompt_too_long": "the prompt left no room for a response",
     "prompt_unrenderable": "the chat template refused the prompt",
     "image_unreadable": "an image of the prompt could not be decoded or processed",
     "unscored": "a reward gave no score",
@@ -19,16 +19,16 @@ REASONS = {
     "below_min_reward": "its reward was too low",
     "duplicate": "the same text was already kept",
     "not_top_k": "good enough, but another was kept",
-    "tied": "all answers to its prompt scored the same",
+    "tied": "all responses to its prompt scored the same",
     "no_pair": "its prompt gave no pair",
-    "not_paired": "other answers made the pair",
+    "not_paired": "other responses made the pair",
     "recipe_changed": "it was in the buffer when a rerun changed the recipe",
     "too_old": "it waited too long in the buffer",
     "rejected_weights": "the gate rejected the weights that sampled it",
-    "mostly_cut_off": "too many of its iteration's answers were cut off",
+    "mostly_cut_off": "too many of its iteration's responses were cut off",
     "too_long": "it and its prompt exceed the model's context",
     "empty": "it has no tokens",
-    "lost_its_pair": "the trainer left out the other answer of its pair",
+    "lost_its_pair": "the trainer left out the other response of its pair",
 }
 AFTER_SELECTION = (
     "too_old",

@@ -23,13 +23,13 @@ _MOST_SCORES = 24
 
 _CURVES = {
     "loss": ("Loss", "On each step's own examples."),
-    "entropy": ("Entropy", "In nats a token. Near 0, answers are all alike."),
+    "entropy": ("Entropy", "In nats a token. Near 0, responses are all alike."),
     "grad_norm": ("Gradient norm", "Before clipping. Spikes are unstable steps."),
-    "margin": ("Margin", "How far chosen answers lead rejected ones."),
+    "margin": ("Margin", "How far chosen responses lead rejected ones."),
     "accuracy": ("Pair accuracy", "The share of pairs that it orders rightly."),
     "kl": ("KL divergence", "How far it has moved from the reference."),
     "clipped": ("Clipped tokens", "The share whose update was limited."),
-    "sampler_gap": ("Sampler gap", "In log-probs. Stale answers widen it."),
+    "sampler_gap": ("Sampler gap", "In log-probs. Stale responses widen it."),
 }
 
 
@@ -41,7 +41,7 @@ class Chart(NamedTuple):
 
 def render(runs: Sequence[Overview]) -> str:
     # An iteration is no common measure: one method takes 3 large ones, and another 200 small ones.
-    x_label = "iteration" if len(runs) == 1 else "answers sampled"
+    x_label = "iteration" if len(runs) == 1 else "responses sampled"
     places = [range(len(run.sampled)) if len(runs) == 1 else run.sampled for run in runs]
     evaluated = any(run.status["baseline"] for run in runs)
     unlike, conditions = comparable.unlike(runs)
@@ -151,8 +151,8 @@ def _spreads(run: Overview, colour: str, narrow: bool) -> Iterator[Chart]:
     both: list[tuple[str, Period | None]] = [(charts.EARLY, run.periods.early), (colour, run.periods.late)]
     if rewards := [(shade, period.rewards) for shade, period in both if period and period.rewards]:
         yield Chart(
-            "Answers by reward", "Of those that were scored.", charts.histogram(rewards, "reward", narrow=narrow)
+            "Responses by reward", "Of those that were scored.", charts.histogram(rewards, "reward", narrow=narrow)
         )
     if lengths := [(shade, period.lengths) for shade, period in both if period and period.lengths]:
         note = f"The limit is {text.counted(run.recipe.generate.max_new_tokens, 'token')}."
-        yield Chart("Answers by length", note, charts.histogram(lengths, "tokens", whole=True, narrow=narrow))
+        yield Chart("Responses by length", note, charts.histogram(lengths, "tokens", whole=True, narrow=narrow))

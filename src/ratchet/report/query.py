@@ -34,11 +34,11 @@ class Query:
         if not low <= high:
             raise InputError(f"No reward lies from {low:g} to {high:g}. Correct --min-reward or --max-reward.")
         if self.reason is not None and self.reason not in (reasons := [*(REASONS | fates.tally().dropped)]):
-            raise InputError(f"No answer is dropped as '{self.reason}'. {suggest(self.reason, reasons)}")
+            raise InputError(f"No response is dropped as '{self.reason}'. {suggest(self.reason, reasons)}")
         if self.kept and self.reason:
-            raise InputError("Only a dropped answer has a reason. Give --kept or --reason, not both.")
+            raise InputError("Only a dropped response has a reason. Give --kept or --reason, not both.")
         if self.kept is not None and self.split in ("eval", "test"):
-            raise InputError("Held-out answers are neither kept nor dropped. Filter them by reward instead.")
+            raise InputError("Held-out responses are neither kept nor dropped. Filter them by reward instead.")
 
     def apply(self, table: pa.Table) -> pa.Table:
         outcome = None if self.kept is None else "kept" if self.kept else "dropped"
@@ -78,9 +78,9 @@ class Query:
             known = [each for each in range(state.started + 1) if state.shards(each, SPLITS[self.split][0])]
             if self.iteration not in known:
                 hint = f"These have: {', '.join(map(str, known))}" if known else "None has yet"
-                raise InputError(f"Iteration {self.iteration} has no '{self.split}' answers. {hint}.")
+                raise InputError(f"Iteration {self.iteration} has no '{self.split}' responses. {hint}.")
         elif self.iteration == 0:
-            raise InputError("Iteration 0 only evaluates the starting model. Add --split eval to see its answers.")
+            raise InputError("Iteration 0 only evaluates the starting model. Add --split eval to see its responses.")
         elif not 0 < self.iteration <= state.started:
             hint = f"Choose from 1 to {state.started}" if state.started else "It has not begun its first"
             raise InputError(f"The run has no iteration {self.iteration}. {hint}.")

@@ -80,7 +80,7 @@ def stage_line(iteration: Status, name: str) -> str:
         case "blend":
             return f"{rows} prompts"
         case "generate":
-            return f"{rows} answers, {stage['tokens']:,} tokens, {number(stage['finished'], '.0%')} finished{dropped}"
+            return f"{rows} responses, {stage['tokens']:,} tokens, {number(stage['finished'], '.0%')} finished{dropped}"
         case "score":
             unscored = f", {stage['unscored']:,} unscored" if stage["unscored"] else ""
             shares = "; groups {all_right:.0%} all right, {mixed:.0%} mixed, {all_wrong:.0%} all wrong"
@@ -96,7 +96,9 @@ def stage_line(iteration: Status, name: str) -> str:
             means = ", ".join([f"mean loss {number(stage['loss'], 'z.3f')}", *shown])
             alone = " from select.fixed alone" if stage.get("fixed_only") else ""
             return f"{rows} examples{alone}, {means}{dropped}{_buffer(stage['buffer']) if 'buffer' in stage else ''}"
-    return f"{figures_line(iteration['eval'])}: {verdict(iteration)}" if iteration["eval"] else f"{rows} answers so far"
+    return (
+        f"{figures_line(iteration['eval'])}: {verdict(iteration)}" if iteration["eval"] else f"{rows} responses so far"
+    )
 
 
 def _buffer(buffer: Status) -> str:

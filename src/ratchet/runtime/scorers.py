@@ -52,7 +52,7 @@ class RewardWorker:
             yield score
         if timeouts:
             log.warning(
-                "The reward '%s' timed out on %d of %d answers, which score %g (on_timeout).",
+                "The reward '%s' timed out on %d of %d responses, which score %g (on_timeout).",
                 *(self.settings.name, timeouts, len(samples), on_timeout),
             )
 

@@ -69,7 +69,9 @@ class WeightSync:
             elif weights.store or weights.iteration == 0:
                 trainer.remote.reset(self._folder(weights))
             else:
-                raise TransientError("The trainer was lost, and with it the updates since the last checkpoint.")
+                raise TransientError(
+                    "The trainer was lost, so the updates since the last checkpoint must be made again."
+                )
         self._holds[trainer] = None if to_change else weights.iteration
         self._last_trainer = trainer
         return trainer.remote

@@ -76,7 +76,7 @@ class FunctionReward(Reward):
         function, args, offered = self._settings.function, self._settings.args, self._convention.offered
         for name in args:
             if name in offered:
-                raise InputError(f"The args of {function} cannot set '{name}', which comes from each answer.")
+                raise InputError(f"The args of {function} cannot set '{name}', which comes from each response.")
             if not self._parameters.takes(name):
                 others = [each for each in self._parameters.names if each not in offered]
                 hint = suggest(name, others) if others else "Declare it, or remove it from args."

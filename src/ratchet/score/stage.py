@@ -68,11 +68,11 @@ class Failures:
     def require_at_most(self, share: float) -> None:
         if self.exceed(share):
             raise RatchetError(
-                f"{self} That is more than score.max_unscored ({share:g}). Raise that, or mend the cause."
+                f"{self} That is more than score.max_unscored ({share:g}). Raise that, or fix the cause."
             )
 
     def __str__(self) -> str:
         first = f" The first: {self.detail.rstrip('.')}." if self.detail else ""
         return (
-            f"{self.reasons.total():,} of {self.rows:,} answers are unscored ({progress.tally(self.reasons)}).{first}"
+            f"{self.reasons.total():,} of {self.rows:,} responses are unscored ({progress.tally(self.reasons)}).{first}"
         )

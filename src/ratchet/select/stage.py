@@ -28,11 +28,11 @@ _ADVICE = {
     "below_min_reward": "Lower select.min_reward, raise generate.n, or use easier prompts",
     "tied": "Raise generate.n or generate.temperature, or use prompts that the model gets right only sometimes",
     "no_pair": "Lower select.min_margin or select.min_reward, or raise generate.n",
-    "unscored": "Mend the reward that fails",
+    "unscored": "Fix the reward that fails",
     "prompt_too_long": "Raise generate.max_prompt_tokens, or lower generate.max_new_tokens",
     "prompt_unrenderable": "Use conversations that the model's chat template accepts",
     "unknown_token": "Give the model its own tokenizer, or resize its embeddings",
-    "image_unreadable": "Mend the images, or check image_processor",
+    "image_unreadable": "Fix the images, or check image_processor",
 }
 
 
@@ -67,11 +67,11 @@ def _decide(group: Sequence[Sample], settings: Select, seed: int) -> Sequence[De
 def too_many_cut_off(answers: int, cut_off: int, settings: Select) -> str | None:
     """Why a whole table is no good to train on and what to change, or None if it is good."""
     if cut_off > settings.max_cut_off * answers and not settings.keep_cut_off:
-        return f"{cut_off:,} of {answers:,} answers were cut off. {_ADVICE['cut_off']}."
+        return f"{cut_off:,} of {answers:,} responses were cut off. {_ADVICE['cut_off']}."
     return None
 
 
 def nothing_kept(dropped: Mapping[str, int]) -> str:
     """The counts, and advice on the commonest reason for which there is any."""
     commonest = max((reason for reason in dropped if reason in _ADVICE), key=dropped.__getitem__, default=None)
-    return f"No answer was kept ({progress.tally(dropped)}).{f' {_ADVICE[commonest]}.' if commonest else ''}"
+    return f"No response was kept ({progress.tally(dropped)}).{f' {_ADVICE[commonest]}.' if commonest else ''}"

@@ -17,7 +17,9 @@ def open_store(location: str | os.PathLike[str] | None) -> Store:
     if url.startswith(BLOCK):
         raise InputError("Here the store cannot be a block. Pass it through ratchet.blocks.store.resolve_store first.")
     if is_url(url) and not url.startswith("s3://"):
-        raise InputError(f"The store {url} is neither a folder nor an s3:// URL. Those have the atomic writes needed.")
+        raise InputError(
+            f"The store {url} is neither a folder nor an s3:// URL. Only those have the atomic writes that a run needs."
+        )
     store = S3Store(url.rstrip("/")) if is_url(url) else LocalStore(str(Path(url).expanduser().absolute()))
     try:
         store.probe()

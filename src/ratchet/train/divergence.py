@@ -47,7 +47,7 @@ def with_huge_reward(samples: Sequence[Sample]) -> Sample | None:
 def blame_reward(sample: Sample) -> RatchetError:
     reward = "" if sample.reward is None else f"a reward of {sample.reward:g} and "
     return RatchetError(
-        f"Training diverged, because an answer to {sample.prompt_id} has {reward}an advantage of "
+        f"Training diverged, because a response to {sample.prompt_id} has {reward}an advantage of "
         f"{sample.advantage:g}, which is too large to compute with. No model was saved. Keep rewards in a small "
         "range, or set select.scale_advantages."
     )

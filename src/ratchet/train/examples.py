@@ -76,6 +76,6 @@ def _require_ids_to_spell_the_text(example: Example, sample: Sample, chat: ChatF
 
 def _not_its_ids(sample: Sample) -> InputError:
     return InputError(
-        f"The token ids of an answer to {sample.prompt_id} do not spell its prompt and response: they are another "
+        f"The token ids of a response to {sample.prompt_id} do not spell its prompt and response: they are another "
         "model's, or the text was edited. Remove the token_ids column to train on the text."
     )

@@ -45,8 +45,10 @@ HEALTHY = {
 }
 
 FAILING = {
-    "Sampled responses grew from 20 to 75 tokens while their reward rose from 0.25 to 0.75. Among responses to one prompt, "
-    "the longer score higher (correlation 1.00)": sampled(lambda i, _, k: {"tokens": 20 * i + 20 * (i > 1 and k < i)}),
+    "Sampled responses grew from 20 to 75 tokens while their reward rose from 0.25 to 0.75. "
+    "Among responses to one prompt, the longer score higher (correlation 1.00)": sampled(
+        lambda i, _, k: {"tokens": 20 * i + 20 * (i > 1 and k < i)}
+    ),
     "Held-out responses grew from 20 to 80 tokens": {
         "held_out": lambda iteration, number: passing(iteration, number) | {"tokens": 20 + 20 * iteration}
     },

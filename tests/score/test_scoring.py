@@ -22,7 +22,7 @@ def test_math_gives_the_same_verdicts_in_a_thread_and_in_a_prefect_task(prefect)
 
 @pytest.mark.slow
 def test_a_verifier_that_hangs_is_killed_and_the_next_row_is_scored():
-    samples = [sample(rf"\boxed{{{given}}}", answer="2") for given in ("2", "9^{9^{9^{9}}}", "4/2")]
+    samples = [sample(rf"\boxed{{{given}}}", answer="2") for given in ("2", "(x+y+1)^{999}", "4/2")]
     results = scored(samples, {"kind": "math", "timeout": 4})
     assert [each.reward for each in results] == [1, None, 1]
     assert results[1].unscored.startswith("timeout")

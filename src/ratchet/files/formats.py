@@ -11,7 +11,7 @@ import lzma
 import re
 from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import pyarrow as pa
 
@@ -60,7 +60,7 @@ def rows_in(file: IO[bytes], path: str, source: Source) -> Iterator[Line]:
         _refuse_pointer(file.read(len(_POINTER)), path)
         file.seek(0)
         return _BINARY[ending](file, path, source)
-    buffered = io.BufferedReader(file, 2**16)  # type: ignore[type-var]
+    buffered = io.BufferedReader(cast("Any", file), 2**16)
     _refuse_pointer(buffered.peek(), path)
     for start, kind in _SIGNATURES.items():
         if buffered.peek().startswith(start):

@@ -148,7 +148,7 @@ def _is_thought(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") == "thinking"
 
 
-def _thought(part: Row, line: Line) -> str:
+def _thought(part: Any, line: Line) -> str:
     """Anthropic's part holds a text, and Mistral's a list of parts."""
     given = part.get("thinking")
     return "".join(_text(each, Conversation(), line) for each in (given if isinstance(given, list) else [given]))

@@ -93,6 +93,8 @@ _LATEX = _rules(
     ("frac", r"\\[dtc]frac", r"\\frac"),
     ("frac", r"\\frac ?(?:(\d)|\{(\d+)\}) ?(?:(\d)|\{(\d+)\})", r"\\frac{\1\2}{\3\4}"),
     ("", r"\\(?:times|cdot)(?![a-z])", "*"),
+    ("varnothing", r"\\varnothing", r"\\emptyset"),
+    ("^", r"(?<=\d)\^\{? ?(?:st|nd|rd|th)\b ?\}?", ""),
     ("div", r"\\div(?![a-z])", " / "),
     ("q", r"\\([lgn]e)q(?:slant)?(?![a-z])", r"\\\1"),
     ("", r" ?(?:\^ ?(?:\\circ|\{\\circ\})|\\degree)", "°"),

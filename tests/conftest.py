@@ -43,7 +43,7 @@ LONGEST_FIRST = [
     "test_cluster",
     "test_service",
     "test_processes",
-    "test_vllm_attached",
+    "test_attached",
     "test_ranks",
     "test_on_vllm",
     "test_loop",

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers.bench import MODEL
-from ratchet.engines.embedded import EmbeddedEngine
+from ratchet.engines.transformers.engine import TransformersEngine
 from ratchet.generate.stage import generate
 from ratchet.models import products
 from ratchet.models.chat import ChatFormat
@@ -48,7 +48,7 @@ def embedded_sampler(model, **sampling):
     """A function from conversations to their samples, with Ratchet's embedded engine."""
     recipe = Recipe.model_validate({"device": "cpu", "generate": sampling})
     chat = ChatFormat(locate_model(MODEL), recipe)
-    engine = EmbeddedEngine(model, chat, choose_placement(recipe), recipe)
+    engine = TransformersEngine(model, chat, choose_placement(recipe), recipe)
 
     def sample(chats):
         draws = [Draw(prompt_id=str(index), source="", prompt=each, draw=index) for index, each in enumerate(chats)]

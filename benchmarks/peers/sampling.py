@@ -1,4 +1,4 @@
-"""The embedded engine: 8 answers of up to 128 tokens to each of 8 GSM8K prompts. Only answers' tokens count."""
+"""The transformers engine: 8 answers of up to 128 tokens to each of 8 GSM8K prompts. Only answers' tokens count."""
 
 from statistics import median
 

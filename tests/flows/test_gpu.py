@@ -23,7 +23,7 @@ def assert_improves_and_resumes(recipe, *overrides):
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])
-def test_the_embedded_engine_and_single_backend(recipe, device):
+def test_the_transformers_engine_and_single_backend(recipe, device):
     if not getattr(torch, device).is_available():
         pytest.skip(f"torch finds no {device} device")
     assert_improves_and_resumes(recipe, f"device={device}")
@@ -40,7 +40,7 @@ def test_vllm_with_each_backend(recipe, backend, shared):
 
 
 @pytest.mark.parametrize("backend", ["fsdp", "deepspeed"])
-def test_two_ranks_take_turns_with_the_embedded_engine(recipe, backend):
+def test_two_ranks_take_turns_with_the_transformers_engine(recipe, backend):
     if torch.cuda.device_count() < 2 or (backend == "deepspeed" and not find_spec(backend)):
         pytest.skip("needs two GPUs, or DeepSpeed")
     assert_improves_and_resumes(

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoProcessor
 
 from ratchet import InputError, RatchetError, run_recipe
-from ratchet.engines.choose import choose
+from ratchet.engines.transformers.next_token import choose
 from tests.support import vision
 from tests.support.data import read_rows, write_rows
 from tests.support.runs import stop_after_each_commit, weights
@@ -53,7 +53,9 @@ def test_each_loss_trains_on_images_and_the_export_can_be_shown_one(recipe, mode
 
 def test_an_image_is_stored_once_and_a_resumed_run_gives_the_same_weights(recipe, monkeypatch):
     favour = torch.zeros(272).index_fill(0, torch.tensor(vision.PLACEHOLDER), 5)
-    monkeypatch.setattr("ratchet.engines.embedded.choose", lambda logits, *rest: choose(logits + favour, *rest))
+    monkeypatch.setattr(
+        "ratchet.engines.transformers.engine.choose", lambda logits, *rest: choose(logits + favour, *rest)
+    )
     unbroken = run_recipe(recipe, name="unbroken", overrides=METHODS["sft"])
     # One for each group, though two prompts have the same text. Some hold a placeholder that the model wrote.
     examples = unbroken.table("examples", 1).to_pylist()

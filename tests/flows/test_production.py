@@ -102,7 +102,7 @@ def test_online_grpo_with_two_vllm_replicas_zero_3_and_lora(recipe, managed):
     assert not list(Path("runs/demo/iterations/0001").rglob("*.safetensors"))
     assert set(run.table("steps")["iteration"].to_pylist()) == {1, 2}
     assert max(run.table("steps")["sampler_gap"].to_pylist()) < 1e-3
-    # Its log-probs are after temperature, as the embedded engine's are.
+    # Its log-probs are after temperature, as the transformers engine's are.
     embedded = run_recipe(recipe, name="embedded", overrides=["iterations=1", "generate.temperature=0.8"])
     assert embedded.table("samples", 1)["seed"] == run.table("samples", 1)["seed"]
     ours, theirs = (
@@ -115,7 +115,7 @@ def test_online_grpo_with_two_vllm_replicas_zero_3_and_lora(recipe, managed):
         assert theirs[key] == pytest.approx(ours[key], abs=1e-3)
 
 
-def test_the_embedded_engine_with_a_sharded_trainer_on_s3_goes_on_with_one_process(recipe, s3):
+def test_the_transformers_engine_with_a_sharded_trainer_on_s3_goes_on_with_one_process(recipe, s3):
     run_recipe(recipe, store=s3, overrides=["train.backend=fsdp", "train.processes=2", "iterations=1"])
     finished = len(Journal(open_store(s3) / "demo").entries)
     mixed, single = run_recipe(recipe, store=s3), run_recipe(recipe, name="single")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ratchet import InputError
-from ratchet.engines.embedded import EmbeddedEngine
+from ratchet.engines.transformers.engine import TransformersEngine
 from ratchet.generate.stage import generate
 from ratchet.models.chat import ChatFormat
 from ratchet.models.device import Placement
@@ -43,7 +43,7 @@ def test_prompts_can_be_truncated_and_answers_limited_by_the_total(chat):
     recipe = settings(generate={"n": 1, "max_prompt_tokens": 12, "truncate_prompts": True, "max_total_tokens": 15})
     plain, model = chat("data.format=plain"), models.random_model()
     plain.end_ids = []
-    engine = EmbeddedEngine(model, plain, Placement(torch.device("cpu"), torch.float32), recipe)
+    engine = TransformersEngine(model, plain, Placement(torch.device("cpu"), torch.float32), recipe)
     [outcome] = generate([[draw("abc"), draw("abcdefghijklmnop", 1)]], engine, plain, recipe.generate, 0)
     found = [(plain.decode(s.prompt_token_ids), s.prompt_truncated, len(s.token_ids)) for s in outcome.kept]
     assert found == [("<s>abc", False, 11), ("<s>abcdefghijk", True, 3)]

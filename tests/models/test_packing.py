@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from ratchet.engines.packed import PackedBatch, fill_gaps
 from ratchet.engines.protocol import Request
+from ratchet.engines.transformers.packed import PackedBatch, fill_gaps
 from ratchet.models.linear import suit_to_cpu
 from ratchet.models.packing import ARCHITECTURES, Packed, can_pack
+from ratchet.recipe.generate import Sampling
 from ratchet.records import Example
 from ratchet.train.logprobs import outputs
 from ratchet.train.softmax import logprobs_and_entropy
@@ -88,7 +89,7 @@ def test_decoding_gives_each_row_its_own_logits_while_rows_branch_leave_and_join
 
     def add(*prompts):
         texts.extend(map(list, prompts))
-        compare(batch.add([Request(prompt, []) for prompt in prompts]), prompts)
+        compare(batch.add([Request(prompt, 0, Sampling()) for prompt in prompts]), prompts)
 
     def copy(*copies):
         batch.keep(rows := fill_gaps(copies))

@@ -10,7 +10,7 @@ from ratchet.generate.stage import preview
 from ratchet.models.chat import ChatFormat
 from ratchet.models.locate import locate_model
 from ratchet.recipe.rewards import JudgeReward, ModelReward
-from ratchet.roles import rewards
+from ratchet.roles import build
 from tests.support import models
 from tests.support.data import draw, sample, settings
 
@@ -35,8 +35,8 @@ def test_a_template_writes_the_day_on_which_the_run_began_and_is_exported_as_it_
     assert (tmp_path / "chat_template.jinja").read_text() == DATED
     assert "2001" not in first.tokenizer.apply_chat_template(draw().messages, tokenize=False)
 
-    judge = rewards.judge(JudgeReward(kind="judge", model=folder.name), folder, started(3))
-    assert judge._respondent._chat.render(draw()).text.startswith("03 Feb 2001")
+    judge = build.reward(JudgeReward(kind="judge", model=folder.name), folder, started(3))
+    assert judge._chat.render(draw()).text.startswith("03 Feb 2001")
 
 
 def test_a_reward_model_reads_that_day_too(tmp_path):
@@ -44,7 +44,7 @@ def test_a_reward_model_reads_that_day_too(tmp_path):
     scores = []
     for name, template in {"dated": DATED, "fixed": "03 Feb 2001" + models.TEMPLATE}.items():
         folder = locate_model(str(models.save(model, tmp_path / name, template)))
-        reward = rewards.classifier(ModelReward(kind="model", model=folder.name), folder, started(3))
+        reward = build.reward(ModelReward(kind="model", model=folder.name), folder, started(3))
         reward.prepare(True)
         scores += [score.value for score in reward.score([sample()])]
     assert scores[0] == scores[1]

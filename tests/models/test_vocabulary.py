@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from ratchet import InputError
-from ratchet.engines.embedded import EmbeddedEngine
+from ratchet.engines.transformers.engine import TransformersEngine
 from ratchet.generate.stage import generate, preview
 from ratchet.models.chat import ChatFormat
 from ratchet.models.device import Placement
@@ -37,7 +37,7 @@ def chat_of(folder):
 def test_the_padding_of_a_table_is_never_sampled(tmp_path, options):
     model = models.random_model(vocab_size=1024, initializer_range=0.3)
     chat, sampling = chat_of(models.save(model, tmp_path)), Sampling(n=3, max_new_tokens=8, **options)
-    [outcome] = generate([[draw()]], EmbeddedEngine(model, chat, CPU, settings()), chat, sampling, 0)
+    [outcome] = generate([[draw()]], TransformersEngine(model, chat, CPU, settings()), chat, sampling, 0)
     assert max(id for each in outcome.kept for id in each.token_ids) < 260
     examples, _ = to_examples(outcome.kept, chat)
     found = answer_logprobs(model, examples, CPU.device, sampling.temperature or 1)
@@ -56,7 +56,7 @@ def test_text_with_a_token_that_has_no_embedding_is_left_out_under_its_own_reaso
     model = models.random_model()
     chat, sampling = chat_of(with_added_token(model, tmp_path)), Sampling(n=1, max_new_tokens=2)
     draws = [draw("a <new> one"), draw(number=1)]
-    [outcome] = generate([draws], EmbeddedEngine(model, chat, CPU, settings()), chat, sampling, 0)
+    [outcome] = generate([draws], TransformersEngine(model, chat, CPU, settings()), chat, sampling, 0)
     assert (len(outcome.kept), outcome.drop_counts) == (1, {"unknown_token": 1})
     examples, left_out = to_examples([sample("<new>"), sample(prompt="<new>"), sample()], chat)
     assert len(examples) == 1 and len(left_out["unknown_token"]) == 2

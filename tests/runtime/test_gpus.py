@@ -3,11 +3,11 @@ import pytest
 from ratchet import InputError
 from ratchet.models.locate import ModelFolder
 from ratchet.records import Outcome
-from ratchet.roles.reward_engines import own_recipe
 from ratchet.runtime.gpus import ROLES, assign_gpus
 from ratchet.runtime.sampling import SamplingJob
 from ratchet.runtime.weights import Weights
 from ratchet.runtime.workers import start_workers
+from ratchet.score.neural import engine_recipe
 from ratchet.score.reward import Score
 from tests.support.data import sample, settings
 
@@ -59,7 +59,7 @@ def test_a_rewards_server_shares_the_scorers_memory_and_takes_no_arguments_of_th
         "generate.vllm={args: --max-model-len 99, command: /opt/vllm, gpu_memory_utilization: 0.9}",
         "score.rewards=[{kind: judge, model: org/j, engine: vllm, vllm_args: --seed 1}, {kind: model, model: org/rm}]",
     )
-    own = own_recipe(recipe.score.rewards[0], recipe, gpus=2).generate.vllm
+    own = engine_recipe(recipe.score.rewards[0], recipe, gpus=2).generate.vllm
     assert (own.command, own.args) == ("/opt/vllm", ["--seed", "1"])
     assert (own.tensor_parallel_size, own.gpu_memory_utilization) == (2, 0.45)
 

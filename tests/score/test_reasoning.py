@@ -2,9 +2,9 @@
 
 import pytest
 
+from ratchet.engines.chat.replies import Reply
 from ratchet.recipe.rewards import JudgeReward
-from ratchet.score.conversation import Reply
-from ratchet.score.verdict import read_verdict
+from ratchet.score.judge.verdict import read_verdict
 
 MARKS = [
     ("<think>", "</think>"),

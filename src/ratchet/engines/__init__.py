@@ -1,1 +1,1 @@
-"""What samples tokens: transformers in the worker, or vLLM servers."""
+"""What runs a model for sampling, judges and teachers. See `protocol.py`."""

@@ -1,12 +1,14 @@
 """Renders draws, asks an engine for answers, and turns what comes back into samples."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from itertools import tee
 from statistics import fmean
 from typing import NamedTuple
 
 from ratchet import progress
-from ratchet.engines.protocol import Engine, Request
+from ratchet.engines.protocol import Request, TokenEngine
+from ratchet.engines.shards import run_shards
 from ratchet.errors import InputError
 from ratchet.models.chat import ChatFormat, Rendered
 from ratchet.models.parts import Unrenderable
@@ -19,38 +21,44 @@ from ratchet.seeds import derive_seed
 
 class _Asked(NamedTuple):
     draw: Draw
+    k: int
     request: Request
     text: str
     truncated: bool
 
 
 def generate(
-    shards: Sequence[Sequence[Draw]], engine: Engine, chat: ChatFormat, sampling: Sampling, seed: int, first_k: int = 0
+    shards: Sequence[Sequence[Draw]],
+    engine: TokenEngine,
+    chat: ChatFormat,
+    sampling: Sampling,
+    seed: int,
+    first_k: int = 0,
 ) -> Iterator[Outcome[Sample]]:
     """One outcome for each shard, in order, with `sampling.n` samples or drops for each draw."""
     ks = range(first_k, first_k + sampling.n)
     prepared, for_engine = tee(_prepare(shard, chat, sampling, seed, ks) for shard in shards)
-    answers = engine.complete(([each.request for each in asked] for asked, _ in for_engine), sampling)
-    for (asked, dropped), groups in zip(prepared, answers, strict=True):
-        chat.model.require_unchanged()
-        progress.advance(len(dropped))
-        samples = [
-            Sample(
-                **vars(draw),
-                **vars(completion),
-                k=k,
-                seed=request.seeds[k - first_k],
-                rendered=text,
-                prompt_truncated=truncated,
-                prompt_token_ids=request.token_ids,
-                response=chat.response(
-                    request.token_ids, completion.token_ids, sampling.stop, sampling.skip_special_tokens
-                ),
-            )
-            for (draw, request, text, truncated), group in zip(asked, groups, strict=True)
-            for k, completion in enumerate(group, first_k)
-        ]
-        yield Outcome(samples, dropped)
+    requests = ([each.request for each in asked] for asked, _ in for_engine)
+    with closing(run_shards(engine, requests, progress.advance)) as results:
+        for (asked, dropped), completions in zip(prepared, results, strict=True):
+            chat.model.require_unchanged()
+            progress.advance(len(dropped))
+            samples = [
+                Sample(
+                    **vars(draw),
+                    **vars(completion),
+                    k=k,
+                    seed=request.seed,
+                    rendered=text,
+                    prompt_truncated=truncated,
+                    prompt_token_ids=request.token_ids,
+                    response=chat.response(
+                        request.token_ids, completion.token_ids, sampling.stop, sampling.skip_special_tokens
+                    ),
+                )
+                for (draw, k, request, text, truncated), completion in zip(asked, completions, strict=True)
+            ]
+            yield Outcome(samples, dropped)
 
 
 def preview(prompts: Sequence[Prompt], chat: ChatFormat, sampling: Sampling) -> Preview:
@@ -110,7 +118,9 @@ def _prepare(
             dropped += [Drop(draw.prompt_id, draw.draw, k, reason) for k in ks]
             continue
         seeds = [derive_seed(seed, "sample", draw.iteration, draw.draw, k) for k in ks]
-        most = min(sampling.max_new_tokens, limit_of_both - len(ids[:limit])) if limit_of_both else None
-        request = Request(ids[:limit], seeds, rendered if rendered.images else None, most)
-        asked.append(_Asked(draw, request, rendered.text, len(ids) > limit))
+        ids, truncated = ids[:limit], len(ids) > limit
+        most = min(sampling.max_new_tokens, limit_of_both - len(ids)) if limit_of_both else None
+        for k, own_seed in zip(ks, seeds, strict=True):
+            request = Request(ids, own_seed, sampling, rendered if rendered.images else None, most, group=seeds[0])
+            asked.append(_Asked(draw, k, request, rendered.text, truncated))
     return asked, dropped

@@ -60,16 +60,21 @@ def reward(
             from ratchet.score.length import LengthPenalty
 
             return LengthPenalty(settings)
-        case "judge":
-            from ratchet.roles.rewards import judge
+        case "judge" if folder:
+            from ratchet.score.judge.local import LocalJudge
 
             assert recipe
-            return judge(settings, folder, recipe)
+            return LocalJudge(settings, folder, recipe)
+        case "judge":
+            from ratchet.score.judge.remote import RemoteJudge
+
+            assert recipe
+            return RemoteJudge(settings, recipe)
         case "model":
-            from ratchet.roles.rewards import classifier
+            from ratchet.score.reward_model.reward import RewardModel
 
             assert recipe and folder
-            return classifier(settings, folder, recipe)
+            return RewardModel(settings, folder, recipe)
 
 
 def chat_format(model: ModelFolder, recipe: Recipe) -> "ChatFormat":

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ratchet import progress
-from ratchet.engines.embedded import EmbeddedEngine
+from ratchet.engines.transformers.engine import TransformersEngine
 from ratchet.errors import InputError, RatchetError
 from ratchet.generate.stage import generate, preview
 from ratchet.models.chat import ChatFormat
@@ -206,7 +206,7 @@ class Trainer:
 
 
 class SamplingTrainer(Trainer):
-    """On one device the embedded engine samples from the trainer's own model, so there is nothing to hand over."""
+    """On one device the transformers engine samples from the trainer's own model, so there is nothing to hand over."""
 
     def preview(self, prompts: Sequence[Prompt], sampling: Sampling) -> Preview:
         return preview(prompts, self._chat, sampling)
@@ -214,5 +214,5 @@ class SamplingTrainer(Trainer):
     def sample(
         self, shards: Sequence[Sequence[Draw]], sampling: Sampling, seed: int, first_k: int = 0
     ) -> Iterator[Outcome[Sample]]:
-        engine = EmbeddedEngine(self._backend.model, self._chat, self._placement, self._recipe)
+        engine = TransformersEngine(self._backend.model, self._chat, self._placement, self._recipe)
         return generate(shards, engine, self._chat, sampling, seed, first_k)

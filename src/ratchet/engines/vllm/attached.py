@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from ratchet.engines.vllm.handover import handed_over
 from ratchet.engines.vllm.reload import Reloader
 from ratchet.engines.vllm.server import Server, ServerFault
+from ratchet.engines.vllm.weight_files import laid_out_for_vllm
 from ratchet.errors import InputError, RatchetError
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe.hardware import Vllm
@@ -134,7 +134,7 @@ class AttachedServer(Server):
 
     def _read(self, weights: ModelFolder) -> None:
         try:
-            with handed_over(weights, self.settings.weights_folder) as folder:
+            with laid_out_for_vllm(weights, self.settings.weights_folder) as folder:
                 self.read_weights(str(folder))
         except ServerFault as error:
             if not self.is_healthy():

@@ -1,5 +1,6 @@
 """A vLLM server that Ratchet starts, restarts and stops."""
 
+import atexit
 import json
 import logging
 import os
@@ -9,18 +10,19 @@ import shutil
 import signal
 import sys
 import time
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
-from ratchet.engines.vllm.handover import handed_over
+from ratchet.engines.http import spawn
 from ratchet.engines.vllm.reload import Reloader
 from ratchet.engines.vllm.server import Server, ServerFault
+from ratchet.engines.vllm.weight_files import laid_out_for_vllm
 from ratchet.errors import InputError, RatchetError
 from ratchet.models.device import LOOPBACK, Placement
 from ratchet.models.locate import ModelFolder
 from ratchet.progress import SECONDS_BETWEEN_LINES
 from ratchet.recipe import Recipe
-from ratchet.workers.lifetime import OwnedProcess
+from ratchet.workers.lifetime import OwnedProcess, scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +42,11 @@ class ManagedServer(Server):
         replica: int,
         sleeps: bool,
         gets_weights: bool = False,
+        owner: str | None = None,
     ) -> None:
         settings = recipe.generate.vllm
         super().__init__(settings, "http://vllm", socket=str(scratch / f"{replica}.sock"))
-        self.name = f"vLLM replica {replica}" if replica else "vLLM"
+        self.name = f"vLLM for {owner}" if owner else f"vLLM replica {replica}" if replica else "vLLM"
         self.model = "policy"
         self._start = start
         self._log = scratch / f"{replica}.log"
@@ -143,7 +146,7 @@ class ManagedServer(Server):
         self._process, self._holds, self._is_ready = None, None, False
 
     def compute_anything(self, timeout: float) -> None:
-        self.complete([0], max_tokens=1, timeout=timeout)
+        spawn(self.complete([0], max_tokens=1, timeout=timeout)).result()
 
     def _wake(self) -> None:
         if self._process and self._asleep:
@@ -151,7 +154,7 @@ class ManagedServer(Server):
             self._asleep = False
 
     def _read(self, weights: ModelFolder) -> None:
-        with handed_over(weights) if self._on_cpu else nullcontext(weights.path) as folder:
+        with laid_out_for_vllm(weights) if self._on_cpu else nullcontext(weights.path) as folder:
             self.read_weights(str(folder))
 
     def _is_stuck(self) -> bool:
@@ -191,6 +194,13 @@ class ManagedServer(Server):
         lines = self._lines()
         causes = list(dict.fromkeys(line for line in lines if _CAUSE.search(line)))[-6:]
         return "Its log says:" + "".join(f"\n  {line:.600}" for line in causes or lines[-3:] or ["nothing"])
+
+
+def worker_scratch() -> Path:
+    """A folder for as long as this process lives."""
+    stack = ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(scratch_folder())
 
 
 def _program(given: str | None) -> list[str]:

@@ -15,8 +15,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from ratchet.engines.vllm.handover import homes_of_tensors, output_layer
 from ratchet.engines.vllm.server import Checksums, Server
+from ratchet.engines.vllm.weight_files import files_of_tensors, output_layer
 from ratchet.errors import InputError, RatchetError
 from ratchet.models.locate import ModelFolder
 from ratchet.workers.lifetime import scratch_folder
@@ -79,7 +79,7 @@ class Reloader:
 
         The question's row is the same in both. So where it is also an embedding, only the output layer sees a change.
         """
-        if not (name := output_layer(homes := homes_of_tensors(weights.path))):
+        if not (name := output_layer(homes := files_of_tensors(weights.path))):
             return []
         if self._zeros:
             self._load(weights)  # the other layers are zero
@@ -96,7 +96,7 @@ class Reloader:
     def _from_elsewhere(self, found: Checksums, folder: Path) -> list[str]:
         """If another folder gave the same checksums: the tensors that the server holds as that folder has them."""
         other = self._sources.get(frozenset(found.items()), folder)
-        held, homes, wrong = set(found.values()), homes_of_tensors(folder), []
+        held, homes, wrong = set(found.values()), files_of_tensors(folder), []
         for name, old in _tensors(other) if other != folder else ():
             if name in homes and not torch.equal(old, new := safe_open(homes[name], "pt").get_tensor(name)):
                 olds, news = _digests(old), _digests(new)
@@ -123,7 +123,7 @@ def _not_loaded(found: Checksums, zeros: Checksums, folder: Path) -> list[str]:
 
 
 def _tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    return ((name, safe_open(file, "pt").get_tensor(name)) for name, file in homes_of_tensors(folder).items())
+    return ((name, safe_open(file, "pt").get_tensor(name)) for name, file in files_of_tensors(folder).items())
 
 
 def _digests(tensor: torch.Tensor) -> set[str]:

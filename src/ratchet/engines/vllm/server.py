@@ -2,7 +2,6 @@
 
 import re
 import ssl
-import threading
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import Any
 
 import httpx
 
+from ratchet.engines.http import LIMITS, Connections, spawn
 from ratchet.errors import InputError, RatchetError, first_line
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe.hardware import Vllm
@@ -37,7 +37,7 @@ class Server(ABC):
         self._socket = socket
         self._key = key
         self._tls = ssl.create_default_context()
-        self._threads = threading.local()
+        self._connections = Connections(self._new_client)
 
     @abstractmethod
     def load(self, weights: ModelFolder) -> None:
@@ -55,8 +55,12 @@ class Server(ABC):
     def close(self) -> None: ...  # noqa: B027
 
     def request(self, method: str, route: str, body: Any = None, timeout: float | None = None) -> Any:
+        return spawn(self.send(method, route, body, timeout)).result()
+
+    async def send(self, method: str, route: str, body: Any = None, timeout: float | None = None) -> Any:
+        timeout = timeout or self.settings.request_timeout
         try:
-            reply = self._client().request(method, route, json=body, timeout=timeout or self.settings.request_timeout)
+            reply = await self._connections.request(method, route, json=body, timeout=timeout)
             if reply.is_success:
                 return reply.json() if reply.content else None
         except (httpx.HTTPError, ValueError) as error:
@@ -69,16 +73,18 @@ class Server(ABC):
         kind = ServerFault if reply.status_code in (408, 429) or reply.is_server_error else InputError
         raise kind(f"{self.name} answered {route} with {reply.status_code}: {text.strip():.400}")
 
-    def complete(self, prompt: list[int], timeout: float | None = None, **parameters: Any) -> dict[str, Any]:
+    async def complete(self, prompt: list[int], timeout: float | None = None, **parameters: Any) -> dict[str, Any]:
         body = {"model": self.model, "prompt": prompt, "return_token_ids": True, "logprobs": 0, **parameters}
-        return self.request("POST", "/v1/completions", body, timeout)["choices"][0]
+        return (await self.send("POST", "/v1/completions", body, timeout))["choices"][0]
 
-    def complete_with_images(
+    async def complete_with_images(
         self, prompt: list[int], images: list[dict[str, Any]], expanded: list[int], parameters: dict[str, Any]
     ) -> dict[str, Any]:
         """As `complete`. The server expands each placeholder of `prompt`, and must arrive at the trainer's ids."""
         body = {"model": self.model, "token_ids": prompt, "content_parts": images, "return_token_ids": True}
-        reply = self.request("POST", "/inference/v1/generate", body | {"sampling_params": parameters | {"logprobs": 0}})
+        reply = await self.send(
+            "POST", "/inference/v1/generate", body | {"sampling_params": parameters | {"logprobs": 0}}
+        )
         if reply["prompt_token_ids"] != expanded:
             raise InputError(
                 f"{self.name} makes other tokens of a prompt's images than the trainer does "
@@ -90,13 +96,15 @@ class Server(ABC):
 
     def logprobs_of(self, ids: list[int]) -> list[float]:
         """Those of each token after the first."""
-        positions = self.complete(ids, max_tokens=1, temperature=0, prompt_logprobs=0)["prompt_logprobs"]
+        positions = spawn(self.complete(ids, max_tokens=1, temperature=0, prompt_logprobs=0)).result()[
+            "prompt_logprobs"
+        ]
         return [position[str(token)]["logprob"] for token, position in zip(ids[1:], positions[1:], strict=True)]
 
-    def classify(self, ids: list[int], timeout: float | None = None) -> list[float]:
+    async def classify(self, ids: list[int], timeout: float | None = None) -> list[float]:
         """The outputs of a pooling model's head, before any softmax or sigmoid."""
         body = {"model": self.model, "input": ids, "use_activation": False}
-        return self.request("POST", "/classify", body, timeout)["data"][0]["probs"]
+        return (await self.send("POST", "/classify", body, timeout))["data"][0]["probs"]
 
     def is_healthy(self) -> bool:
         with suppress(ServerFault):
@@ -107,7 +115,7 @@ class Server(ABC):
     def tokens_so_far(self) -> float | None:
         """A count that grows while it computes. Its health route answers even when its engine is frozen."""
         with suppress(httpx.HTTPError):
-            metrics = self._client().get("/metrics", timeout=10).text
+            metrics = spawn(self._connections.request("GET", "/metrics", timeout=10)).result().text
             counts = re.findall(r"^vllm:(?:prompt|generation)_tokens_total\{.*\} (\S+)$", metrics, re.MULTILINE)
             return sum(map(float, counts)) if counts else None
         return None
@@ -137,17 +145,7 @@ class Server(ABC):
                 raise ServerFault(f"{self.name} cannot empty its prefix cache. Is another client using it?")
             time.sleep(0.5)
 
-    def _client(self) -> httpx.Client:
-        """One for each thread: a shared pool slows down with the square of its size."""
-        if not hasattr(self._threads, "client"):
-            self._threads.client = httpx.Client(
-                base_url=self._url,
-                headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-                verify=self._tls,
-                # vLLM closes a connection after five idle seconds, and a request sent just then would be lost.
-                limits=(limits := httpx.Limits(keepalive_expiry=2)),
-                transport=httpx.HTTPTransport(uds=self._socket, verify=self._tls, limits=limits)
-                if self._socket
-                else None,
-            )
-        return self._threads.client
+    def _new_client(self) -> httpx.AsyncClient:
+        local = httpx.AsyncHTTPTransport(uds=self._socket, verify=self._tls, limits=LIMITS) if self._socket else None
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        return httpx.AsyncClient(base_url=self._url, headers=headers, verify=self._tls, limits=LIMITS, transport=local)

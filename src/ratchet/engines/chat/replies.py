@@ -1,0 +1,88 @@
+"""Reads what an OpenAI-compatible endpoint answers, in its providers' dialects."""
+
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import httpx
+
+# Finish reasons. Gemini adds its own to OpenAI's, as in "content_filter: SAFETY", and gateways pass those on bare.
+_FILTERED = re.compile(r"(?i)content_filter|safety|recitation|blocklist|prohibited_content|spii|refusal|guardrail")
+_CUT_OFF = ("length", "model_length", "max_tokens")
+_BROKEN_OFF = ("error", "insufficient_system_resource")
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str = ""
+    cut_off: bool = False
+    failure: str | None = None
+    """Why this request can get no reply, as `reason: detail`. A fault that may pass is raised instead."""
+
+
+@dataclass(frozen=True)
+class ErrorResponse:
+    status: int
+    text: str
+    code: object = None
+
+    @property
+    def is_too_large(self) -> bool:
+        """No wait helps, although OpenAI says so with 429, of a request above a whole minute's allowance."""
+        return self.status == 413 or (self.status == 429 and "too large" in self.text.lower())
+
+    @property
+    def is_out_of_credit(self) -> bool:
+        return self.status == 402 or self.code == "insufficient_quota"
+
+
+def read_reply(response: httpx.Response) -> Reply | None:
+    """None if it holds no whole chat completion."""
+    if response.is_success:
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            return _read_choice(response.json()["choices"][0])
+    return None
+
+
+def _read_choice(choice: Any) -> Reply | None:
+    ending = choice.get("finish_reason") or ""
+    message = choice.get("message") or {}
+    if _FILTERED.match(ending) or message.get("refusal"):
+        return Reply(failure=f"refused: the model declined to read this text (finish_reason {ending!a:.60})")
+    is_cut_off = ending.lower() in _CUT_OFF  # there may be no message, if all its tokens went into reasoning
+    if ending in _BROKEN_OFF or not (message or is_cut_off):
+        return None
+    text = message.get("content") or ""
+    if isinstance(text, list):
+        text = "".join(part.get("text", "") for part in text)
+    if thought := message.get("reasoning_content") or message.get("reasoning"):
+        text = f"<think>{thought}</think>{text}"
+    return Reply(_storable(text), is_cut_off)
+
+
+def read_error(response: httpx.Response) -> ErrorResponse:
+    with suppress(ValueError, LookupError, TypeError):
+        body = response.json()
+        error = (body[0] if isinstance(body, list) else body)["error"]  # Gemini's is in a list
+        text, code = _storable(str(error["message"])), error.get("code")
+        is_its_status = response.is_success and code in range(400, 600)  # OpenRouter has sent 200 by then
+        return ErrorResponse(code if is_its_status else response.status_code, text, code)
+    return ErrorResponse(response.status_code, response.text)
+
+
+def retry_after(response: httpx.Response) -> float:
+    """The header holds seconds or a date."""
+    given = response.headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"\d+(\.\d+)?", given):
+        return float(given)
+    with suppress(ValueError):
+        return parsedate_to_datetime(given).timestamp() - time.time()
+    return 0
+
+
+def _storable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which no table can store."""
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,1 @@
+"""The `transformers` engine, which runs a model in this process."""

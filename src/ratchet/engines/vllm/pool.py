@@ -1,0 +1,133 @@
+"""Spreads requests over vLLM servers, and after a failure mends the servers and sends again what is missing."""
+
+import asyncio
+import logging
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import tenacity
+
+from ratchet import progress
+from ratchet.engines.http import HttpEngine
+from ratchet.engines.protocol import In, Job, Out
+from ratchet.engines.vllm.server import Server, ServerFault
+from ratchet.errors import RatchetError
+from ratchet.models.locate import ModelFolder
+from ratchet.open_files import connections_that_fit
+
+log = logging.getLogger(__name__)
+
+ATTEMPTS = 5
+
+
+class _NotSent(Exception):
+    """Another request has failed, and the servers are not yet mended."""
+
+
+class ServerPool(HttpEngine[In, Out]):
+    """No request is retried by itself: a server that has restarted meanwhile would answer from the wrong weights."""
+
+    def __init__(self, servers: Sequence[Server], concurrency_setting: str) -> None:
+        super().__init__()
+        self._servers = servers
+        concurrency = connections_that_fit(servers[0].settings.concurrency, concurrency_setting, len(servers))
+        self.lookahead = 2 * concurrency * len(servers)  # so that they stay full while a shard is being stored
+        self._slots = {server: asyncio.Semaphore(concurrency) for server in servers}
+        self._load: dict[Server, set[Future[Out]]] = {server: set() for server in servers}
+        self._fault: ServerFault | None = None
+        self._missing: list[Job[In, Out]] = []
+        self._token_counts: dict[Server, float] = {}
+
+    def load(self, weights: ModelFolder) -> None:
+        super().load(weights)
+        self._on_all(lambda server: server.load(weights))
+
+    def park(self) -> None:
+        super().park()
+        for server in self._servers:
+            server.park()
+
+    def unpark(self) -> None:
+        for server in self._servers:
+            with_retries(server, server.unpark)
+
+    def close(self) -> None:
+        super().close()
+        for server in self._servers:
+            server.close()
+
+    @abstractmethod
+    async def _ask(self, server: Server, request: In) -> Out: ...
+
+    def _choose_server(self, request: In) -> Server:
+        return min(self._servers, key=lambda server: len(self._load[server]))
+
+    def _start(self, jobs: list[Job[In, Out]]) -> None:
+        self._dispatch(jobs)
+
+    def _dispatch(self, jobs: list[Job[In, Out]]) -> None:
+        for job in jobs:
+            server = self._choose_server(job.request)
+            self._load[server].add(task := self._send(job, self._attempt(server, job.request)))
+            task.add_done_callback(self._load[server].discard)
+
+    async def _attempt(self, server: Server, request: In) -> Out:
+        async with self._slots[server]:
+            if self._fault:
+                raise _NotSent
+            try:
+                return await self._ask(server, request)
+            except ServerFault as fault:
+                self._fault = fault
+                raise
+
+    def _receive(self, job: Job[In, Out], outcome: Out | BaseException) -> None:
+        if isinstance(outcome, ServerFault | _NotSent):
+            job.failures += isinstance(outcome, ServerFault)
+            self._missing.append(job)
+        else:
+            job.finish(outcome)
+
+    def _step(self) -> None:
+        super()._step()
+        if (fault := self._fault) and not self._sent:
+            missing = [job for job in self._missing if not job.cancelled()]
+            self._fault, self._missing = None, []
+            if (failures := max((job.failures for job in missing), default=0)) >= ATTEMPTS:
+                raise RatchetError(f"{fault} It has failed {ATTEMPTS} times on one answer.")
+            log.warning("%s Asking again for %d answers.", fault, len(missing))
+            time.sleep(2 ** (failures - 1))
+            self._on_all(lambda server: server.recover())
+            self._dispatch(missing)
+
+    def _while_waiting(self) -> None:
+        """Long answers arrive late, so meanwhile the servers' counters are the sign of progress."""
+        for server in self._servers:
+            if (count := server.tokens_so_far()) is not None:
+                if self._token_counts.get(server, count) != count:
+                    progress.pulse()
+                self._token_counts[server] = count
+
+    def _on_all(self, call: Callable[[Server], None]) -> None:
+        """At the same time, since starting, loading and checksums each take a large model long."""
+        with ThreadPoolExecutor(len(self._servers)) as threads:
+            for future in [threads.submit(with_retries, server, call, server) for server in self._servers]:
+                future.result()
+
+
+def with_retries(server: Server, call: Callable[..., Out], *arguments: Any) -> Out:
+    """Make a call, and again after mending the server if it fails."""
+    for attempt in tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(ServerFault),
+        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        wait=tenacity.wait_exponential(),
+        reraise=True,
+    ):
+        with attempt:
+            if attempt.retry_state.attempt_number > 1:
+                server.recover()
+            result = call(*arguments)
+    return result

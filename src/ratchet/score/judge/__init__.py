@@ -1,0 +1,1 @@
+"""The `judge` reward: a language model reads an answer, and writes its reasoning and a score."""

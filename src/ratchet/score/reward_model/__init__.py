@@ -1,0 +1,1 @@
+"""The `model` reward: a sequence classifier, or a model with a value head."""

@@ -97,7 +97,7 @@ def _prompt_limit(chat: ChatFormat, sampling: Sampling) -> int:
     if room < 1:
         raise InputError(
             f"max_new_tokens is {sampling.max_new_tokens}, which leaves no room for a prompt in the model's context "
-            f"of {chat.context} tokens. Lower generate.max_new_tokens."
+            f"of {chat.context} tokens. Lower generate.max_new_tokens, or evaluate.max_new_tokens if that is set."
         )
     return min(room, sampling.max_prompt_tokens or room)
 

@@ -38,7 +38,7 @@ def recipe(tmp_path, model):
 
 @pytest.mark.parametrize("loss", METHODS)
 def test_each_loss_trains_on_images_and_the_export_can_be_shown_one(recipe, model, loss):
-    run = run_recipe(recipe, overrides=[*METHODS[loss], "iterations=1"])
+    run = run_recipe(recipe, overrides=[*METHODS[loss], "iterations=1", "generate.n=8"])  # so that no group ties
     assert {len(images) for images in run.table("examples")["images"].to_pylist()} == {0, 1, 2}
     run.export("out", 1)
     before, after = load_file(model / "model.safetensors"), load_file("out/model.safetensors")

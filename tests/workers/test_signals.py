@@ -45,7 +45,7 @@ def start(tmp_path, monkeypatch):
         worker.stop()
 
 
-def test_a_worker_and_the_tethers_survive_sigterm(start):
+def test_a_worker_and_the_reapers_survive_sigterm(start):
     others = set(psutil.Process().children())
 
     def ours():

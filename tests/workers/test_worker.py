@@ -11,7 +11,7 @@ from tests.support.processes import running, wait_for
 from tests.support.workers import named
 
 SOURCE = """
-import os, subprocess, sys
+import os, subprocess, sys, time
 from ratchet import InputError, progress
 
 class Thing:
@@ -26,6 +26,12 @@ class Thing:
             progress.advance()
         open("ahead", "w").close()
         yield
+    def meet(self, mine, other):
+        open(mine, "w").close()
+        while not os.path.exists(other):
+            time.sleep(0.01)
+        self.met = other
+    def whom(self): return self.met
     def modules(self): return list(sys.modules)
     def refuse(self): raise InputError("Your mistake.")
     def bug(self): {}["key"]
@@ -52,6 +58,31 @@ def test_items_and_progress_come_back(worker):
         assert list(worker.remote.count(3)) == [0, 1, 2]
     assert ticks == [2, 2, 2]
     assert not {"prefect", "ratchet.cli"} & set(worker.remote.modules())
+
+
+def test_two_workers_work_at_once_and_each_takes_its_calls_in_order(worker):
+    other = Worker("thing", named("thing:Thing"))
+    try:
+        first = worker.submit(lambda thing: thing.meet("a", "b"))
+        wait_for(Path("a").exists)
+        assert not first.done()
+        other.submit(lambda thing: thing.meet("b", "a"))
+        assert (other.remote.whom(), worker.remote.whom()) == ("a", "b")
+    finally:
+        other.stop()
+
+
+def test_a_failure_that_nobody_waited_for_reaches_the_next_call(worker):
+    worker.submit(lambda thing: thing.refuse())
+    with pytest.raises(InputError, match="Your mistake"):
+        worker.remote.modules()
+
+
+def test_stopping_a_worker_ends_the_call_under_way(worker):
+    future = worker.submit(lambda thing: thing.meet("a", "never"))
+    wait_for(Path("a").exists)
+    worker.stop()
+    assert future.exception(timeout=20)
 
 
 def test_a_worker_makes_its_next_item_while_the_caller_is_busy(worker):

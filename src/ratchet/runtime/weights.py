@@ -81,9 +81,10 @@ class WeightSync:
 
     def trained(self, iteration: int, folder: Path | None = None) -> None:
         """The trainer now holds this iteration's weights, and has saved them in `folder` if they are a checkpoint."""
-        for worker, held in list(self._holds.items()):
-            if held == iteration:  # from a try whose upload failed
-                self._holds[worker] = None
+        # An earlier try at this iteration may have left other weights under its number.
+        self._holds.update({worker: None for worker, held in self._holds.items() if held == iteration})
+        if earlier := self._folders.pop(iteration, None):
+            self.launcher.discard(earlier)
         self._holds[self._last_trainer] = iteration  # and not a successor, should it have died since
         if folder:
             self._remember(iteration, folder)
@@ -105,8 +106,7 @@ class WeightSync:
 
     def _remember(self, iteration: int, folder: Path) -> None:
         """Keep the two models last used, so that a sampler can load its own again and a rejection needs no download."""
-        if (earlier := self._folders.pop(iteration, folder)) != folder:
-            self.launcher.discard(earlier)
+        self._folders.pop(iteration, None)
         self._folders[iteration] = folder
         while len(self._folders) > 2:
             self.launcher.discard(self._folders.pop(next(iter(self._folders))))

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ratchet import InputError, open_run, run_recipe
+from ratchet import InputError, cli, open_run, run_recipe
 from ratchet.errors import Preempted
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
@@ -195,3 +195,14 @@ def test_signalled_as_slurm_does_it_a_run_saves_its_step_and_leaves_nothing_behi
     wait_for(lambda: not running(family) and not list((tmp_path / "scratch").glob("ratchet-*")), seconds=10)
     resumed, unbroken = (run_recipe(recipe, name=name, overrides=["iterations=1"]) for name in ("demo", "unbroken"))
     assert weights(resumed) == weights(unbroken)
+
+
+def test_any_other_command_says_that_sigterm_has_ended_it(monkeypatch, capfd):
+    monkeypatch.setattr(cli, "app", lambda **_: signal.raise_signal(signal.SIGTERM))
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            cli.main()
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert "SIGTERM" in capfd.readouterr().err

@@ -56,6 +56,7 @@ def main() -> None:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)
     except Preempted:
+        print("Ended by SIGTERM.", file=sys.stderr, flush=True)
         signal.signal(signal.SIGTERM, before)
         signal.raise_signal(signal.SIGTERM)  # so that whoever sent it sees that it ended the command
         raise

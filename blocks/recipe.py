@@ -6,7 +6,8 @@ from prefect.blocks.core import Block
 from pydantic import Field
 
 from ratchet.blocks.loading import load_block
-from ratchet.recipe import Recipe, load_recipe
+from ratchet.preflight.fit import load_recipe
+from ratchet.recipe import Recipe
 from ratchet.urls import BLOCK
 
 

@@ -7,7 +7,8 @@ from ratchet.flows.stores import store_from
 from ratchet.history import plan
 from ratchet.history.reruns import plan_rerun
 from ratchet.history.state import State
-from ratchet.recipe import Recipe, load_recipe
+from ratchet.preflight.fit import load_recipe
+from ratchet.recipe import Recipe
 from ratchet.report.run import Run, open_run
 from ratchet.store.journal import Journal, run_folder
 from ratchet.store.location import open_store

@@ -160,6 +160,7 @@ def inline(monkeypatch, request):
     monkeypatch.setattr("ratchet.runtime.launcher.Worker", InlineWorker)
     monkeypatch.setattr("ratchet.runtime.scorers.Worker", InlineWorker)
     monkeypatch.setattr("ratchet.blend.filter.Worker", InlineWorker)
+    monkeypatch.setattr("ratchet.preflight.fit.Worker", InlineWorker)
 
 
 @pytest.fixture

@@ -7,15 +7,34 @@ from ratchet.errors import InputError, RatchetError
 
 if TYPE_CHECKING:
     from ratchet.flows.launch import rerun, run_recipe
-    from ratchet.recipe import Recipe, load_recipe
+    from ratchet.preflight.fit import load_recipe
+    from ratchet.recipe import Recipe
     from ratchet.report.run import Run, open_run
+    from ratchet.select.selector import Selector
+    from ratchet.train.losses.base import Loss
+    from ratchet.train.losses.policy import PolicyLoss
 
-__all__ = ["InputError", "RatchetError", "Recipe", "Run", "load_recipe", "open_run", "rerun", "run_recipe"]
+__all__ = [
+    "InputError",
+    "Loss",
+    "PolicyLoss",
+    "RatchetError",
+    "Recipe",
+    "Run",
+    "Selector",
+    "load_recipe",
+    "open_run",
+    "rerun",
+    "run_recipe",
+]
 
 # Imported on first use: `ratchet --help` and the workers must not pay for Prefect.
 _HOMES = {
     "Recipe": "ratchet.recipe",
-    "load_recipe": "ratchet.recipe",
+    "load_recipe": "ratchet.preflight.fit",
+    "Loss": "ratchet.train.losses.base",
+    "PolicyLoss": "ratchet.train.losses.policy",
+    "Selector": "ratchet.select.selector",
     "Run": "ratchet.report.run",
     "open_run": "ratchet.report.run",
     "rerun": "ratchet.flows.launch",

@@ -1,4 +1,4 @@
-"""Functions in users' files, named as `file.py:name`. They are imported only in workers."""
+"""Functions and classes in users' files, named as `file.py:name`. They are imported only in workers."""
 
 import ast
 import inspect
@@ -6,14 +6,19 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from itertools import accumulate
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from ratchet.errors import InputError, first_line, suggest
+
+Declarations = TypeVar("Declarations", bound=BaseModel)
 
 
 class Frozen(str):
@@ -21,6 +26,8 @@ class Frozen(str):
 
     sources: Mapping[str, bytes]
     """Its file and those beside it that it imports, by their paths within its folder."""
+    declared: Any
+    """What a class declares, once a worker has imported it and told."""
 
     @property
     def file(self) -> Path:
@@ -43,13 +50,13 @@ def freeze(location: str, sources: Mapping[str, bytes] | None = None) -> Frozen:
 class UserCode:
     """Something callable in a user's file, which is imported now."""
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, kind: str = "function") -> None:
         frozen = freeze(location)
         self._file, name = frozen.file, frozen.name
         functions = {name: value for name, value in vars(self._import(frozen.sources)).items() if callable(value)}
         if name not in functions:
             hint = suggest(name, functions) if functions else "Define it there."
-            raise InputError(f"{self._file} has no function '{name}'. {hint}")
+            raise InputError(f"{self._file} has no {kind} '{name}'. {hint}")
         self.value = functions[name]
         self.call = partial(_ending_forks, self.value)
 
@@ -81,6 +88,59 @@ class UserFunction(UserCode):
         declared = Parameters(self.value)
         declared.require_among(offered, location)
         self.keywords = list(filter(declared.takes, offered))
+
+
+class UserClass(UserCode):
+    """An instance of the class that the recipe's `key` names. It is given its section of the recipe as `settings`."""
+
+    def __init__(self, key: str, location: str, base: type, args: Mapping[str, Any], settings: object) -> None:
+        super().__init__(location, "class")
+        self._name, named = f"{key} {location}", self.value
+        if not (isinstance(named, type) and issubclass(named, base)):
+            raise InputError(f"{self._name} must be a class that derives from ratchet.{base.__name__}.")
+        for method in (each for parent in named.__mro__ for each in vars(parent).values()):
+            if getattr(method, "__isabstractmethod__", False):
+                self._require(method)
+        declared = Parameters(named)
+        for name in (name for name in args if not declared.takes(name)):
+            hint = suggest(name, declared.names) if declared.names else "It takes none."
+            raise InputError(f"{self._name} takes no argument '{name}', which {key}_args gives. {hint}")
+        for name in (name for name in declared.required if name not in args):
+            raise InputError(f"{self._name} needs the argument '{name}'. Give it in {key}_args.")
+        with self.blamed():
+            self.instance = self.call(**args)
+            self.instance.settings = settings
+
+    def declarations(self, kind: type[Declarations]) -> Declarations:
+        try:
+            return kind.model_validate(self.instance)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise InputError(f"{self._name} declares {problem['loc'][0]} wrongly. {problem['msg']}.") from None
+
+    @contextmanager
+    def blamed(
+        self,
+        place: str = "",
+        raises: type[InputError] = InputError,
+        unless: Callable[[Exception], bool] = lambda error: False,
+    ) -> Iterator[None]:
+        """An exception within becomes one line, which names the class."""
+        try:
+            yield
+        except Exception as error:
+            if unless(error):
+                raise
+            raise raises(f"{self._name} failed{place}: {self.describe(error).removeprefix('InputError: ')}.") from None
+
+    def _require(self, abstract: Callable[..., Any]) -> None:
+        names, own = list(inspect.signature(abstract).parameters), getattr(self.value, abstract.__name__)
+        with suppress(TypeError):
+            if not getattr(own, "__isabstractmethod__", False):
+                if inspect.isfunction(inspect.getattr_static(self.value, abstract.__name__)):  # and not static
+                    inspect.signature(own).bind(*names)
+                return
+        raise InputError(f"{self._name} lacks the method {abstract.__name__}({', '.join(names)}).")
 
 
 class Parameters:

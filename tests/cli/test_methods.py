@@ -138,7 +138,7 @@ def test_conversations_in_a_csv_file_are_read_and_one_with_other_turns_is_refuse
         with Path("in.csv").open("w", newline="") as file:
             csv.writer(file).writerows([["Prompt", "Chosen", "Rejected"], ["Q", json.dumps(chat), "bad"]])
         source = Source(path=str(Path("in.csv").absolute()))
-        return [each.response for each in read_examples(wanted_rows(source, Counter()), source, "dpo", Counter())]
+        return [each.response for each in read_examples(wanted_rows(source, Counter()), source, "pairs", Counter())]
 
     assert pair("Q", "good") == ["good", "bad"]
     with pytest.raises(InputError, match="line 2: the conversation in 'chosen' does not begin with the prompt"):

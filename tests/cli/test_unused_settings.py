@@ -28,7 +28,7 @@ COMMANDS = {
 }
 # These look at every setting, to load, compare or report it, or to give notice of it.
 BOOKKEEPING = re.compile(
-    r"pydantic|test_unused|recipe/(base|load|changes|limits|fit)\.py|/(unused|unshown)\.py|/report/"
+    r"pydantic|test_unused|recipe/(base|load|changes|limits|fit)\.py|/(unused|unshown|fit|fingerprints)\.py|/report/"
 )
 READ_ON_OCCASION = {
     *("image_processor", "train.freeze_vision"),  # for a model with images
@@ -40,6 +40,7 @@ READ_TO_NO_EFFECT = {
     *("device", "ray.address", "train.processes", "score.rewards", "generate.engine"),  # to lay out absent roles
     *("generate.vllm.url", "generate.vllm.block"),
     *("seed", "generate.n", "generate.temperature", "select.method", "evaluate.pass_reward"),  # handed on
+    "generate.max_new_tokens",  # handed to every loss
     *("data.format", "data.sources.0.growing", "data.sources.0.columns.answer", "evaluate.sources.0.weight"),
 }
 

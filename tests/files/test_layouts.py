@@ -13,6 +13,7 @@ from ratchet.blend.filter import wanted_rows
 from ratchet.blend.pool import read_pools
 from ratchet.files.examples import loss_for, read_examples
 from ratchet.recipe.data import Data
+from ratchet.train.losses import LOSSES
 from tests.support.data import read_rows, write_rows
 from tests.support.sources import pool, prompts
 
@@ -119,7 +120,7 @@ def test_a_known_layout_needs_no_mapping_and_gives_no_warning(name, ending):
 @pytest.mark.parametrize("name", PAIRS)
 def test_a_preference_set_gives_its_pair(name):
     source = one(PAIRS[name][0]).source
-    examples = read_examples(wanted_rows(source, Counter()), source, loss_for(source), Counter())
+    examples = read_examples(wanted_rows(source, Counter()), source, LOSSES[loss_for(source)].trains_on, Counter())
     assert [(each.response, each.beats) for each in examples] == [("good", [1]), ("bad", [])]
 
 
@@ -128,7 +129,9 @@ def test_of_a_kto_set_only_the_desirable_answers_are_imitated(good, bad):
     labels = {"good": good, "bad": bad}
     write_rows("a.jsonl", [{"prompt": "Q", "completion": text, "label": label} for text, label in labels.items()])
     source, dropped = pool("a.jsonl").source, Counter()
-    assert [each.response for each in read_examples(wanted_rows(source, dropped), source, "sft", dropped)] == ["good"]
+    assert [each.response for each in read_examples(wanted_rows(source, dropped), source, "responses", dropped)] == [
+        "good"
+    ]
     assert dropped == {"undesirable": 1}
 
 

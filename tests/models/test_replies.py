@@ -16,6 +16,7 @@ from ratchet.models.chat import ChatFormat
 from ratchet.models.locate import locate_model
 from ratchet.recipe.sources import Source
 from ratchet.train.examples import to_examples
+from ratchet.train.losses import LOSSES
 from tests.support import models
 from tests.support.data import sample, settings, write_rows
 from tests.support.rewards import build
@@ -140,7 +141,9 @@ def test_a_files_reply_keeps_its_reasoning_under_any_name(folder, tmp_path, loss
     row = {"messages": good} if loss == "sft" else {"chosen": good, "rejected": bad}
     source, dropped = Source(path=str(write_rows(tmp_path / "a.jsonl", [row]))), Counter()
     chat = ChatFormat(folder, settings())
-    examples, _ = to_examples(read_examples(wanted_rows(source, dropped), source, loss, dropped), chat)
+    examples, _ = to_examples(
+        read_examples(wanted_rows(source, dropped), source, LOSSES[loss].trains_on, dropped), chat
+    )
     assert [chat.decode(each.token_ids) for each in examples] == [f"{WITH_REASONING}<end>", "So.<end>"][: len(row)]
 
 

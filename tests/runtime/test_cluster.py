@@ -23,6 +23,7 @@ from ratchet.runtime.workers import start_workers
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from ratchet.workers.worker import NodeLost, Worker, WorkerStuck
+from tests.support import extending
 from tests.support.cluster import QUIET, ray_nodes
 from tests.support.data import sample, settings
 from tests.support.processes import free_ports, running, wait_for
@@ -151,6 +152,29 @@ class Echo:
         for shard in shards:
             time.sleep(600 * ("doubled" in os.environ["NODE"] and shard > 3))
             yield shard
+"""
+
+
+def test_a_users_loss_and_selector_run_on_nodes_that_do_not_have_their_files(nodes, recipe, s3, prefect):
+    extending.write_files()
+    for name in ("losses.py", "selection.py"):
+        extending.append(name, "from grading.digits import is_right")
+    extending.append("selection.py", ON_A_NODE)
+    job = [*extending.OVERRIDES, "select.method=selection.py:OnANode", "iterations=1", "train.batch_size=8"]
+    job += [f"ray={{address: '{nodes.address}', reward_files: '*.json', variables: [OMP_NUM_THREADS]}}"]
+    run = ratchet.run_recipe(recipe, overrides=job, store=s3)
+    assert run.table("examples").num_rows and all(0 < each < 1 for each in run.table("steps")["gate"].to_pylist())
+
+
+ON_A_NODE = """
+import os
+from pathlib import Path
+
+class OnANode(MedianBaseline):
+    def select(self, group, rng):
+        assert __file__.startswith(os.environ["RATCHET_NODE_SCRATCH"])
+        assert Path(__file__).with_name("prize.json").exists()
+        return super().select(group, rng)
 """
 
 

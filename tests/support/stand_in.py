@@ -17,6 +17,7 @@ from ratchet.repair import remake
 from ratchet.runtime.gpus import ROLES, GpuAssignment
 from ratchet.runtime.launcher import LocalLauncher
 from ratchet.runtime.workers import Workers
+from ratchet.train.losses import needs_of
 from tests.support.data import write_recipe, write_rows
 from tests.support.workers import InlineWorker
 
@@ -137,7 +138,7 @@ class Trainer(Sampler):
         self._batch = mixed([(each.iteration, each.draw, each.k, each.response) for each in samples], seed)
         self._steps_before, self._reference = steps_before, None
         steps = ceil(len(samples) / self._settings.batch_size)
-        return Workload(steps, len(samples), int(self._settings.uses_reference), {})
+        return Workload(steps, len(samples), int(needs_of(self._settings).needs_reference), {})
 
     def measure(self, span, at_start):
         return [{"old": [float(int(mixed(self.weights)[:4], 16))], "reference": None}]

@@ -23,6 +23,7 @@ from ratchet.train.examples import to_examples
 from ratchet.train.export import seal
 from ratchet.train.logprobs import recompute_activations
 from ratchet.train.loop import TrainingLoop
+from ratchet.train.losses import LOSSES, built_in_loss
 from ratchet.train.ranks import Ranks
 from ratchet.train.single import SingleBackend
 from tests.support import models
@@ -39,7 +40,7 @@ def run(model, examples, steps_before=0, seed=0, **options):
     if options.gradient_checkpointing:
         recompute_activations(backend.model)
     backend.optimizer.register_step_pre_hook(lambda *_: gradients.append(gradient(backend.model)))
-    loop = TrainingLoop(examples, backend, seed, steps_before, Sampling())
+    loop = TrainingLoop(examples, built_in_loss(options), backend, seed, steps_before, Sampling())
     return [loop.step(index) for index in range(len(loop.batches))], gradients
 
 
@@ -107,7 +108,9 @@ def test_a_conversations_last_reply_keeps_the_reasoning_that_its_template_strips
     row = {"messages": good} if loss == "sft" else {"chosen": good, "rejected": bad}
     source, dropped = Source(path=str(write_rows(tmp_path / "a.jsonl", [row]))), Counter()
     chat = ChatFormat(locate_model(str(tiny_model)), settings())
-    examples, _ = to_examples(read_examples(wanted_rows(source, dropped), source, loss, dropped), chat)
+    examples, _ = to_examples(
+        read_examples(wanted_rows(source, dropped), source, LOSSES[loss].trains_on, dropped), chat
+    )
     assert [(chat.decode(each.prompt_token_ids), chat.decode(each.token_ids)) for each in examples] == [
         ("<s><turn>u:Q<end><turn>a:", f"{reply}<end>") for reply in replies[: len(row)]
     ]

@@ -12,7 +12,7 @@ from ratchet.records import Example
 from ratchet.roles.trainer import Trainer
 from ratchet.select.stage import select
 from ratchet.store.location import open_store
-from ratchet.train.losses import build_loss
+from ratchet.train.losses import built_in_loss
 from ratchet.train.losses.base import Batch, Needs, Response
 from tests.support import models, oracles
 from tests.support.data import settings
@@ -113,7 +113,7 @@ def test_sft_agrees_with_trl(three, tmp_path):
 
 def differentiate(train, *examples):
     """The loss of one response or pair, each given as (log-probs, fields), and its gradient by those log-probs."""
-    loss, leaves = build_loss(train), [torch.tensor(logprobs, requires_grad=True) for logprobs, _ in examples]
+    loss, leaves = built_in_loss(train), [torch.tensor(logprobs, requires_grad=True) for logprobs, _ in examples]
     responses = [
         Response(Example([0], [1] * len(leaf), **fields), Needs.model_validate(loss), leaf, torch.zeros(len(leaf)))
         for leaf, (_, fields) in zip(leaves, examples, strict=True)

@@ -184,6 +184,24 @@ def test_on_two_ranks_the_variants_of_grpo_agree_with_trl(shared, three, loss):
     oracles.assert_agree(found, oracles.trl_grpo(three, **theirs))
 
 
+SKIPS_THE_LONG = """
+import torch
+from ratchet import Loss
+
+class Mine(Loss):
+    def compute(self, responses, batch):
+        [response] = responses
+        return -response.logprobs.sum() / batch.tokens if len(response.token_ids) < 30 else torch.tensor(0.0)
+"""
+
+
+def test_a_users_loss_may_be_constant_for_all_that_one_rank_has(shared, start, tmp_path):
+    (tmp_path / "mine.py").write_text(SKIPS_THE_LONG)
+    mine = {"loss": f"{tmp_path}/mine.py:Mine"}
+    alone = Trainer(recipe_for(start, mine | {"micro_batch_tokens": 2048}), start, tmp_path)
+    assert_same_steps(stage(shared(recipe_for(start, mine | FSDP), start)), stage(alone))
+
+
 @pytest.mark.parametrize("more", [FRUGAL, {"offload": True}], ids=["lora", "offload"])
 @pytest.mark.parametrize("backend", [FSDP, ZERO[3]], ids=["fsdp", "zero3"])
 def test_on_two_ranks_the_reference_stays_the_starting_model(shared, start, tmp_path, backend, more):

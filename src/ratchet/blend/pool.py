@@ -18,6 +18,7 @@ from ratchet.files.spool import Spool
 from ratchet.progress import tally
 from ratchet.recipe.data import Data
 from ratchet.recipe.sources import RULES, Source
+from ratchet.recipe.train import TrainsOn
 from ratchet.records import Part, Prompt
 
 
@@ -27,12 +28,12 @@ class Pool:
         source: Source,
         system: str | None,
         held_out: Container[bytes] = (),
-        loss: str | None = None,
+        trains_on: TrainsOn | None = None,
         joined: Sequence[Part] = (),
         seen: set[bytes] | None = None,
         format: str = "plain",
     ) -> None:
-        """With a `loss`, each row must also hold an example for it. `joined` are a growing source's files so far.
+        """With `trains_on`, each row must also hold such an example. `joined` are a growing source's files so far.
 
         With `seen`, a prompt is kept only if it is not yet in that set, which it then joins.
         """
@@ -42,7 +43,13 @@ class Pool:
         self.dropped = Counter[str]()
         self.parts: list[Part] = []
         self.recognised: Recognised = defaultdict(set)
-        self._system, self._held_out, self._loss, self._seen, self._format = system, held_out, loss, seen, format
+        self._system, self._held_out, self._trains_on, self._seen, self._format = (
+            system,
+            held_out,
+            trains_on,
+            seen,
+            format,
+        )
         self.digest = "growing" if source.growing else self._read(source)
         """Of the rows and not the bytes, so that moving the file or changing its line ends is no edit."""
         if source.growing:
@@ -109,7 +116,9 @@ class Pool:
                 continue
             prompt = to_prompt(line, source, index, self.recognised)
             content.update("".join(image.sha256 for image in prompt.images).encode())
-            if self._loss and isinstance(reason := fixed_examples(prompt, source, self._loss, line.place), str):
+            if self._trains_on and isinstance(
+                reason := fixed_examples(prompt, source, self._trains_on, line.place), str
+            ):
                 self.dropped[reason] += 1
             elif self._held_out and identity(prompt, loosely=True) in self._held_out:
                 self.dropped["in_evaluation"] += 1

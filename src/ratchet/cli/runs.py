@@ -58,12 +58,14 @@ def check(recipe: RecipeName, overrides: Overrides = None) -> None:
     from ratchet.flows.launch import recipe_from
     from ratchet.history.state import State
     from ratchet.preflight.check import check
+    from ratchet.preflight.fit import require_fit, with_user_code
     from ratchet.preflight.inputs import Inputs
     from ratchet.recipe.limits import require_workable_sizes
     from ratchet.runtime.gpus import ROLES
     from ratchet.runtime.workers import start_workers
 
-    loaded = with_endpoint(recipe_from(recipe, overrides or ()))
+    loaded = with_user_code(with_endpoint(recipe_from(recipe, overrides or ())))
+    require_fit(loaded)
     require_workable_sizes(loaded)
     inputs = Inputs(loaded, State(), weights=False)
     with start_workers(loaded, inputs.models, ROLES) as workers:

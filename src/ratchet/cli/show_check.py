@@ -8,6 +8,7 @@ from ratchet.preflight.check import Findings
 from ratchet.preflight.inputs import Inputs
 from ratchet.recipe import Recipe
 from ratchet.recipe.evaluate import HELD_OUT
+from ratchet.select.stage import traits_of
 
 _WHY_LEFT_OUT = {
     "in_evaluation": "held out for evaluation",
@@ -49,8 +50,9 @@ def _left_out(dropped: tuple[str, int]) -> str:
 def _size(recipe: Recipe, held_out: int) -> str:
     select, n, refill = recipe.select, recipe.generate.n, recipe.select.refill
     prompts = refill.budget if refill else recipe.data.prompts_per_iteration
+    most = n * (n - 1) if traits_of(select).gives == "pairs" else n
     pairs = n * n // 4 if select.pairing == "all" else 1
-    from_a_group = {"best_of_n": min(select.top_k, n), "pairs": pairs}.get(select.method, n)
+    from_a_group = {"best_of_n": min(select.top_k, n), "pairs": pairs}.get(select.method, most)
     fixed = (select.fixed_per_iteration or recipe.data.prompts_per_iteration) if select.fixed else 0
     examples = (refill.groups if refill else prompts) * from_a_group + fixed
     varies = bool(refill or recipe.generate.adaptive)

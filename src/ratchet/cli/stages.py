@@ -61,7 +61,10 @@ def select(
     file: InputFile,
     output: OutputFile,
     method: Annotated[
-        str, typer.Option("--method", metavar="METHOD", help="best_of_n, conditional, pairs or groups.")
+        str,
+        typer.Option(
+            "--method", metavar="METHOD", help="best_of_n, conditional, pairs, groups, rloo or FILE.py:CLASS."
+        ),
     ] = "best_of_n",
     overrides: Overrides = None,
 ) -> None:
@@ -110,6 +113,7 @@ def _recipe(
     command: "Command", files: list[str], overrides: list[str] | None, flagged: Sequence[str] = (), **settings: Any
 ) -> "Recipe":
     """`flagged` are keys that the user has set by another option than --set."""
+    from ratchet.preflight.fit import with_user_code
     from ratchet.preflight.unused import warn_of_unused
     from ratchet.recipe import load_settings
     from ratchet.recipe.limits import require_workable_sizes
@@ -120,6 +124,8 @@ def _recipe(
     if "model" in settings and not recipe.model:
         raise InputError("--model is empty. Give a Hugging Face hub name, or a folder.")
     require_workable_sizes(recipe, is_loop=False)
+    if command in ("select", "train"):
+        recipe = with_user_code(recipe)
     if command != "train":  # which must first see the file's loss
         warn_of_unused(recipe, command, [*flagged, *(overrides or ())])
     return with_endpoint(recipe) if settings.keys() & {"model", "score"} else recipe

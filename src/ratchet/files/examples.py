@@ -13,7 +13,7 @@ from ratchet.files.layouts import SIDES, verdict
 from ratchet.files.read import read_rows
 from ratchet.files.run_rows import is_runs_answer
 from ratchet.recipe.sources import Source
-from ratchet.recipe.train import LossName
+from ratchet.recipe.train import LossName, TrainsOn
 from ratchet.records import Draw, Prompt, Row, Sample
 
 TEMPERATURE = "logprobs_temperature"
@@ -44,7 +44,7 @@ def sampling_temperature(source: Source) -> float | None:
 def read_examples(
     lines: Iterable[tuple[int, Line]],
     source: Source,
-    loss: str,
+    trains_on: TrainsOn,
     dropped: Counter[str],
     recognised: columns.Recognised | None = None,
 ) -> Iterator[Sample]:
@@ -58,32 +58,32 @@ def read_examples(
                 raise InputError(f"{source.path} holds a run's responses and other rows. Train on them separately.")
             yield index, line
 
-    return (run_examples.read_examples if is_from_run else _read)(all_alike(), source, loss, dropped, recognised)
+    return (run_examples.read_examples if is_from_run else _read)(all_alike(), source, trains_on, dropped, recognised)
 
 
 def _read(
     lines: Iterable[tuple[int, Line]],
     source: Source,
-    loss: str,
+    trains_on: TrainsOn,
     dropped: Counter[str],
     recognised: columns.Recognised | None,
 ) -> Iterator[Sample]:
     """Neighbouring rows with one prompt are a group, in which an answer that is in several pairs comes once."""
-    temperature = sampling_temperature(source) if loss == "grpo" else None
+    temperature = sampling_temperature(source) if trains_on == "advantages" else None
     rows = ((columns.to_labelled_prompt(line, source, index, recognised), line) for index, line in lines)
     for position, (_, members) in enumerate(groupby(rows, key=lambda each: columns.identity(each[0]))):
         prompts, group = zip(*members, strict=True)
         draw = Draw(**vars(prompts[0]) | {"row": {}}, draw=position)
-        if loss == "dpo":
+        if trains_on == "pairs":
             yield from _pairs(draw, group, source, dropped)
             continue
         for k, line in enumerate(group):
             sample = Sample(**vars(draw), k=k, **columns.answer_fields(line, source))
-            if loss == "sft" and verdict(line) is False:
+            if trains_on == "responses" and verdict(line) is False:
                 dropped["undesirable"] += 1
-            elif loss == "sft" and run_examples.is_disadvantaged(line):
+            elif trains_on == "responses" and run_examples.is_disadvantaged(line):
                 dropped["disadvantaged"] += 1
-            elif loss == "sft":
+            elif trains_on == "responses":
                 yield sample
             elif (advantage := number(line, "advantage", "Run `ratchet select --method groups` first.")) is None:
                 dropped["no_advantage"] += 1
@@ -91,13 +91,13 @@ def _read(
                 yield replace(sample, advantage=advantage, logprobs=_logprobs(line, sample, temperature))
 
 
-def fixed_examples(prompt: Prompt, source: Source, loss: str, place: str = "") -> list[Sample] | str:
+def fixed_examples(prompt: Prompt, source: Source, trains_on: TrainsOn, place: str = "") -> list[Sample] | str:
     """A row of `select.fixed` as text, or the reason to drop it.
 
     An answer gets the advantage 1, under which `grpo` imitates it as `sft` does.
     """
-    line, sides = Line(place, prompt.row), SIDES if loss == "dpo" else [None]
-    if loss != "dpo" and source.columns.rules > 1:
+    line, sides = Line(place, prompt.row), SIDES if trains_on == "pairs" else [None]
+    if trains_on != "pairs" and source.columns.rules > 1:
         if is_runs_answer(line.row) and (reason := run_examples.why_not_fixed(line)):
             return reason
         if run_examples.is_disadvantaged(line):

@@ -10,7 +10,7 @@ from ratchet.files.cells import Line, brief, cell, has, number
 from ratchet.files.read import read_rows
 from ratchet.files.run_rows import CONDITIONED, draw_of
 from ratchet.recipe.sources import Source
-from ratchet.recipe.train import LossName
+from ratchet.recipe.train import LossName, TrainsOn
 from ratchet.records import Sample
 
 
@@ -38,7 +38,7 @@ def loss_for(source: Source) -> LossName:
 def read_examples(
     lines: Iterable[tuple[int, Line]],
     source: Source,
-    loss: str,
+    trains_on: TrainsOn,
     dropped: Counter[str],
     recognised: columns.Recognised | None,
 ) -> Iterator[Sample]:
@@ -55,13 +55,13 @@ def read_examples(
                 "--kept --json` or the table `examples`, or run `ratchet select` on this file first."
             )
     kept = [line for group in groups.values() for _, line in group]
-    if kept and loss == "dpo" and not any(map(_is_paired, kept)):
+    if kept and trains_on == "pairs" and not any(map(_is_paired, kept)):
         raise InputError(f"The run made no pairs of the responses in {source.path}. Leave train.loss unset.")
-    if kept and loss == "grpo" and all(cell(line, "advantage") is None for line in kept):
+    if kept and trains_on == "advantages" and all(cell(line, "advantage") is None for line in kept):
         raise InputError(f"The run gave the responses in {source.path} no advantages. Leave train.loss unset.")
     for position, group in enumerate(groups.values()):
         members = [(_sample(line, source, index, position, recognised), line) for index, line in group]
-        yield from (_pairs if loss == "dpo" else _weighted if loss == "grpo" else _imitated)(members, dropped)
+        yield from {"responses": _imitated, "pairs": _pairs, "advantages": _weighted}[trains_on](members, dropped)
 
 
 def why_not_fixed(line: Line) -> str | None:

@@ -180,7 +180,11 @@ class Branch:
             starts[key] = iteration, stage
             if shapes_an_adapter(key, after) and then.trained:
                 starts[key] = 1, "train"  # an adapter of one shape cannot go on from a checkpoint of another
-            if key == "select.method" and after.select.accumulate and any(each < iteration for each in then.updates):
+            if (
+                under([key], "select.method")
+                and after.select.accumulate
+                and any(each < iteration for each in then.updates)
+            ):
                 starts[key] = 1, "select"  # the earlier examples would not fit the loss
             elif key == "select.accumulate" and after.select.accumulate and self.state.first_own > 1:
                 starts[key] = 1, "train"  # an ancestor's examples may be another method's

@@ -1,4 +1,4 @@
-"""Fingerprints of rewards and of users' functions."""
+"""Fingerprints of rewards and of users' code."""
 
 import hashlib
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from ratchet.errors import InputError
 from ratchet.functions import freeze
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
+from ratchet.recipe.base import LOCATION, is_code
 from ratchet.recipe.rewards import AnyReward, JudgeReward, PythonReward
 from ratchet.store.entries import Fingerprint, Opened
 
@@ -35,6 +36,13 @@ def reward_fingerprints(recipe: Recipe, models: Mapping[str, ModelFolder]) -> di
     return found
 
 
+def class_fingerprints(recipe: Recipe) -> dict[str, Fingerprint]:
+    found: dict[str, Fingerprint] = {}
+    for key, location in {"select.method": recipe.select.method, "train.loss": recipe.train.loss}.items():
+        found |= function_fingerprints(key, location) if is_code(location) else {}
+    return found
+
+
 def function_fingerprints(key: str, function: str) -> dict[str, Fingerprint]:
     """Of its file, and of each file beside that which it imports."""
     frozen = freeze(function)
@@ -49,8 +57,8 @@ def function_fingerprints(key: str, function: str) -> dict[str, Fingerprint]:
 def with_frozen_functions(recipe: Recipe) -> Recipe:
     """A copy whose functions stay the code that is fingerprinted, whatever becomes of their files."""
     recipe = recipe.model_copy(deep=True)
-    for key, section, name, _ in recipe.walk():
-        if name in ("function", "filter", "order") and isinstance(location := getattr(section, name), str):
+    for key, section, name, declared in recipe.walk():
+        if LOCATION in declared.metadata and is_code(location := getattr(section, name) or ""):
             try:
                 setattr(section, name, freeze(location))
             except InputError as error:

@@ -12,7 +12,7 @@ from ratchet.errors import InputError
 from ratchet.history import plan
 from ratchet.history.branch import Branch, place_of
 from ratchet.history.damage import needed_files
-from ratchet.history.invalidation import STAGES, first_stage, shapes_an_adapter
+from ratchet.history.invalidation import STAGES, first_stage, shapes_an_adapter, under
 from ratchet.history.state import State
 from ratchet.recipe import Recipe
 from ratchet.store.contents import Named
@@ -30,6 +30,8 @@ def rerun_for_changes(state: State, opening: Opened, keys: Collection[str], stor
     iteration = max([0, *(each for each in state.trained if each <= state.finished)]) + 1
     if any(shapes_an_adapter(key, before) for key in keys):
         iteration, stage = 1, min(stage, "train", key=STAGES.index)
+    elif under(keys, "select.method") and opening.recipe["select"]["accumulate"] and iteration > 1:
+        iteration, stage = 1, min(stage, "select", key=STAGES.index)  # the earlier examples are another selector's
     elif stage == "evaluate" and iteration > max(opening.recipe["iterations"], 1):
         iteration -= 1  # the last checkpoint is only judged again
     after = opening.recipe | {"iterations": max(opening.recipe["iterations"], iteration)}

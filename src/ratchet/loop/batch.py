@@ -21,6 +21,7 @@ from ratchet.seeds import derive_seed
 from ratchet.select.conditional import asking_for_target
 from ratchet.select.stage import nothing_kept, too_many_cut_off
 from ratchet.store.entries import Batched, Group, Shard
+from ratchet.train.losses import needs_of
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +106,7 @@ def fixed_draft(recipe: Recipe, pools: Sequence[Pool], iteration: int, cursor: M
     span = range(recipe.select.fixed_per_iteration or recipe.data.prompts_per_iteration)
     draws = (asking_for_target(each, recipe.select) for each in draw(mix, iteration, span))
     sources = {pool.source.name: pool.source for pool in pools}
-    examples = (fixed_examples(each, sources[each.source], recipe.train.trains_like) for each in draws)
+    trains_on = needs_of(recipe.train).trains_on
+    examples = (fixed_examples(each, sources[each.source], trains_on) for each in draws)
     samples = [replace(sample, origin="fixed") for each in examples for sample in each if isinstance(sample, Sample)]
     return Draft(span, Outcome(samples), cursor=dict(mix.cursor))

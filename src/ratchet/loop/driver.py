@@ -11,7 +11,6 @@ from ratchet.errors import DamagedError, InputError, Preempted, RatchetError, fi
 from ratchet.history import pins, plan
 from ratchet.history.branch import Branch
 from ratchet.history.damage import require_sound
-from ratchet.history.fingerprints import with_frozen_functions
 from ratchet.history.state import State
 from ratchet.loop import batch
 from ratchet.loop.blend import blend
@@ -23,6 +22,7 @@ from ratchet.loop.select import select
 from ratchet.loop.train import train
 from ratchet.loop.writer import RunWriter
 from ratchet.preflight.check import check
+from ratchet.preflight.fit import require_fit, with_user_code
 from ratchet.preflight.inputs import Inputs
 from ratchet.recipe import Recipe
 from ratchet.recipe.limits import require_workable_sizes
@@ -92,13 +92,14 @@ class Driver:
         blend(self.run, self.inputs.training, iteration, wave)
 
     def generate(self, iteration: int) -> None:
-        generate(self.run, self.workers.weights, self.workers.sampler, self.workers.scorer, iteration)
+        workers = self.workers
+        generate(self.run, workers.weights, workers.sampler, workers.scorer, workers.pool.select, iteration)
 
     def score(self, iteration: int) -> None:
-        score(self.run, self.workers.scorer, iteration)
+        score(self.run, self.workers.scorer, self.workers.pool.select, iteration)
 
     def select(self, iteration: int) -> None:
-        select(self.run, iteration)
+        select(self.run, self.workers.pool.select, iteration)
 
     def train(self, iteration: int) -> None:
         if iteration not in self.state.updates and iteration not in self.state.skipped:
@@ -118,7 +119,8 @@ def drive(
 
     A caller that has just read the run's `journal` with `open_journal` may pass it on.
     """
-    recipe = with_frozen_functions(recipe).model_copy(update={"name": name or recipe.name})
+    recipe = with_user_code(recipe).model_copy(update={"name": name or recipe.name})
+    require_fit(recipe)
     journal = journal or open_journal(run_folder(open_store(store), recipe.name or ""))
     state = State().apply(journal.entries)
     require_no_writer(journal, state)

@@ -14,10 +14,19 @@ from ratchet.runtime.sampling import SamplerClient, SamplingJob
 from ratchet.runtime.scoring import ScorerClient
 from ratchet.runtime.shards import missing, run_shards
 from ratchet.runtime.weights import WeightSync
+from ratchet.select.stage import SelectSamples
 from ratchet.store.entries import Table
+from ratchet.train.losses import needs_of
 
 
-def generate(run: RunWriter, weights: WeightSync, sampler: SamplerClient, scorer: ScorerClient, iteration: int) -> None:
+def generate(
+    run: RunWriter,
+    weights: WeightSync,
+    sampler: SamplerClient,
+    scorer: ScorerClient,
+    select: SelectSamples,
+    iteration: int,
+) -> None:
     """Under `generate.adaptive`, one round."""
     state, recipe, prompts = run.state, run.recipe, run.state.shards(iteration, "prompts")
     if adaptive := recipe.generate.adaptive:
@@ -34,7 +43,7 @@ def generate(run: RunWriter, weights: WeightSync, sampler: SamplerClient, scorer
         draws, conditioning = read(run, prompts), recipe.select if state.latest else None
         shards = [[draws[number] for number in shard] for shard in todo]
         job = SamplingJob(shards, sampling, recipe.seed, run.weights(state.latest), first_k, conditioning)
-        sample(run, sampler, scorer, iteration, "samples", job, len(wanted), numbers(prompts))
+        sample(run, sampler, scorer, iteration, "samples", job, len(wanted), numbers(prompts), select)
 
 
 def sample(
@@ -46,6 +55,7 @@ def sample(
     job: SamplingJob,
     draws: int,
     inputs: Sequence[int] = (),
+    select: SelectSamples | None = None,
 ) -> None:
     """Each shard is scored while the next is sampled. `draws` counts those of earlier attempts too."""
     shards, inputs = list(job.shards), [run.weights_entry(job.weights.iteration or 0), *inputs]
@@ -53,14 +63,14 @@ def sample(
     def drafts() -> Iterator[Draft]:
         scoring.keep_up(*scoring.pending())  # what an earlier attempt has sampled
         for shard, outcome in zip(shards, sampler.sample(job), strict=True):
-            if name == "samples" and run.recipe.train.uses_sampler_logprobs:
+            if name == "samples" and needs_of(run.recipe.train).needs_sampler_logprobs:
                 _require_logprobs(outcome.kept)
             yield Draft(range(shard[0].draw, shard[-1].draw + 1), outcome, inputs, first_k=job.first_k)
             if shard is not shards[-1]:
                 scoring.keep_up(run.state.newest_shard(iteration, name))
 
     sampler.load(job.weights)
-    table, scoring = JournalTable(run, iteration, name), Scoring(run, scorer, iteration, name)
+    table, scoring = JournalTable(run, iteration, name), Scoring(run, scorer, iteration, name, select)
     run_shards(table, drafts(), table.label, draws * job.sampling.n, sum(map(len, shards)) * job.sampling.n)
     scoring.warn_of_failures()
 
@@ -68,6 +78,6 @@ def sample(
 def _require_logprobs(samples: Sequence[Sample]) -> None:
     if any(sample.logprobs is None for sample in samples):
         raise InputError(
-            "The grpo loss needs log-probs after temperature, and the vLLM server gives those before it. Restart the "
+            "The loss needs log-probs after temperature, and the vLLM server gives those before it. Restart the "
             "server with --logprobs-mode processed_logprobs, or remove generate.vllm.url to let Ratchet start its own."
         )

@@ -6,6 +6,7 @@ from ratchet.errors import InputError
 from ratchet.history import pins
 from ratchet.history.branch import Branch
 from ratchet.history.fingerprints import graded_differently
+from ratchet.history.invalidation import under
 from ratchet.history.rerun_advice import rerun_for_changes
 from ratchet.history.state import State
 from ratchet.preflight.inputs import Inputs
@@ -13,7 +14,7 @@ from ratchet.recipe import Recipe
 from ratchet.recipe.changes import changed_settings
 from ratchet.recipe.evaluate import HELD_OUT
 from ratchet.store import heartbeat
-from ratchet.store.entries import Evaluated, Opened, Shard
+from ratchet.store.entries import Evaluated, Measured, Opened, Shard, Snapshot, Update
 
 
 def opening_entry(recipe: Recipe, inputs: Inputs, state: State, branch: Branch | None, store: str) -> Opened:
@@ -59,10 +60,24 @@ def _score_again(state: State, opening: Opened) -> None:
     ]
 
 
+def _unused_classes(state: State, opening: Opened) -> list[str]:
+    """The keys of a user's classes on which no stored work rests yet, so that a broken one can still be mended."""
+    assert state.opened
+    tables = {entry.table for entry in state.counting if isinstance(entry, Shard)}
+    has_trained = any(isinstance(entry, Measured | Snapshot | Update) for entry in state.counting)
+    is_used = {
+        "select.method": ("scores" if opening.recipe["generate"]["adaptive"] else "examples") in tables,
+        "train.loss": has_trained or "fixed" in tables,
+    }
+    return [key for key in state.opened.fingerprints.keys() & opening.fingerprints if not is_used.get(key, True)]
+
+
 def _refuse_changes(state: State, opening: Opened, changes: dict[str, str], store: str) -> None:
     if not (state.evaluated or state.shards(0, "eval_scores") or state.shards(1, "scores")):
         # Nothing has been scored, so a broken reward can still be mended.
         changes = {key: change for key, change in changes.items() if ".rewards" not in key}
+    for key in _unused_classes(state, opening):
+        changes = {each: change for each, change in changes.items() if not under([each], key, f"{key}_args")}
     if changes:
         listed = "".join(f"\n  {key}: {change}" for key, change in changes.items())
         rerun = rerun_for_changes(state, opening, changes, store)

@@ -2,12 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import groupby
 
 from ratchet.loop.shards import Draft, StoredRun, read
 from ratchet.loop.writer import RunWriter
 from ratchet.records import Outcome, Sample
-from ratchet.select.stage import keeps_any
+from ratchet.select.stage import SelectSamples
 from ratchet.store.entries import Shard
 
 
@@ -18,7 +17,7 @@ def whole_groups(run: StoredRun, first: Shard) -> tuple[list[Sample], list[Shard
     return sorted(samples, key=lambda sample: (sample.draw, sample.k)), shards
 
 
-def scored_draft(run: RunWriter, sampled: Shard, samples: list[Sample]) -> Draft:
+def scored_draft(run: RunWriter, sampled: Shard, samples: list[Sample], select: SelectSamples | None) -> Draft:
     """The scores of a shard of samples, with what they add to the earlier rounds'."""
     recipe, draws, earlier = run.recipe, {sample.draw for sample in samples}, []
     if sampled.first_k:
@@ -28,8 +27,7 @@ def scored_draft(run: RunWriter, sampled: Shard, samples: list[Sample]) -> Draft
     groups = sorted([*earlier, *samples], key=lambda sample: (sample.draw, sample.k))
     counts = _verdicts(groups, recipe.evaluate.pass_reward)
     counts.subtract(_verdicts(earlier, recipe.evaluate.pass_reward))  # so that the shards' sum counts a group once
-    by_draw = groupby(groups if recipe.generate.adaptive else (), key=lambda sample: sample.draw)
-    wanting = [draw for draw, group in by_draw if not keeps_any(list(group), recipe.select, recipe.seed)]
+    wanting = sorted(draws - {each.draw for each in select(groups).kept}) if select else []
     return Draft(
         sampled.draws, Outcome(samples), [sampled.number], first_k=sampled.first_k, wanting=wanting, counts=counts
     )

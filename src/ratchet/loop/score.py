@@ -12,14 +12,15 @@ from ratchet.loop.writer import RunWriter
 from ratchet.runtime.scoring import ScorerClient
 from ratchet.runtime.shards import run_shards
 from ratchet.score.stage import Failures
+from ratchet.select.stage import SelectSamples
 from ratchet.store.entries import Shard, Table
 from ratchet.store.tables import SPLITS
 
 log = logging.getLogger(__name__)
 
 
-def score(run: RunWriter, scorer: ScorerClient, iteration: int) -> None:
-    Scoring(run, scorer, iteration, "samples").finish()
+def score(run: RunWriter, scorer: ScorerClient, select: SelectSamples, iteration: int) -> None:
+    Scoring(run, scorer, iteration, "samples", select).finish()
 
 
 class Scoring:
@@ -29,8 +30,12 @@ class Scoring:
     those rows again.
     """
 
-    def __init__(self, run: RunWriter, scorer: ScorerClient, iteration: int, source: Table) -> None:
+    def __init__(
+        self, run: RunWriter, scorer: ScorerClient, iteration: int, source: Table, select: SelectSamples | None = None
+    ) -> None:
+        """Under `generate.adaptive`, `select` tells which training prompts need more responses."""
         self._scorer = scorer
+        self._select = select if run.recipe.generate.adaptive else None
         self._run = run
         self._iteration = iteration
         self._source, self._table = source, dict(SPLITS.values())[source]
@@ -89,7 +94,8 @@ class Scoring:
         return self._run.state.unmatched(self._iteration, self._source, self._table)
 
     def _score(self, shard: Shard) -> Draft:
-        return scored_draft(self._run, shard, self._scorer.score(read(self._run, [shard]), self._rewards))
+        scored = self._scorer.score(read(self._run, [shard]), self._rewards)
+        return scored_draft(self._run, shard, scored, self._select)
 
     def _mostly_failed(self, draft: Draft) -> bool:
         return Failures().add(draft.outcome.kept).exceed(self._limit)

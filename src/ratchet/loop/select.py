@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+from ratchet import progress
 from ratchet.history import plan
 from ratchet.history.sums import rows
 from ratchet.loop.rounds import whole_groups
@@ -11,21 +12,21 @@ from ratchet.loop.shards import Draft, JournalTable, StoredRun, numbers, read
 from ratchet.loop.writer import RunWriter
 from ratchet.runtime.shards import run_shards
 from ratchet.select.normalize import Normalizer
-from ratchet.select.stage import select as select_samples
+from ratchet.select.stage import SelectSamples
 from ratchet.store.entries import Group, Shard
 
 
-def select(run: RunWriter, iteration: int) -> None:
+def select(run: RunWriter, select_samples: SelectSamples, iteration: int) -> None:
     state, recipe = run.state, run.recipe
     todo, waves = state.unmatched(iteration, "scores", "examples"), state.shards(iteration, "prompts")
     if recipe.generate.adaptive and any(plan.next_round(state, recipe, iteration, wave.draws) for wave in waves):
         return
     table = JournalTable(run, iteration, "examples")
-    drafts = selected(run, iteration, [each for each in todo if not each.first_k])
+    drafts = selected(run, select_samples, iteration, [each for each in todo if not each.first_k])
     run_shards(table, drafts, table.label, rows(todo), rows(todo))
 
 
-def selected(run: StoredRun, iteration: int, scores: Sequence[Shard]) -> Iterator[Draft]:
+def selected(run: StoredRun, select_samples: SelectSamples, iteration: int, scores: Sequence[Shard]) -> Iterator[Draft]:
     """The examples from each of these shards of the first round."""
     recipe, waves = run.recipe, [shard.draws for shard in run.state.shards(iteration, "prompts")]
 
@@ -38,7 +39,8 @@ def selected(run: StoredRun, iteration: int, scores: Sequence[Shard]) -> Iterato
         samples, sources = whole_groups(run, shard)
         if recipe.score.normalize:
             samples = list(map(normalizer(next(wave for wave in waves if shard.start in wave)), samples))
-        outcome = select_samples(samples, recipe.select, recipe.seed)
+        outcome = select_samples(samples)
+        progress.advance(len(samples))
         sizes = Counter(sample.draw for sample in outcome.kept) if recipe.select.refill else {}
         weights = run.state.latest
         groups = [Group(iteration=iteration, draw=each, rows=sizes[each], weights_from=weights) for each in sizes]

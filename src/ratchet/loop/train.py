@@ -14,6 +14,7 @@ from ratchet.loop.writer import RunWriter
 from ratchet.records import Row
 from ratchet.runtime.weights import WeightSync
 from ratchet.store.entries import Skipped, Snapshot, Update, Updated
+from ratchet.train.losses import needs_of
 
 if TYPE_CHECKING:
     from ratchet.roles.trainer import Trainer
@@ -83,7 +84,7 @@ def _take_steps(run: RunWriter, weights: WeightSync, iteration: int) -> tuple["T
         left_out=work.left_out,
         loss=means.pop("loss"),
         figures=means,
-        reference=(base if settings.reference == "previous" else 0) if settings.uses_reference else None,
+        reference=(base if settings.reference == "previous" else 0) if needs_of(settings).needs_reference else None,
         **so_far(),
     )
 

@@ -60,9 +60,13 @@ def out_of_memory_advice(advice: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not any(sign in str(error) for sign in ("out of memory", "can't allocate memory")):
+        if not is_out_of_memory(error):
             raise
         raise RatchetError(f"Out of memory: {first_line(error)}. {advice}, and run again.") from error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return any(sign in str(error) for sign in ("out of memory", "can't allocate memory"))
 
 
 def release_memory() -> None:

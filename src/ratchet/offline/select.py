@@ -21,13 +21,15 @@ from ratchet.offline.result import Result
 from ratchet.offline.rows import stage_rows
 from ratchet.recipe import Recipe
 from ratchet.records import Row, Sample
+from ratchet.runtime.workers import start_selector
 from ratchet.select.normalize import Normalizer
-from ratchet.select.stage import nothing_kept, select, too_many_cut_off
+from ratchet.select.stage import nothing_kept, too_many_cut_off, traits_of
 
 log = logging.getLogger(__name__)
 
 
 def select_file(recipe: Recipe, path: Path) -> Result:
+    gives = traits_of(recipe.select).gives
     output = Output(path, recipe.data.sources)
     [source] = recipe.data.sources
     samples, keys, cut_off = Spool[Sample](), bytearray(), 0
@@ -44,7 +46,7 @@ def select_file(recipe: Recipe, path: Path) -> Result:
     normalize = Normalizer(samples) if recipe.score.normalize else lambda sample: sample
 
     def rows(kept: Mapping[int, Sample], sample: Sample) -> list[Row]:
-        if recipe.select.method == "pairs":
+        if gives == "pairs":
             return [examples.pair_row(sample, kept[k]) | run_rows.reselected(sample.row) for k in sample.beats]
         written: Row = dict.fromkeys(cells.spellings(sample.row, ["advantage"])) | run_rows.reselected(sample.row)
         written |= {"reward": sample.reward} if recipe.score.normalize else {}
@@ -56,15 +58,16 @@ def select_file(recipe: Recipe, path: Path) -> Result:
 
     # Groups may be interleaved, so their rows wait on disk under the number of the row that they came from.
     selected, places = Spool[list[Row]](), array("i", [-1]) * len(samples)
-    with progress.track("select", len(samples)):
+    with start_selector(recipe) as select, progress.track("select", len(samples)):
         for group in groups(keys):
             members = [replace(normalize(samples[index]), draw=group[0], k=index) for index in group]
-            if recipe.select.method in ("pairs", "groups") and len(set(map(columns.identity, members))) > 1:
+            if gives != "responses" and len(set(map(columns.identity, members))) > 1:
                 raise InputError(
                     f"In {source.path}, different prompts have the prompt_id '{members[0].prompt_id}', and their "
                     "responses cannot be compared. Correct that column, or remove it to group by the prompt."
                 )
-            outcome = select(members, recipe.select, recipe.seed)
+            outcome = select(members)
+            progress.advance(len(members))
             dropped += outcome.drop_counts
             kept = {sample.k: sample for sample in outcome.kept}
             for index, sample in kept.items():
@@ -76,7 +79,7 @@ def select_file(recipe: Recipe, path: Path) -> Result:
     if reason:
         log.warning("%s", reason)
     written = output.write(row for place in places if place >= 0 for row in selected[place])
-    remark = f"Each is a pair, and they hold {len(selected):,} responses." if recipe.select.method == "pairs" else ""
+    remark = f"Each is a pair, and they hold {len(selected):,} responses." if gives == "pairs" else ""
     return Result(written, dropped, remark)
 
 

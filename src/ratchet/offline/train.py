@@ -21,24 +21,26 @@ from ratchet.recipe import Recipe
 from ratchet.runtime.weights import Weights
 from ratchet.runtime.workers import start_workers
 from ratchet.seeds import derive_seed
+from ratchet.train.losses import needs_of
 
 log = logging.getLogger(__name__)
 
 
 def train_file(recipe: Recipe, folder: Path, overrides: Sequence[str] = ()) -> Result:
     """`overrides` are those that the recipe was loaded with, for notices."""
-    [source], settings, dropped = recipe.data.sources, recipe.train, Counter[str]()
     require_free_folder(folder)
+    [source], settings, dropped = recipe.data.sources, recipe.train, Counter[str]()
     adopt_rendered_layout(recipe)
     if "loss" not in settings.model_fields_set and (loss := examples.loss_for(source)) != settings.loss:
         log.info("The file's columns are those of the %s loss, so that is used.", loss)
         settings.loss = loss
+    trains_on = needs_of(settings).trains_on
     asked = recipe.generate.temperature if "temperature" in recipe.generate.model_fields_set else None
-    stated = examples.sampling_temperature(source) if settings.trains_like == "grpo" else None
+    stated = examples.sampling_temperature(source) if trains_on == "advantages" else None
     recipe.generate.temperature = stated or recipe.generate.temperature
     samples, rows, recognised = [], stage_rows(source, dropped), defaultdict[str, set[str]](set)
-    for sample in examples.read_examples(rows, source, settings.trains_like, dropped, recognised):
-        if sample.finished or settings.trains_like != "sft" or recipe.select.keep_cut_off:
+    for sample in examples.read_examples(rows, source, trains_on, dropped, recognised):
+        if sample.finished or trains_on != "responses" or recipe.select.keep_cut_off:
             samples.append(columns.with_system(sample, recipe.data.system))
         else:
             dropped["cut_off"] += 1
@@ -47,7 +49,7 @@ def train_file(recipe: Recipe, folder: Path, overrides: Sequence[str] = ()) -> R
     if not samples:
         advice = " To train on cut-off responses all the same, set select.keep_cut_off." if dropped["cut_off"] else ""
         raise InputError(f"No row of {source.path} can be trained on: {progress.tally(dropped)}.{advice}")
-    if settings.trains_like == "grpo" and not (stated or asked):
+    if trains_on == "advantages" and not (stated or asked):
         log.info(
             "The responses are assumed to be sampled at temperature 1. If they were not, set generate.temperature."
         )

@@ -13,6 +13,7 @@ from ratchet.preflight.trial import try_functions
 from ratchet.preflight.unused import unused_settings
 from ratchet.progress import tally
 from ratchet.recipe import Recipe
+from ratchet.recipe.base import is_code
 from ratchet.recipe.evaluate import HELD_OUT
 from ratchet.recipe.generate import Sampling
 from ratchet.recipe.rewards import AnyReward, RuleReward
@@ -83,6 +84,8 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Fi
         findings.warnings += workers.pool.sampler.remote.preview(
             previewed(pool.prompts), Sampling(max_new_tokens=1)
         ).warnings
+    if is_code(recipe.select.method):
+        workers.pool.select([])  # it may not import where it is to run
     if recipe.select.refill and recipe.select.refill.order:
         workers.pool.order.remote.priorities([], 0)
     findings.warnings += [*_about_the_gate(inputs), *_doubts(recipe), *unused_settings(recipe)]

@@ -7,7 +7,7 @@ from ratchet.blend.hold_out import hold_out
 from ratchet.blend.pool import Pool, identities, read_pools
 from ratchet.errors import InputError
 from ratchet.files.hub import commit_of
-from ratchet.history.fingerprints import function_fingerprints, reward_fingerprints, rewards_by_key
+from ratchet.history.fingerprints import class_fingerprints, function_fingerprints, reward_fingerprints, rewards_by_key
 from ratchet.history.state import State
 from ratchet.models.locate import ModelFolder, locate_model
 from ratchet.preflight.readings import sources_at
@@ -16,6 +16,7 @@ from ratchet.recipe.data import Data
 from ratchet.recipe.evaluate import HELD_OUT, Evaluate
 from ratchet.recipe.rewards import AnyReward
 from ratchet.store.entries import Fingerprint, Split
+from ratchet.train.losses import needs_of
 
 
 class Inputs:
@@ -30,7 +31,7 @@ class Inputs:
         self.reserved = identities([*gate, *test])
         self.training = read_pools(data, self.reserved, past.parts)
         self.fixed = [
-            Pool(source, system, self.reserved, recipe.train.trains_like) for source in listed("select.fixed")
+            Pool(source, system, self.reserved, needs_of(recipe.train).trains_on) for source in listed("select.fixed")
         ]
         known = past.opened.fingerprints if past.opened else {}
         commits = {fingerprint.location: fingerprint.digest for fingerprint in known.values()}
@@ -57,7 +58,7 @@ class Inputs:
             )
             if pool.source.filter and not key.startswith(HELD_OUT):
                 found |= function_fingerprints(f"{key}.filter", pool.source.filter)
-        return found | reward_fingerprints(self._recipe, self.models)
+        return found | reward_fingerprints(self._recipe, self.models) | class_fingerprints(self._recipe)
 
 
 def locate_models(

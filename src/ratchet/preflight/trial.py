@@ -10,13 +10,15 @@ from ratchet.errors import InputError
 from ratchet.preflight.inputs import Inputs
 from ratchet.preflight.preview import previewed
 from ratchet.recipe import Recipe
+from ratchet.recipe.base import is_code
 from ratchet.recipe.rewards import PythonReward
 from ratchet.records import Prompt, Sample
 from ratchet.runtime.workers import Workers
+from ratchet.select.user import Misfit
 
 
 def try_functions(recipe: Recipe, inputs: Inputs, workers: Workers) -> Iterator[str]:
-    """Refuses a reward that returns no number. Another failure may be the made-up answer's fault, and is a warning."""
+    """Refuses code that returns the wrong type. Another failure may be the made-up answer's fault, and is a warning."""
     tried = set()
     for key, pool in inputs.pools():
         for reward in recipe.score.rewards if key.startswith("data.") else recipe.evaluation_rewards:
@@ -36,12 +38,23 @@ def try_functions(recipe: Recipe, inputs: Inputs, workers: Workers) -> Iterator[
                         f"The reward '{reward.name}' gave no score to a made-up response to {sample.prompt_id} "
                         f"({sample.unscored.rstrip('.')}). If it does so for most real ones, the run fails."
                     )
-    if recipe.select.refill and recipe.select.refill.order:
-        sample = _made_up(inputs.training[0].prompts[0])
-        try:
-            workers.pool.order.remote.priorities([replace(sample, k=k, reward=float(k)) for k in (0, 1)], 0)
-        except InputError as error:
-            yield f"{error} That group was made up. If this happens to a real one, the run fails."
+    if is_code(recipe.select.method) or (recipe.select.refill and recipe.select.refill.order):
+        yield from _try_selection(recipe, next(pool.prompts[0] for pool in inputs.training if pool.prompts), workers)
+
+
+def _try_selection(recipe: Recipe, prompt: Prompt, workers: Workers) -> Iterator[str]:
+    # Real samples have tokens, and a selector may well count them.
+    right = replace(_made_up(prompt), k=1, reward=1.0, token_ids=[0], logprobs=[-1.0])
+    group = [replace(right, k=0, reward=0.0, response="I do not know."), right]
+    try:
+        if is_code(recipe.select.method):
+            workers.pool.select(group)
+        if recipe.select.refill and recipe.select.refill.order:
+            workers.pool.order.remote.priorities(group, 0)
+    except Misfit:
+        raise
+    except InputError as error:
+        yield f"{error} That group was made up. If this happens to a real one, the run fails."
 
 
 def _made_up(prompt: Prompt) -> Sample:

@@ -1,7 +1,7 @@
 """The settings that have no effect: those that a command does not read, and those that others make idle."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -9,11 +9,15 @@ from ratchet.errors import InputError
 from ratchet.files.hub import is_hub_dataset
 from ratchet.files.read import quietly, read_rows
 from ratchet.recipe import Recipe
-from ratchet.recipe.base import Section
+from ratchet.recipe.base import Section, is_code
 from ratchet.recipe.rewards import JudgeReward, ModelReward, NeuralReward, PythonReward
 from ratchet.recipe.sources import Columns, Source
 from ratchet.recipe.text import key_steps
 from ratchet.runtime.gpus import visible_gpus
+from ratchet.select.selector import Selector
+from ratchet.select.stage import SELECTORS, traits_of
+from ratchet.train.losses import LOSSES, needs_of
+from ratchet.train.losses.base import Loss
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +31,14 @@ TEMPLATES = "data.format data.template data.chat_template_args generate.prompt_s
 _MODEL = f"model image_processor device precision trust_remote_code stuck_after_minutes data.chat_template {TEMPLATES}"
 _SAMPLING = f"{_MODEL} seed data.system generate gpus.sampler select.method select.reward_template select.target_reward"
 _SCORING = "score.rewards score.max_unscored generate.shard_size stuck_after_minutes"
+_OF_SOME_LOSSES = "generate.temperature generate.max_new_tokens select.keep_cut_off"
 _READS: dict[Command, str] = {
     "run": " ".join(Recipe.model_fields),
     "blend": "seed data.system data.deduplicate data.prompts_per_iteration",
     "generate": f"{_SAMPLING} data.deduplicate",
     "score": f"{_SCORING} score.normalize data.system",
-    "select": "seed select score.normalize",
-    "train": f"{_MODEL} seed data.system train gpus.trainer generate.temperature select.keep_cut_off",
+    "select": "seed select score.normalize stuck_after_minutes",
+    "train": f"{_MODEL} seed data.system train gpus.trainer {_OF_SOME_LOSSES}",
     "evaluate": f"{_SAMPLING} {_SCORING} data.deduplicate evaluate",
     "drop-in generate": _SAMPLING,
     "drop-in score": f"{_SCORING} seed",
@@ -44,16 +49,6 @@ _OF_THE_LOOP = """
     train.restart train.snapshot_minutes evaluate.sources evaluate.hold_out evaluate.hold_out_at_most evaluate.test
     evaluate.gate evaluate.patience
 """
-_METHODS_THAT_USE = {
-    "min_reward": ("best_of_n", "pairs"),
-    "top_k": ("best_of_n",),
-    "keep_duplicates": ("best_of_n",),
-    "reward_template": ("conditional",),
-    "target_reward": ("conditional",),
-    "pairing": ("pairs",),
-    "min_margin": ("pairs",),
-    "scale_advantages": ("groups",),
-}
 _OF_ANY_STARTED_SERVER = ("command", "start_timeout", "gpu_memory_utilization")
 _OF_A_STARTED_SERVER = (
     "command",
@@ -144,10 +139,15 @@ def _by_command(recipe: Recipe, command: Command) -> Iterator[Rule]:
         yield not mixes, "seed", "without weights or data.prompts_per_iteration, since the rows keep their order"
     if command == "select":
         yield True, "select.target_reward", "by this command"
-        yield (select.method, select.pairing) != ("pairs", "random"), "seed", "unless pairs are made at random"
+        yield not is_code(select.method), "stuck_after_minutes", "by this command"
+        is_random = is_code(select.method) or (select.method, select.pairing) == ("pairs", "random")
+        yield not is_random, "seed", "unless pairs are made at random"
     if command == "train":
-        yield recipe.train.trains_like != "grpo", "generate.temperature", f"with the loss {recipe.train.loss}"
-        yield recipe.train.trains_like != "sft", "select.keep_cut_off", f"with the loss {recipe.train.loss}"
+        needs, why = needs_of(recipe.train), f"with the loss {recipe.train.loss}"
+        reads_length = is_code(recipe.train.loss) or "generate.max_new_tokens" in needs.reads
+        yield needs.trains_on != "advantages", "generate.temperature", why
+        yield needs.trains_on != "responses", "select.keep_cut_off", why
+        yield not reads_length, "generate.max_new_tokens", why
     if command in ("generate", "evaluate", "drop-in generate"):
         yield select.method != "conditional", "select.method", "by this command, unless it is conditional"
         yield True, "generate.vllm.weights_folder", "by this command"
@@ -165,14 +165,18 @@ def _by_command(recipe: Recipe, command: Command) -> Iterator[Rule]:
 
 def _idle(recipe: Recipe, command: Command) -> Iterator[Rule]:
     select, train = recipe.select, recipe.train
-    for name, methods in _METHODS_THAT_USE.items():
-        yield select.method not in methods, f"select.{name}", f"with the method {select.method}"
+    selects, why = command in ("run", "select"), f"with the method {select.method}"
+    selector = traits_of(select) if selects else SELECTORS.get(select.method, Selector)
+    yield True, _unread("select", SELECTORS.values(), selector.reads), why
+    yield not is_code(select.method), "select.method_args", why
     yield not select.fixed, "select.fixed_per_iteration", "without select.fixed"
     yield select.keep_cut_off, "select.max_cut_off", "with select.keep_cut_off"
     yield recipe.evaluate.sources, "evaluate.hold_out evaluate.hold_out_at_most", "with evaluate.sources"
-    for loss in ("dpo", "grpo"):
-        yield train.trains_like != loss, f"train.{loss}", f"with the loss {train.loss}"
-    yield not train.uses_reference or train.restart, "train.reference", "with these settings of train"
+    if command in ("run", "train"):
+        needs, why = needs_of(train), f"with the loss {train.loss}"
+        yield True, _unread("train", LOSSES.values(), needs.reads), why
+        yield not is_code(train.loss), "train.loss_args", why
+        yield not needs.needs_reference or train.restart, "train.reference", "with these settings of train"
     yield train.backend != "deepspeed", "train.zero_stage", "with this backend"
     yield train.backend == "single", "train.offload", "with this backend"
 
@@ -183,6 +187,12 @@ def _idle(recipe: Recipe, command: Command) -> Iterator[Rule]:
     yield command in ("generate", "evaluate") and not is_random, "seed", "at temperature 0"
     yield from _of_hardware(recipe, command)
     yield from _of_rewards(recipe)
+
+
+def _unread(section: str, classes: Iterable[type[Loss] | type[Selector]], reads: Collection[str]) -> str:
+    """The section's keys that some built-in class reads, and the chosen one does not."""
+    optional = sorted({key for each in classes for key in each.reads if _covers(section, key)})
+    return " ".join(key for key in optional if not any(_covers(key, each) or _covers(each, key) for each in reads))
 
 
 def _of_hardware(recipe: Recipe, command: Command) -> Iterator[Rule]:
@@ -203,7 +213,8 @@ def _of_hardware(recipe: Recipe, command: Command) -> Iterator[Rule]:
     of_ray = " ".join(f"ray.{name}" for name in type(ray).model_fields if name != "address")
     yield not ray.address, of_ray, "without ray.address"
     has_function = any(isinstance(each, PythonReward) for each in (*recipe.score.rewards, *recipe.evaluation_rewards))
-    yield not has_function, "ray.reward_files", "without a python reward"
+    has_class = is_code(recipe.train.loss) or is_code(recipe.select.method)
+    yield not (has_function or has_class), "ray.reward_files", "without a python reward or a class of your own"
 
 
 def _of_rewards(recipe: Recipe) -> Iterator[Rule]:
@@ -224,7 +235,8 @@ def _of_sources(recipe: Recipe, command: Command, chosen: Collection[str]) -> It
             continue
         its = key.removesuffix("path")
         is_example = its.startswith("select.") or command in ("score", "select", "train")
-        has_pairs = (its.startswith("select.") or command == "train") and recipe.train.trains_like == "dpo"
+        is_trained_on = (its.startswith("select.") and command == "run") or command == "train"
+        has_pairs = is_trained_on and needs_of(recipe.train).trains_on == "pairs"
         yield its.startswith("evaluate."), f"{its}weight", "here, where every evaluation prompt counts once"
         yield command not in ("run", "blend"), f"{its}weight", "by this command"
         yield command != "run", f"{its}growing", "by this command"

@@ -18,11 +18,13 @@ class Mark(Enum):
     """May change between attempts at one run. Every other setting shapes results."""
     LOCATION = auto()
     """A path, relative to the recipe. A resume compares what is there, not the path."""
+    OR_BUILT_IN = auto()
+    """Beside `LOCATION`: the value is `file.py:Class`, or else a name and no path."""
     NEEDED_BY_LOOP = auto()
     """Optional only for the single-stage commands."""
 
 
-HOW_TO_RUN, LOCATION, NEEDED_BY_LOOP = Mark
+HOW_TO_RUN, LOCATION, OR_BUILT_IN, NEEDED_BY_LOOP = Mark
 
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Switch = BeforeValidator(lambda value: {"true": {}, "false": None}.get(str(value).lower(), value))
@@ -64,8 +66,24 @@ Keywords = Annotated[dict[str, JsonValue], BeforeValidator(_as_written)]
 """For a user's own code. In YAML, `1e-3` is a number and `"42"` is text. Values from Python stay as they are."""
 
 
+def is_code(given: str) -> bool:
+    return bool(re.fullmatch(r".+\.py:\w+", given))
+
+
+def one_of_or_class(names: Any) -> BeforeValidator:
+    """One error for a setting that takes the names of a `Literal` or a `Function`, where pydantic would give two."""
+
+    def check(given: Any) -> Any:
+        if given in get_args(names) or (isinstance(given, str) and is_code(given)):
+            return str(given)
+        hint = suggest(str(given), get_args(names))
+        raise ValueError(f"there is no '{given}'. {hint} A class of your own is written as 'file.py:Class'")
+
+    return BeforeValidator(check)
+
+
 def _names_a_function(given: str) -> str:
-    if not re.fullmatch(r".+\.py:\w+", given):
+    if not is_code(given):
         raise ValueError(f"write the function as 'file.py:name', not '{given}'")
     return given
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ratchet.recipe.base import HOW_TO_RUN, LOCATION, sections_in
+from ratchet.recipe.base import HOW_TO_RUN, LOCATION, OR_BUILT_IN, is_code, sections_in
 from ratchet.recipe.sections import Recipe
 
 
@@ -23,6 +23,8 @@ def shaping_settings(recipe: Recipe) -> dict[str, Any]:
         value = getattr(section, name)
         if name == "filter":  # its file is fingerprinted, but only while there is one
             settings[key] = value and "set"
+        if OR_BUILT_IN in declared.metadata:  # and so is a class's
+            settings[key] = f"the class {value.rpartition(':')[2]}" if is_code(value) else value
         if name == "revision":  # as with a path, a resume compares the rows that are there
             continue
         if HOW_TO_RUN in declared.metadata or LOCATION in declared.metadata:

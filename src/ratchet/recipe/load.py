@@ -13,8 +13,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ratchet.errors import InputError, first_line, suggest
-from ratchet.recipe.base import LOCATION, NEEDED_BY_LOOP, file_of
-from ratchet.recipe.fit import require_fit, require_growth_to_fit
+from ratchet.recipe.base import LOCATION, NEEDED_BY_LOOP, OR_BUILT_IN, file_of, is_code
+from ratchet.recipe.fit import require_growth_to_fit
 from ratchet.recipe.sections import Recipe
 from ratchet.recipe.text import LONGEST, apply_override, key_steps, parse_yaml
 from ratchet.urls import is_url, refuse_credentials
@@ -24,10 +24,7 @@ _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|parquet|[ct]sv|txt|xlsx?|arrow|gz|b
 
 
 def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, name: str | None = None) -> Recipe:
-    """Load a recipe from a path, a URL, a shipped recipe's name or several lines of YAML.
-
-    Each override is `a.b=value`. `name` is for a recipe that states none. Raises `InputError` for any mistake.
-    """
+    """All of `ratchet.load_recipe` but the fit of selector and loss, which their classes decide."""
     given = os.fspath(recipe)
     if "\n" in given:
         text, origin, folder, stem = given, "The recipe", str(Path.cwd()), "run"
@@ -58,7 +55,8 @@ def load_settings(settings: dict[str, Any], overrides: Sequence[str], folder: st
     here = str(Path.cwd())
     typed = [".".join(key_steps(override)) + "." for override in overrides]
     for key, section, setting, declared in recipe.walk():
-        if LOCATION in declared.metadata and (value := getattr(section, setting)):
+        value = getattr(section, setting)
+        if LOCATION in declared.metadata and value and (OR_BUILT_IN not in declared.metadata or is_code(value)):
             path = file_of(value)
             typed_here = f"{key}.".startswith(tuple(typed)) and Path(path).exists()
             base = here if folder is None or typed_here else folder
@@ -70,7 +68,10 @@ def _for_the_loop(recipe: Recipe) -> Recipe:
     for key, section, setting, declared in recipe.walk():
         if NEEDED_BY_LOOP in declared.metadata and not getattr(section, setting):
             raise InputError(f"The recipe needs {key}. {declared.description}")
-    require_fit(recipe)
+    if recipe.generate.adaptive and recipe.score.normalize:
+        raise InputError(
+            "generate.adaptive decides from rewards as they come, and score.normalize needs them all. Remove one."
+        )
     require_growth_to_fit(recipe)
     return recipe
 

@@ -4,8 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Function, Section, Share
+from ratchet.recipe.base import HOW_TO_RUN, LOCATION, OR_BUILT_IN, Function, Keywords, Section, Share, one_of_or_class
 from ratchet.recipe.sources import Source, give_names
+
+MethodName = Literal["best_of_n", "conditional", "pairs", "groups", "rloo"]
 
 
 class Refill(Section):
@@ -34,9 +36,12 @@ class Refill(Section):
 class Select(Section):
     """Which responses are trained on."""
 
-    method: Literal["best_of_n", "conditional", "pairs", "groups", "rloo"] = "best_of_n"
+    method: Annotated[MethodName | Function, one_of_or_class(MethodName), LOCATION, OR_BUILT_IN] = "best_of_n"
     """`best_of_n` keeps each prompt's best responses, `conditional` all with their reward in the prompt, `pairs` better
-    against worse, `groups` all with GRPO's advantage, and `rloo` all with the leave-one-out advantage."""
+    against worse, `groups` all with GRPO's advantage, and `rloo` all with the leave-one-out advantage.
+    `file.py:Class` is [a selector of your own](extending.md)."""
+    method_args: Keywords = {}
+    """Keyword arguments for the class of a selector of your own."""
     min_reward: float | None = None
     """`best_of_n` keeps, and `pairs` chooses, only responses with at least this reward."""
     keep_cut_off: bool = False

@@ -4,9 +4,21 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from ratchet.recipe.base import HOW_TO_RUN, Section, Switch, Texts
+from ratchet.recipe.base import (
+    HOW_TO_RUN,
+    LOCATION,
+    OR_BUILT_IN,
+    Function,
+    Keywords,
+    Section,
+    Switch,
+    Texts,
+    one_of_or_class,
+)
 
 LossName = Literal["sft", "dpo", "grpo", "dr_grpo", "gspo", "cispo"]
+TrainsOn = Literal["responses", "pairs", "advantages"]
+"""What a selector gives, and a loss takes."""
 
 
 class Lora(Section):
@@ -63,8 +75,11 @@ class Cispo(Section):
 class Train(Section):
     """How the model is updated. The optimizer is AdamW, and its state carries over from one iteration to the next."""
 
-    loss: LossName = "sft"
-    """`sft` imitates responses, `dpo` learns from pairs, the others from advantages. It must fit `select.method`."""
+    loss: Annotated[LossName | Function, one_of_or_class(LossName), LOCATION, OR_BUILT_IN] = "sft"
+    """`sft` imitates responses, `dpo` learns from pairs, and the others from advantages. It must fit `select.method`.
+    `file.py:Class` is [a loss of your own](extending.md)."""
+    loss_args: Keywords = {}
+    """Keyword arguments for the class of a loss of your own."""
     dpo: Dpo = Dpo()
     grpo: Grpo = Grpo()
     gspo: Gspo = Gspo()
@@ -105,18 +120,6 @@ class Train(Section):
     """Recompute activations in the backward pass, to save memory."""
     snapshot_minutes: Annotated[float, Field(ge=0), HOW_TO_RUN] = 30
     """How often an iteration's training saves a snapshot to resume from."""
-
-    @property
-    def trains_like(self) -> LossName:
-        return self.loss if self.loss in ("sft", "dpo") else "grpo"
-
-    @property
-    def uses_reference(self) -> bool:
-        return self.trains_like == "dpo" or (self.trains_like == "grpo" and self.grpo.kl_weight > 0)
-
-    @property
-    def uses_sampler_logprobs(self) -> bool:
-        return self.trains_like == "grpo" and self.grpo.importance_cap is not None
 
     @model_validator(mode="after")
     def _one_process_is_single(self) -> Self:

@@ -7,17 +7,20 @@ from typing import Any, NamedTuple
 
 from ratchet.blend.mix import draw
 from ratchet.errors import RatchetError
-from ratchet.history.fingerprints import reward_fingerprints, rewards_by_key, with_frozen_functions
+from ratchet.history.fingerprints import class_fingerprints, reward_fingerprints, rewards_by_key, with_frozen_functions
 from ratchet.history.state import State
 from ratchet.loop import batch
 from ratchet.loop.blend import prompt_mix
 from ratchet.loop.select import selected
 from ratchet.loop.shards import Draft, read, sums_of
+from ratchet.preflight.fit import with_user_code
 from ratchet.preflight.inputs import Inputs, locate_models
 from ratchet.recipe import Recipe
+from ratchet.recipe.base import is_code
 from ratchet.records import Outcome
-from ratchet.runtime.workers import Workers, start_workers
+from ratchet.runtime.workers import Workers, start_selector, start_workers
 from ratchet.score.stage import Failures
+from ratchet.select.stage import SelectSamples
 from ratchet.store import tables
 from ratchet.store.contents import Named
 from ratchet.store.entries import File, Fingerprint, Images, Shard, Table
@@ -82,7 +85,7 @@ class Remaker:
             yield (
                 "from their scores",
                 sources,
-                lambda: _as_before(shard, *selected(self, shard.iteration, first)),
+                lambda: _as_before(shard, *selected(self, self._select, shard.iteration, first)),
             )
         if shard.table == "prompts":
             answered = [each for each in self.state.shards(shard.iteration, "samples") if not each.first_k]
@@ -100,7 +103,7 @@ class Remaker:
         shards = [each for each in self.state.counting if isinstance(each, Shard) and each.table == shard.table]
         cursor = next((each.cursor for each in reversed(shards[: shards.index(shard)]) if each.cursor), None)
         if shard.table == "fixed":
-            return batch.fixed_draft(self.recipe, self._inputs.fixed, shard.iteration, cursor)
+            return batch.fixed_draft(self._with_classes, self._inputs.fixed, shard.iteration, cursor)
         mix = prompt_mix(self, self._inputs.training, cursor)
         return Draft(shard.draws, Outcome(list(draw(mix, shard.iteration, shard.draws))), cursor=dict(mix.cursor))
 
@@ -121,9 +124,21 @@ class Remaker:
 
     @cached_property
     def _inputs(self) -> Inputs:
-        inputs = Inputs(self.recipe, self.state, weights=False)
+        inputs = Inputs(self._with_classes if self.recipe.select.fixed else self.recipe, self.state, weights=False)
         self._require_unchanged({key: each for key, each in inputs.fingerprints().items() if each.rows is not None})
         return inputs
+
+    @cached_property
+    def _select(self) -> SelectSamples:
+        recipe = self._with_classes if is_code(self.recipe.select.method) else self.recipe
+        return self._stack.enter_context(start_selector(recipe))
+
+    @cached_property
+    def _with_classes(self) -> Recipe:
+        if not (found := class_fingerprints(self.recipe)):
+            return self.recipe
+        self._require_unchanged(found)
+        return with_user_code(self.recipe)
 
     @cached_property
     def _scorers(self) -> tuple[Recipe, Workers]:

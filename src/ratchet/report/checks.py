@@ -13,6 +13,7 @@ from ratchet.report.overview import Overview
 from ratchet.report.paired import Gain
 from ratchet.report.periods import mean
 from ratchet.report.text import counted
+from ratchet.train.losses import LOSSES
 
 LONGER_BY_FACTOR, LONGER_BY_TOKENS = 1.5, 10
 ENTROPY_LEFT, ENTROPY_LOW, ENTROPY_GONE = 0.2, 0.1, 0.02
@@ -93,8 +94,10 @@ def _entropy(run: Overview) -> Check | None:
         "The model gives nearly the same response every time, so sampling finds nothing better to learn from. Lower "
         "train.learning_rate or train.epochs, or raise generate.temperature"
     )
-    remedy = {"grpo": ", train.grpo.clip_high or train.grpo.entropy_weight.", "dpo": " or train.dpo.beta."}
-    return Check("Entropy", finding, "Entropy has collapsed", advice + remedy.get(run.recipe.train.trains_like, "."))
+    remedies = ("train.grpo.clip_high", "train.grpo.entropy_weight", "train.dpo.beta")
+    reads = loss.reads if (loss := LOSSES.get(run.recipe.train.loss)) else ()
+    more = "".join(f" or {key}" for key in remedies if key.startswith(reads))
+    return Check("Entropy", finding, "Entropy has collapsed", f"{advice}{more}.")
 
 
 def _useful(run: Overview) -> Check | None:

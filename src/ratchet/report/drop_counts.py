@@ -30,15 +30,6 @@ REASONS = {
     "empty": "it has no tokens",
     "lost_its_pair": "the trainer left out the other response of its pair",
 }
-AFTER_SELECTION = (
-    "too_old",
-    "rejected_weights",
-    "mostly_cut_off",
-    "recipe_changed",
-    "too_long",
-    "empty",
-    "lost_its_pair",
-)
 
 
 class Usage(NamedTuple):

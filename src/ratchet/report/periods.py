@@ -10,8 +10,8 @@ import pyarrow as pa
 from ratchet import progress
 from ratchet.history.state import State
 from ratchet.history.sums import rows, total
-from ratchet.report.drop_counts import AFTER_SELECTION
 from ratchet.report.samples import Samples
+from ratchet.select.selector import AFTER_SELECTION
 from ratchet.store.entries import Table
 
 _COLUMNS = ["reward", "num_tokens", "finish_reason", "unscored", "outcome", "reason"]

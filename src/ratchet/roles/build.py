@@ -10,7 +10,12 @@ from typing import TYPE_CHECKING
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
 from ratchet.recipe.rewards import AnyReward
+from ratchet.recipe.select import Select
+from ratchet.recipe.train import Train
 from ratchet.score.reward import Reward
+from ratchet.select.selector import Traits
+from ratchet.select.user import UserSelector
+from ratchet.train.losses.base import Needs
 
 if TYPE_CHECKING:
     from ratchet.models.chat import ChatFormat
@@ -75,6 +80,15 @@ def reward(
 
             assert recipe and folder
             return RewardModel(settings, folder, recipe)
+
+
+def declarations(settings: Select | Train) -> Traits | Needs:
+    """Of the user's class that these settings name."""
+    if isinstance(settings, Select):
+        return UserSelector(settings).traits
+    from ratchet.train.losses.user import UserLoss
+
+    return UserLoss(settings).needs
 
 
 def chat_format(model: ModelFolder, recipe: Recipe) -> "ChatFormat":

@@ -20,6 +20,7 @@ from ratchet.models.locate import ModelFolder
 from ratchet.models.unshown import unshown
 from ratchet.progress import tally
 from ratchet.recipe import Recipe
+from ratchet.recipe.base import is_code
 from ratchet.recipe.generate import Sampling
 from ratchet.records import Draw, Outcome, Preview, Prompt, Row, Sample, Step, Workload
 from ratchet.store.entries import File
@@ -31,6 +32,9 @@ from ratchet.train.divergence import Diverged, blame_reward, require_finite, wit
 from ratchet.train.examples import to_examples
 from ratchet.train.logprobs import measure, recompute_activations
 from ratchet.train.loop import SMALLER_MICRO_BATCHES, TrainingLoop
+from ratchet.train.losses import built_in_loss
+from ratchet.train.losses.base import Needs
+from ratchet.train.losses.user import UserLoss
 from ratchet.train.model import for_training
 from ratchet.train.ranks import join_ranks
 from ratchet.train.reference import Reference
@@ -48,10 +52,14 @@ class Trainer:
         require_language_model(start, self._chat.config)
         self._placement = choose_placement(recipe)
         self._backend_class = backend_class(recipe.train.backend, self._placement)
+        self._loss = UserLoss(recipe.train) if is_code(recipe.train.loss) else built_in_loss(recipe.train)
+        self._needs = Needs.model_validate(self._loss)
 
     def check(self, given_gpus: bool) -> None:
         self._placement.warn_if_unplanned(given_gpus)
         warn_of_missing_kernels(self._start.name, self._chat.config)
+        if isinstance(self._loss, UserLoss):
+            self._loss.try_out(self._placement.device)
         if self._recipe.train.lora:
             with torch.device("meta"):
                 for_training(self._empty_model(), self._chat, self._recipe)
@@ -80,11 +88,11 @@ class Trainer:
     def begin(self, samples: Sequence[Sample], seed: int, steps_before: int) -> Workload:
         """Take a stage's samples."""
         examples, left_out = to_examples(samples, self._chat)
-        self._suspect = with_huge_reward(samples) if self._recipe.train.trains_like == "grpo" else None
-        loop = self._loop = TrainingLoop(examples, self._backend, seed, steps_before, self._recipe.generate)
+        self._suspect = with_huge_reward(samples) if self._needs.trains_on == "advantages" else None
+        loop = self._loop = TrainingLoop(examples, self._loss, self._backend, seed, steps_before, self._recipe.generate)
         if unpaired := set(examples) - set(loop.examples):
             left_out["lost_its_pair"] = sorted(each.place for each in unpaired if each.place)
-        to_measure = len(loop.examples) if loop.needs_old or self._recipe.train.uses_reference else 0
+        to_measure = len(loop.examples) if loop.needs_old or self._needs.needs_reference else 0
         work = Workload(len(loop.batches), len(loop.items), to_measure, left_out)
         if not work.steps:
             raise InputError(f"{self._start.name} can be trained on none of the rows: {tally(work.dropped)}.")
@@ -98,13 +106,13 @@ class Trainer:
         """
         loop, settings = self._loop, self._recipe.train
         examples = loop.examples[span.start : span.stop]
-        is_own = settings.uses_reference and (settings.reference == "previous" or at_start)
+        is_own = self._needs.needs_reference and (settings.reference == "previous" or at_start)
         own, reference = {}, {}
         if loop.needs_old or is_own:
             own = measure(self._backend.forward, self._backend, examples, loop.temperature)
         if is_own:
             reference = own
-        elif settings.uses_reference:
+        elif self._needs.needs_reference:
             with self._reference.on_device() as forward:
                 reference = measure(forward, self._backend, examples, loop.temperature)
         progress.advance(len(examples))

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 from ratchet.errors import RatchetError
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
+from ratchet.recipe.base import is_code
 from ratchet.recipe.hardware import Role
 from ratchet.recipe.rewards import AnyReward
+from ratchet.records import Outcome, Sample
 from ratchet.roles import build
 from ratchet.runtime.launcher import LocalLauncher
 from ratchet.runtime.scorers import RewardWorker
 from ratchet.select.order import Order
+from ratchet.select.stage import Selection, select
 from ratchet.workers.handle import Handle
 from ratchet.workers.worker import Worker
 
@@ -61,6 +64,12 @@ class WorkerPool:
         """The recipe's `select.refill.order`."""
         return self._running("order")
 
+    def select(self, samples: Sequence[Sample]) -> Outcome[Sample]:
+        """A user's selector runs in a worker, where the rewards do."""
+        if is_code(self._recipe.select.method):
+            return self._running("selector").remote.select(samples)
+        return select(samples, self._recipe.select, self._recipe.seed)
+
     def scorers(self, rewards: Sequence[AnyReward]) -> list[RewardWorker]:
         keys = [reward.model_dump_json() for reward in rewards]
         for key, reward in zip(keys, rewards, strict=True):
@@ -80,8 +89,9 @@ class WorkerPool:
 
     def _running(self, name: str) -> Handle[Any]:
         if name not in self._workers or not self._workers[name].alive:
-            start = {"sampler": self._start_sampler, "trainer": self._start_trainer, "order": self._start_order}[name]
-            self._workers[name] = start()
+            starts = {"sampler": self._start_sampler, "trainer": self._start_trainer}
+            starts |= {"selector": self._start_selector, "order": self._start_order}
+            self._workers[name] = starts[name]()
         return self._workers[name]
 
     def _start_sampler(self) -> Handle[Any]:
@@ -98,6 +108,10 @@ class WorkerPool:
         kind = build.sampling_trainer if self.trainer_samples else build.trainer
         trainer = partial(kind, self._recipe, self.start_model, self._launcher.make_scratch("trainer"))
         return self._launcher.start_trainer(trainer, self._stuck_after, _LESS_MEMORY)
+
+    def _start_selector(self) -> Handle[Any]:
+        selection = partial(Selection, self._recipe.select, self._recipe.seed)
+        return Worker("selector", selection, stuck_after=self._stuck_after, **self._launcher.where("scorer"))
 
     def _start_order(self) -> Handle[Any]:
         assert self._recipe.select.refill and self._recipe.select.refill.order

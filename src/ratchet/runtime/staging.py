@@ -1,6 +1,6 @@
 """Carries what a message names on this machine's disk to a worker on another, through the store.
 
-A path, a model or a reward's file is pickled as a call, which the worker makes as it reads the message. The first
+A path, a model or a user's code is pickled as a call, which the worker makes as it reads the message. The first
 worker of a node to need a folder downloads it, and the others find it there.
 """
 
@@ -12,16 +12,22 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ratchet.errors import DamagedError, InputError
-from ratchet.functions import freeze
+from ratchet.functions import Frozen, freeze
 from ratchet.models.locate import ModelFolder
+from ratchet.recipe.base import Section, is_code
 from ratchet.recipe.rewards import PythonReward
+from ratchet.recipe.select import Select
+from ratchet.recipe.train import Train
 from ratchet.store.entries import File
 from ratchet.store.objects import Store
 from ratchet.urls import is_url
+
+_RUN_ON_NODES = {PythonReward: "function", Select: "method", Train: "loss"}
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,9 @@ class FileStager:
 
     def pack(self, message: Any) -> bytes:
         pickler = pickle.Pickler(content := io.BytesIO())
-        pickler.dispatch_table = {type(self._scratch): self._path, ModelFolder: self._model, PythonReward: self._reward}
+        pickler.dispatch_table = {type(self._scratch): self._path, ModelFolder: self._model} | {
+            section: partial(self._with_code, setting) for section, setting in _RUN_ON_NODES.items()
+        }
         pickler.dump(message)
         return content.getvalue()
 
@@ -77,14 +85,15 @@ class FileStager:
             model.require_unchanged()
         return _model, (model.name, self.staged[model.path], model.commit)
 
-    def _reward(self, settings: PythonReward) -> Any:
-        location, _, function = settings.function.rpartition(":")
-        file = Path(location)
-        if file not in self.staged:
-            files = [file, *self._beside(file.parent)]
-            self._send(file, {str(each.relative_to(file.parent)): each for each in files if each.is_file()})
-        sources = freeze(settings.function).sources
-        return _reward, (settings.model_dump(), self.staged[file], f"{file.name}:{function}", sources)
+    def _with_code(self, setting: str, section: Section) -> Any:
+        """A section whose `setting` may name a user's code."""
+        if not is_code(location := getattr(section, setting)):
+            return pickle.loads, (pickle.dumps(section),)
+        frozen = freeze(location)
+        if (key := frozen.file.with_name("*.py")) not in self.staged:  # once for all the code of a folder
+            folder = frozen.file.parent
+            self._send(key, {str(each.relative_to(folder)): each for each in self._beside(folder) if each.is_file()})
+        return _with_code, (pickle.dumps(section), setting, self.staged[key], frozen)
 
     def _beside(self, folder: Path) -> Iterator[Path]:
         yield from folder.glob("*.py")
@@ -110,8 +119,6 @@ def _model(name: str, staged: StagedFolder, commit: str | None) -> ModelFolder:
     return ModelFolder(name, staged.open(), commit)
 
 
-def _reward(
-    settings: dict[str, Any], staged: StagedFolder, function: str, sources: Mapping[str, bytes]
-) -> PythonReward:
-    location = freeze(str(staged.open() / function), sources)
-    return PythonReward.model_validate(settings).model_copy(update={"function": location})
+def _with_code(section: bytes, setting: str, staged: StagedFolder, code: Frozen) -> Section:
+    location = freeze(f"{staged.open() / code.file.name}:{code.name}", code.sources)
+    return pickle.loads(section).model_copy(update={setting: location})

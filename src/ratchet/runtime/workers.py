@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from ratchet.errors import InputError
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
+from ratchet.recipe.base import is_code
 from ratchet.recipe.hardware import Role
 from ratchet.recipe.rewards import AnyReward
 from ratchet.runtime.adapters import MergedModels
@@ -17,6 +18,7 @@ from ratchet.runtime.sampling import SamplerClient
 from ratchet.runtime.scoring import ScorerClient
 from ratchet.runtime.turns import GpuTurns
 from ratchet.runtime.weights import WeightSync
+from ratchet.select.stage import Selection, SelectSamples
 from ratchet.store.objects import Store
 from ratchet.workers.lifetime import scratch_folder
 
@@ -65,3 +67,13 @@ def start_workers(
         workers = Workers(recipe, MergedModels(models, recipe, scratch), roles, launcher)
         stack.callback(workers.pool.stop)
         yield workers
+
+
+@contextmanager
+def start_selector(recipe: Recipe) -> Iterator[SelectSamples]:
+    """For a job that only selects. A built-in selector needs no worker."""
+    if is_code(recipe.select.method):
+        with start_workers(recipe, {}, ["scorer"]) as workers:
+            yield workers.pool.select
+    else:
+        yield Selection(recipe.select, recipe.seed).select

@@ -1,6 +1,7 @@
 """Rejection sampling: train on the best answers to each prompt."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from random import Random
 
 from ratchet.records import Sample
@@ -10,7 +11,7 @@ from ratchet.select.selector import Decision, Selector, reward
 class BestOfN(Selector):
     reads = ("select.min_reward", "select.top_k", "select.keep_duplicates")
 
-    @property
+    @cached_property
     def drops_groups(self) -> bool:
         return self.settings.min_reward is not None
 

@@ -3,13 +3,37 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from random import Random
 
+from pydantic import BaseModel, StrictBool
+
 from ratchet.recipe.select import Select
+from ratchet.recipe.train import TrainsOn
 from ratchet.records import Sample
 
 Decision = Sample | str
 """The sample as it is to be trained on, or the reason to drop it."""
+
+AFTER_SELECTION = (
+    "too_old",
+    "rejected_weights",
+    "mostly_cut_off",
+    "recipe_changed",
+    "too_long",
+    "empty",
+    "lost_its_pair",
+)
+"""The reasons for which later stages drop what a selector kept."""
+
+
+class Traits(BaseModel, from_attributes=True, frozen=True):
+    """The declarations of a `Selector`, which explains them, as data that can leave the process that imported it."""
+
+    gives: TrainsOn
+    compares: StrictBool
+    drops_groups: StrictBool
+    reads: tuple[str, ...]
 
 
 class Selector(ABC):
@@ -22,12 +46,12 @@ class Selector(ABC):
     settings: Select
     """The recipe's `select` section, which is set after `__init__`."""
 
-    @property
+    @cached_property
     def compares(self) -> bool:
         """Whether it needs several different responses to a prompt."""
         return self.gives == "pairs"
 
-    @property
+    @cached_property
     def drops_groups(self) -> bool:
         """Whether poor rewards can make it drop a whole group. `generate.adaptive` samples more for those."""
         return True

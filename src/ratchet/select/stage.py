@@ -1,10 +1,12 @@
 """Applies the recipe's selector to each group."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from random import Random
 
 from ratchet import progress
+from ratchet.functions import Frozen
+from ratchet.recipe.base import is_code
 from ratchet.recipe.select import Select
 from ratchet.records import Drop, Outcome, Sample
 from ratchet.seeds import derive_seed
@@ -13,7 +15,8 @@ from ratchet.select.conditional import Conditional
 from ratchet.select.groups import Groups
 from ratchet.select.pairs import Pairs
 from ratchet.select.rloo import Rloo
-from ratchet.select.selector import Decision, Selector
+from ratchet.select.selector import Selector, Traits
+from ratchet.select.user import UserSelector
 
 SELECTORS: dict[str, type[Selector]] = {
     "best_of_n": BestOfN,
@@ -22,6 +25,8 @@ SELECTORS: dict[str, type[Selector]] = {
     "groups": Groups,
     "rloo": Rloo,
 }
+
+SelectSamples = Callable[[Sequence[Sample]], Outcome[Sample]]
 
 _ADVICE = {
     "cut_off": "Raise generate.max_new_tokens, or give a base model generate.stop",
@@ -36,32 +41,45 @@ _ADVICE = {
 }
 
 
+class Selection:
+    """With a user's selector it imports that, so it is then built in a worker."""
+
+    def __init__(self, settings: Select, seed: int = 0) -> None:
+        self._selector = UserSelector(settings) if is_code(settings.method) else _built_in(settings)
+        self._seed = seed
+
+    def select(self, samples: Sequence[Sample]) -> Outcome[Sample]:
+        """`samples` holds whole groups, each in one stretch."""
+        outcome = Outcome[Sample]()
+        for draw, members in groupby(samples, key=lambda sample: sample.draw):
+            group = list(members)
+            scored = [sample for sample in group if sample.reward is not None]
+            rng = Random(derive_seed(self._seed, "pair", group[0].iteration, draw))  # stored runs rest on this label
+            decisions = iter(self._selector.select(scored, rng) if scored else ())
+            for sample in group:
+                decision = "unscored" if sample.reward is None else next(decisions)
+                if isinstance(decision, Sample):
+                    outcome.kept.append(decision)
+                else:
+                    outcome.dropped.append(Drop(sample.prompt_id, sample.draw, sample.k, decision))
+            progress.pulse()
+        return outcome
+
+
 def select(samples: Sequence[Sample], settings: Select, seed: int = 0) -> Outcome[Sample]:
-    """`samples` holds whole groups, each in one stretch."""
-    outcome = Outcome[Sample]()
-    for _, members in groupby(samples, key=lambda sample: sample.draw):
-        group = list(members)
-        scored = [sample for sample in group if sample.reward is not None]
-        decisions = iter(_decide(scored, settings, seed) if scored else ())
-        for sample in group:
-            decision = "unscored" if sample.reward is None else next(decisions)
-            if isinstance(decision, Sample):
-                outcome.kept.append(decision)
-            else:
-                outcome.dropped.append(Drop(sample.prompt_id, sample.draw, sample.k, decision))
-    progress.advance(len(samples))
-    return outcome
+    return Selection(settings, seed).select(samples)
 
 
-def keeps_any(group: Sequence[Sample], settings: Select, seed: int) -> bool:
-    scored = [sample for sample in group if sample.reward is not None]
-    return bool(scored) and any(isinstance(each, Sample) for each in _decide(scored, settings, seed))
+def traits_of(settings: Select) -> Traits:
+    """It imports no user's file. Such a class has been asked already, by `with_user_code`."""
+    method = settings.method
+    return method.declared if isinstance(method, Frozen) else Traits.model_validate(_built_in(settings))
 
 
-def _decide(group: Sequence[Sample], settings: Select, seed: int) -> Sequence[Decision]:
+def _built_in(settings: Select) -> Selector:
     selector = SELECTORS[settings.method]()
     selector.settings = settings
-    return selector.select(group, Random(derive_seed(seed, "pair", group[0].iteration, group[0].draw)))
+    return selector
 
 
 def too_many_cut_off(answers: int, cut_off: int, settings: Select) -> str | None:

@@ -7,6 +7,7 @@ from safetensors import safe_open
 
 from ratchet.errors import InputError, RatchetError
 from ratchet.models.locate import ModelFolder
+from ratchet.recipe.base import is_code
 from ratchet.recipe.train import Train
 from ratchet.records import Example, Sample
 from ratchet.train.losses.base import Needs
@@ -31,6 +32,9 @@ def cause(examples: Sequence[Example], settings: Train, needs: Needs, temperatur
     for name, factor in _factors(settings, needs).items():
         if factor >= _HUGE:
             return f"{name}, {factor:g}, is too large to compute with. Lower it."
+    if is_code(settings.loss):
+        advice = ", or lower train.learning_rate" * was_updated
+        return f"Look in {settings.loss} for a division by zero, a logarithm of zero or an overflow{advice}."
     if not (was_updated and settings.learning_rate):
         return "Training had not yet changed the weights, so the model itself overflows on these examples."
     if settings.learning_rate < 1 and settings.learning_rate * settings.weight_decay > 2:

@@ -18,8 +18,7 @@ from ratchet.seeds import derive_seed
 from ratchet.train.backend import SHARD_MORE, Backend
 from ratchet.train.divergence import Diverged, cause
 from ratchet.train.logprobs import DUMMY, answer_logprobs, measure, outputs
-from ratchet.train.losses import build_loss
-from ratchet.train.losses.base import Batch, Needs, Response
+from ratchet.train.losses.base import Batch, Loss, Needs, Response
 from ratchet.train.micro_batches import BatchItem, MicroBatchItem, TokenBudget, assign_to_ranks, split_batch
 
 SMALLER_MICRO_BATCHES = "Lower train.micro_batch_tokens or set train.gradient_checkpointing"
@@ -31,13 +30,19 @@ class TrainingLoop:
     """One stage's steps. `seed` fixes their order, so any of them can be the first after a resume."""
 
     def __init__(
-        self, examples: Sequence[Example], backend: Backend, seed: int, steps_before: int, sampling: Sampling
+        self,
+        examples: Sequence[Example],
+        loss: Loss,
+        backend: Backend,
+        seed: int,
+        steps_before: int,
+        sampling: Sampling,
     ) -> None:
         self._backend = backend
         self._settings = backend.settings
         self._budget = TokenBudget(self._settings.micro_batch_tokens, backend.packs)
-        self._loss = build_loss(self._settings)
-        self.needs = Needs.model_validate(self._loss)
+        self._loss = loss
+        self.needs = Needs.model_validate(loss)
         blocks = _blocks(examples, self.needs)
         self.items = [item for block in blocks for item in block]
         self.examples = list(dict.fromkeys(example for item in self.items for example in item))
@@ -120,7 +125,9 @@ def _over_ranks(metrics: Metrics, backend: Backend) -> tuple[float, dict[str, fl
         for name, (total, count) in part.items():
             sums[name] += total
             counts[name] += count
-    return sums.pop("loss"), {name: total / counts[name] for name, total in sums.items() if counts[name]}
+    loss = sums.pop("loss")
+    # The journal is JSON, which has no NaN.
+    return loss, {name: total / counts[name] for name, total in sums.items() if counts[name] and math.isfinite(total)}
 
 
 def _zero_loss_pass(backend: Backend) -> None:

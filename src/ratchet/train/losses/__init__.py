@@ -1,7 +1,8 @@
 """The losses, one to a file. They use only tensors' methods, so that the flow can read what each declares."""
 
+from ratchet.functions import Frozen
 from ratchet.recipe.train import Train
-from ratchet.train.losses.base import Loss
+from ratchet.train.losses.base import Loss, Needs
 from ratchet.train.losses.cispo import CispoLoss
 from ratchet.train.losses.dpo import DpoLoss
 from ratchet.train.losses.dr_grpo import DrGrpoLoss
@@ -19,7 +20,14 @@ LOSSES: dict[str, type[Loss]] = {
 }
 
 
-def build_loss(settings: Train) -> Loss:
+def built_in_loss(settings: Train) -> Loss:
     loss = LOSSES[settings.loss]()
     loss.settings = settings
     return loss
+
+
+def needs_of(settings: Train) -> Needs:
+    """It imports no user's file. Such a class has been asked already, by `with_user_code`."""
+    return (
+        settings.loss.declared if isinstance(settings.loss, Frozen) else Needs.model_validate(built_in_loss(settings))
+    )

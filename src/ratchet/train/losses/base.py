@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, StrictBool
 
 from ratchet.errors import InputError
-from ratchet.recipe.train import Train
+from ratchet.recipe.train import Train, TrainsOn
 from ratchet.records import Example
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Needs(BaseModel, from_attributes=True, frozen=True):
     """The declarations of a `Loss`, which explains them, as data that can leave the process that imported it."""
 
-    trains_on: Literal["responses", "pairs", "advantages"]
+    trains_on: TrainsOn
     needs_reference: StrictBool
     needs_sampler_logprobs: StrictBool
     reads: tuple[str, ...]
@@ -101,12 +101,12 @@ class Loss(ABC):
     settings: Train
     """The recipe's `train` section, which is set after `__init__`."""
 
-    @property
+    @cached_property
     def needs_reference(self) -> bool:
         """Whether it uses `reference_logprobs`."""
         return False
 
-    @property
+    @cached_property
     def needs_sampler_logprobs(self) -> bool:
         """Whether `sampler_logprobs` must be those that the tokens were really drawn with."""
         return False

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ratchet.errors import InputError
@@ -24,11 +25,11 @@ class PolicyLoss(Loss):
     trains_on = "advantages"
     reads: tuple[str, ...] = (*COMMON, "train.grpo.average")
 
-    @property
+    @cached_property
     def needs_reference(self) -> bool:
         return self.settings.grpo.kl_weight > 0
 
-    @property
+    @cached_property
     def needs_sampler_logprobs(self) -> bool:
         return self.settings.grpo.importance_cap is not None
 

@@ -1,0 +1,74 @@
+"""Whether the selector, the loss and the sampling fit together, by what each class declares."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+
+from ratchet.errors import InputError
+from ratchet.functions import Frozen
+from ratchet.history.fingerprints import with_frozen_functions
+from ratchet.recipe import Recipe, load
+from ratchet.recipe.base import is_code
+from ratchet.roles import build
+from ratchet.select.stage import SELECTORS, traits_of
+from ratchet.train.losses import LOSSES, needs_of
+from ratchet.workers.worker import Worker
+
+
+def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, name: str | None = None) -> Recipe:
+    """Load a recipe from a path, a URL, a shipped recipe's name or several lines of YAML.
+
+    Each override is `a.b=value`. `name` is for a recipe that states none. Raises `InputError` for any mistake that
+    shows without running the user's own code.
+    """
+    loaded = load.load_recipe(recipe, overrides, name=name)
+    if not (is_code(loaded.train.loss) or is_code(loaded.select.method)):
+        require_fit(loaded)
+    return loaded
+
+
+def with_user_code(recipe: Recipe) -> Recipe:
+    """A copy whose code is frozen, and whose classes have been asked in a worker what they declare."""
+    recipe = with_frozen_functions(recipe)
+    for location, settings in ((recipe.select.method, recipe.select), (recipe.train.loss, recipe.train)):
+        if isinstance(location, Frozen):
+            factory, patience = partial(build.declarations, settings), 60 * recipe.stuck_after_minutes
+            worker = Worker(f"import of {location.file.name}", factory, stuck_after=patience)
+            try:
+                location.declared = worker.remote.model_copy()
+            finally:
+                worker.stop()
+    return recipe
+
+
+def require_fit(recipe: Recipe) -> None:
+    method, loss, sampling = recipe.select.method, recipe.train.loss, recipe.generate
+    selector, needs = traits_of(recipe.select), needs_of(recipe.train)
+    if selector.gives != needs.trains_on:
+        losses = " or ".join(name for name, each in LOSSES.items() if each.trains_on == selector.gives)
+        methods = " or ".join(name for name, each in SELECTORS.items() if each.gives == needs.trains_on)
+        raise InputError(
+            f"train.loss {loss} trains on {needs.trains_on}, and select.method {method} gives {selector.gives}. "
+            f"{_name(method)} needs the loss {losses}, and {_name(loss)} needs the method {methods}."
+        )
+    if selector.compares and (sampling.n < 2 or sampling.temperature == 0):
+        raise InputError(
+            f"select.method {method} compares different responses to one prompt. Set generate.n to 2 or more, and "
+            "generate.temperature above 0."
+        )
+    if sampling.adaptive and not selector.drops_groups:
+        raise InputError(
+            f"generate.adaptive stops once a response is kept, and select.method {method} would keep any. "
+            f"Remove it{', or set select.min_reward' * ('select.min_reward' in selector.reads)}."
+        )
+    if needs.needs_sampler_logprobs and sampling.reshaped_by:
+        way_out = ", or accept the bias by setting train.grpo.importance_cap to null"
+        raise InputError(
+            f"The loss {loss} divides by the sampler's probabilities, and with generate.{sampling.reshaped_by[0]} "
+            "tokens are drawn with others than those recorded. "
+            f"Remove that setting{way_out * 'train.grpo.importance_cap'.startswith(needs.reads)}."
+        )
+
+
+def _name(setting: str) -> str:
+    return setting.rpartition(":")[2]

@@ -158,7 +158,7 @@ def inline(monkeypatch, request):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr("ratchet.runtime.pool.Worker", InlineWorker)
     monkeypatch.setattr("ratchet.runtime.launcher.Worker", InlineWorker)
-    monkeypatch.setattr("ratchet.runtime.scorers.Worker", InlineWorker)
+    monkeypatch.setattr("ratchet.runtime.reward_worker.Worker", InlineWorker)
     monkeypatch.setattr("ratchet.blend.filter.Worker", InlineWorker)
     monkeypatch.setattr("ratchet.preflight.fit.Worker", InlineWorker)
 

@@ -19,7 +19,7 @@ from ratchet.files import read
 from ratchet.recipe.rewards import PythonReward
 from ratchet.recipe.sources import Source
 from ratchet.runtime.staging import FileStager
-from ratchet.score.math import MathVerifier
+from ratchet.score.math.reward import MathVerifier
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from tests.support import vision
@@ -244,8 +244,8 @@ def test_only_rerun_and_advance_run_what_a_journal_names(cli, recipe, bare, monk
 def test_a_rewards_file_that_is_changed_in_the_store_does_not_reach_a_node(tmp_path, monkeypatch):
     monkeypatch.setenv("RATCHET_NODE_SCRATCH", str(tmp_path))
     Path("r.py").write_text("def reward(): return 1")
-    courier = FileStager(tmp_path / "scratch", open_store("handover"), [])
-    message = courier.pack(PythonReward(kind="python", function=f"{tmp_path}/r.py:reward"))
+    stager = FileStager(tmp_path / "scratch", open_store("handover"), [])
+    message = stager.pack(PythonReward(kind="python", function=f"{tmp_path}/r.py:reward"))
     [stored] = Path("handover").rglob("r.py")
     stored.write_text(EXPRESSION)
     with pytest.raises(DamagedError, match=r"r\.py is damaged"):

@@ -6,7 +6,7 @@ import tempfile
 from statistics import fmean, median
 
 from benchmarks.peers.bench import MODEL, Row, Stopwatch
-from ratchet.runtime.sampling import SamplingJob
+from ratchet.runtime.sampler_client import SamplingJob
 
 GOAL = 0.72
 SEEDS = (0, 1, 2)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from ratchet.errors import RatchetError
-from ratchet.runtime.sampling import SamplerClient
+from ratchet.runtime.sampler_client import SamplerClient
 from tests.support.data import read_rows, write_rows
 from tests.support.processes import running, wait_for
 

@@ -10,7 +10,7 @@ from ratchet import InputError, RatchetError, open_run, rerun, run_recipe
 from ratchet.errors import TransientError
 from ratchet.history import fingerprints
 from ratchet.loop import driver
-from ratchet.runtime.scorers import RewardWorker
+from ratchet.runtime.reward_worker import RewardWorker
 from ratchet.runtime.workers import Workers
 from ratchet.score.stage import score
 from ratchet.store.journal import Journal

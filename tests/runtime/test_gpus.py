@@ -4,7 +4,7 @@ from ratchet import InputError
 from ratchet.models.locate import ModelFolder
 from ratchet.records import Outcome
 from ratchet.runtime.gpus import ROLES, assign_gpus
-from ratchet.runtime.sampling import SamplingJob
+from ratchet.runtime.sampler_client import SamplingJob
 from ratchet.runtime.weights import Weights
 from ratchet.runtime.workers import start_workers
 from ratchet.score.neural import engine_recipe
@@ -84,7 +84,7 @@ def test_roles_take_turns_on_a_shared_gpu_and_stay_loaded_on_their_own(monkeypat
 
             return call
 
-    for module in ("runtime.launcher", "runtime.scorers"):
+    for module in ("runtime.launcher", "runtime.reward_worker"):
         monkeypatch.setattr(f"ratchet.{module}.Worker", Recorder)
     monkeypatch.setattr("ratchet.runtime.workers.visible_gpus", lambda: list("abc"[:gpus]))
     recipe = settings(VLLM, reward, model="org/model")

@@ -6,7 +6,7 @@ from ratchet.errors import TransientError
 from ratchet.models.locate import ModelFolder
 from ratchet.records import Draw
 from ratchet.runtime.gpus import ROLES
-from ratchet.runtime.sampling import SamplingJob
+from ratchet.runtime.sampler_client import SamplingJob
 from ratchet.runtime.weights import Weights
 from tests.support import stand_in
 from tests.support.data import settings

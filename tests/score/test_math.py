@@ -2,7 +2,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ratchet.recipe.rewards import MathReward
-from ratchet.score.math import MathVerifier
+from ratchet.score.math.reward import MathVerifier
 from tests.support.data import read_rows, sample, write_rows
 
 PROSE = "\n\n" + "Checking again, 3 times 400 gives it, and a 7th try with 12 more would not. " * 60

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ratchet.score.math import MathVerifier
+from ratchet.score.math.reward import MathVerifier
 from tests.support.data import read_rows, sample
 
 # Model-written and model-labelled. A line is `score ¦ reference ¦ reply`, with ⏎ for a line break.

@@ -54,7 +54,7 @@ def test_a_worker_and_the_reapers_survive_sigterm(start):
     with scratch_folder() as folder:
         worker = start()
         pid = worker.remote.pid()
-        wait_for(lambda: len(ours()) == 5)  # the worker, and two tethers of two shells each
+        wait_for(lambda: len(ours()) == 5)  # the worker, and two reapers of two shells each
         for process in ours():
             with suppress(psutil.NoSuchProcess):
                 process.terminate()

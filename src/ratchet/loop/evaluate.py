@@ -14,8 +14,8 @@ from ratchet.loop.images import stored
 from ratchet.loop.score import Scoring
 from ratchet.loop.shards import JournalTable, numbers, read
 from ratchet.loop.writer import RunWriter
-from ratchet.runtime.sampling import SamplerClient, SamplingJob
-from ratchet.runtime.scoring import ScorerClient
+from ratchet.runtime.sampler_client import SamplerClient, SamplingJob
+from ratchet.runtime.scorer_client import ScorerClient
 from ratchet.runtime.shards import missing
 from ratchet.runtime.weights import Weights
 from ratchet.seeds import derive_seed

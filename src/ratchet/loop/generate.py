@@ -10,8 +10,8 @@ from ratchet.loop.score import Scoring
 from ratchet.loop.shards import Draft, JournalTable, numbers, read
 from ratchet.loop.writer import RunWriter
 from ratchet.records import Sample, batched
-from ratchet.runtime.sampling import SamplerClient, SamplingJob
-from ratchet.runtime.scoring import ScorerClient
+from ratchet.runtime.sampler_client import SamplerClient, SamplingJob
+from ratchet.runtime.scorer_client import ScorerClient
 from ratchet.runtime.shards import missing, run_shards
 from ratchet.runtime.weights import WeightSync
 from ratchet.select.stage import SelectSamples

@@ -9,7 +9,7 @@ from ratchet.history.sums import rows
 from ratchet.loop.rounds import scored_draft
 from ratchet.loop.shards import Draft, JournalTable, read
 from ratchet.loop.writer import RunWriter
-from ratchet.runtime.scoring import ScorerClient
+from ratchet.runtime.scorer_client import ScorerClient
 from ratchet.runtime.shards import run_shards
 from ratchet.score.stage import Failures
 from ratchet.select.stage import SelectSamples

@@ -13,7 +13,7 @@ from ratchet.preflight.check import check_rewards, idle_rewards
 from ratchet.preflight.inputs import locate_models
 from ratchet.recipe import Recipe
 from ratchet.records import Evaluation, batched
-from ratchet.runtime.sampling import SamplingJob
+from ratchet.runtime.sampler_client import SamplingJob
 from ratchet.runtime.workers import start_workers
 from ratchet.score.stage import Failures
 from ratchet.seeds import derive_seed

@@ -21,7 +21,7 @@ from ratchet.preflight.preview import previewed
 from ratchet.recipe import Recipe
 from ratchet.recipe.generate import Sampling
 from ratchet.records import Draw, Outcome, Prompt, Row, Sample
-from ratchet.runtime.sampling import SamplingJob
+from ratchet.runtime.sampler_client import SamplingJob
 from ratchet.runtime.shards import missing, run_shards
 from ratchet.runtime.weights import Weights
 from ratchet.runtime.workers import Workers, start_workers

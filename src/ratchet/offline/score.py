@@ -21,7 +21,7 @@ from ratchet.preflight.inputs import locate_models
 from ratchet.recipe import Recipe
 from ratchet.recipe.rewards import AnyReward, NeuralReward
 from ratchet.records import Row, Sample
-from ratchet.runtime.scoring import ScorerClient
+from ratchet.runtime.scorer_client import ScorerClient
 from ratchet.runtime.shards import missing, run_shards
 from ratchet.runtime.workers import start_workers
 from ratchet.score.card import NO_REWARD_APPLIES

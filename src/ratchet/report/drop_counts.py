@@ -102,10 +102,10 @@ class DropCounts:
             tally.pending += rows(samples) - rows(examples) - drops(examples).total()
             for shard in examples:
                 for draw, count in [(each.draw, each.rows) for each in shard.groups] or [(shard.start, shard.rows)]:
-                    fate = self._of_group(shard, draw)
-                    if fate.dropped:
-                        tally.dropped += Counter({fate.dropped: count})
-                    elif fate.trained_in:
+                    usage = self._of_group(shard, draw)
+                    if usage.dropped:
+                        tally.dropped += Counter({usage.dropped: count})
+                    elif usage.trained_in:
                         tally.trained += count
                     else:
                         tally.untrained += count

@@ -66,7 +66,7 @@ class Overview(Results):
         self.is_damaged = False
         """Such tables are left out, because no repair can make all of them again."""
         self.samples = Samples(state, folder, self._noting_damage)
-        self.tally = self.samples.fates.tally()
+        self.tally = self.samples.drop_counts.tally()
         self.sampled = [0]
         """How many answers had been sampled by the end of each iteration."""
         for iteration in status["iterations"]:

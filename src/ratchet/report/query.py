@@ -24,7 +24,7 @@ class Query:
     kept: bool | None = None
     reason: str | None = None
 
-    def check(self, state: State, fates: DropCounts) -> None:
+    def check(self, state: State, drop_counts: DropCounts) -> None:
         """A filter that can match nothing is more likely a slip than a question."""
         if self.split not in SPLITS:
             raise InputError(f"There is no split '{self.split}'. {suggest(self.split, SPLITS)}")
@@ -33,7 +33,7 @@ class Query:
         low, high = self._rewards
         if not low <= high:
             raise InputError(f"No reward lies from {low:g} to {high:g}. Correct --min-reward or --max-reward.")
-        if self.reason is not None and self.reason not in (reasons := [*(REASONS | fates.tally().dropped)]):
+        if self.reason is not None and self.reason not in (reasons := [*(REASONS | drop_counts.tally().dropped)]):
             raise InputError(f"No response is dropped as '{self.reason}'. {suggest(self.reason, reasons)}")
         if self.kept and self.reason:
             raise InputError("Only a dropped response has a reason. Give --kept or --reason, not both.")

@@ -1,7 +1,6 @@
 """A stored run, opened for reading."""
 
 import os
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from ratchet.errors import DamagedError, InputError, suggest
 from ratchet.files.write import drafting, new_folder, require_writable
 from ratchet.history.state import State
 from ratchet.models.locate import locate_model
+from ratchet.recipe import Recipe
 from ratchet.report.card import model_card
 from ratchet.report.lineage import Lineage
 from ratchet.report.overview import Overview
@@ -19,6 +19,7 @@ from ratchet.report.prompts import overlap
 from ratchet.report.query import Query
 from ratchet.report.samples import SCHEMA, Samples
 from ratchet.report.status import Status, current_status
+from ratchet.runtime.adapters import copy_whole
 from ratchet.store.entries import File
 from ratchet.store.journal import Journal, existing_journal
 from ratchet.store.location import open_store
@@ -132,8 +133,7 @@ class Run:
         model = locate_model(known.location, known.digest)
         if model.digest() != known.digest:
             raise InputError(f"{known.location} is no longer the model that the run '{self.name}' started from.")
-        for path in model.files:
-            shutil.copyfile(path, folder / path.name)
+        copy_whole(model, Recipe.model_validate(self._opened.recipe), folder)
 
 
 def open_run(name: str, store: str | os.PathLike[str] | None = None) -> Run:

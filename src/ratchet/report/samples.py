@@ -47,11 +47,11 @@ class Samples:
         self._on_damage = on_damage
         self._state = state
         self._folder = folder
-        self.fates = DropCounts(state)
+        self.drop_counts = DropCounts(state)
 
     def find(self, query: Query) -> Iterator[pa.Table]:
         """A query that makes no sense is refused now, and shards are read as they are asked for."""
-        query.check(self._state, self.fates)
+        query.check(self._state, self.drop_counts)
         iterations = range(self._state.started + 1) if query.iteration is None else [query.iteration]
         return (query.apply(table) for iteration in iterations for table in self.read(query.split, iteration))
 
@@ -97,11 +97,11 @@ class Samples:
         self, shard: Shard, keys: list[tuple[int, int]], stored: pa.Table, columns: list[str]
     ) -> dict[str, list[Any]]:
         dropped = {(row["draw"], row["k"]): row["reason"] for row in self._drops(shard)}
-        fates = [Usage(dropped=dropped[key]) if key in dropped else self.fates.of(shard, *key) for key in keys]
+        usages = [Usage(dropped=dropped[key]) if key in dropped else self.drop_counts.of(shard, *key) for key in keys]
         decisions: dict[str, list[Any]] = {
-            "outcome": ["dropped" if fate.dropped else "kept" for fate in fates],
-            "reason": [fate.dropped for fate in fates],
-            "trained_in": [fate.trained_in for fate in fates],
+            "outcome": ["dropped" if usage.dropped else "kept" for usage in usages],
+            "reason": [usage.dropped for usage in usages],
+            "trained_in": [usage.trained_in for usage in usages],
         }
         if "advantage" not in columns:
             return decisions

@@ -50,7 +50,7 @@ def reward(
     """Only judges and reward models get the recipe, which may hold keys."""
     match settings.kind:
         case "math":
-            from ratchet.score.math import MathVerifier
+            from ratchet.score.math.reward import MathVerifier
 
             return MathVerifier(settings)
         case "regex":

@@ -37,7 +37,7 @@ from ratchet.train.losses.base import Needs
 from ratchet.train.losses.user import UserLoss
 from ratchet.train.model import for_training
 from ratchet.train.ranks import join_ranks
-from ratchet.train.reference import Reference
+from ratchet.train.reference import ReferenceModel
 from ratchet.train.shared_copy import shared_copy
 
 
@@ -198,8 +198,8 @@ class Trainer:
         return self._backend_class(model, self._placement, self._recipe.train, ranks)
 
     @cached_property
-    def _reference(self) -> Reference:
-        return Reference(self._backend, lambda: self._load(self._start))
+    def _reference(self) -> ReferenceModel:
+        return ReferenceModel(self._backend, lambda: self._load(self._start))
 
     def _load(self, folder: ModelFolder) -> Any:
         """On the CPU, with a fresh adapter if the recipe asks for one."""

@@ -14,7 +14,7 @@ from ratchet.recipe.rewards import AnyReward
 from ratchet.records import Outcome, Sample
 from ratchet.roles import build
 from ratchet.runtime.launcher import LocalLauncher
-from ratchet.runtime.scorers import RewardWorker
+from ratchet.runtime.reward_worker import RewardWorker
 from ratchet.select.order import Order
 from ratchet.select.stage import Selection, select
 from ratchet.workers.handle import Handle

@@ -5,7 +5,7 @@ from typing import Any
 
 from ratchet.recipe.hardware import Role
 from ratchet.runtime.gpus import GpuAssignment
-from ratchet.runtime.scorers import RewardWorker
+from ratchet.runtime.reward_worker import RewardWorker
 from ratchet.workers.handle import Handle
 
 

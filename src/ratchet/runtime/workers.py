@@ -14,8 +14,8 @@ from ratchet.runtime.adapters import MergedModels
 from ratchet.runtime.gpus import assign_gpus, visible_gpus
 from ratchet.runtime.launcher import LocalLauncher, without_cluster
 from ratchet.runtime.pool import WorkerPool
-from ratchet.runtime.sampling import SamplerClient
-from ratchet.runtime.scoring import ScorerClient
+from ratchet.runtime.sampler_client import SamplerClient
+from ratchet.runtime.scorer_client import ScorerClient
 from ratchet.runtime.turns import GpuTurns
 from ratchet.runtime.weights import WeightSync
 from ratchet.select.stage import Selection, SelectSamples

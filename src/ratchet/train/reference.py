@@ -12,7 +12,7 @@ from ratchet.train.backend import SHARD_MORE, Backend
 from ratchet.train.logprobs import Forward
 
 
-class Reference:
+class ReferenceModel:
     def __init__(self, backend: Backend, load: Callable[[], Any]) -> None:
         self._backend = backend
         self._load = load

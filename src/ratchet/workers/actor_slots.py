@@ -14,7 +14,7 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from ratchet import progress
 from ratchet.errors import InputError, RatchetError
-from ratchet.workers.node_actor import NodeActor, Place
+from ratchet.workers.node_actor import NodeActor, NodeInfo
 from ratchet.workers.worker import NodeLost
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class ActorSlot:
 
     actor: Any
     placing: Any
-    place: Place | None = None
+    place: NodeInfo | None = None
     scratch: Path | None = None
     """One folder for all the actors of a node."""
     is_lost: bool = False

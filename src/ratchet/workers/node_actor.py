@@ -25,7 +25,7 @@ from ratchet.workers.watch import BYTES_THAT_COUNT, footprint
 
 
 @dataclass(frozen=True)
-class Place:
+class NodeInfo:
     node: str
     """Ray's id."""
     address: str
@@ -54,9 +54,9 @@ class NodeActor:
         self._address = ray.util.get_node_ip_address()
         self._until_the_end = ExitStack()
 
-    def place(self) -> Place:
+    def place(self) -> NodeInfo:
         gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
-        return Place(ray.get_runtime_context().get_node_id(), self._address, gpus, version("ratchet-llm"))
+        return NodeInfo(ray.get_runtime_context().get_node_id(), self._address, gpus, version("ratchet-llm"))
 
     def make_scratch(self) -> Path:
         return self._until_the_end.enter_context(scratch_folder())

@@ -2,11 +2,11 @@
 
 import re
 
-from ratchet.score.mentions import Mention, Term, in_lists
-from ratchet.score.normalise import CLOSE, OPEN
-from ratchet.score.numerals import as_number
-from ratchet.score.scanner import stretches
-from ratchet.score.units import amount, counted_thing
+from ratchet.score.math.mentions import Mention, Term, in_lists
+from ratchet.score.math.normalise import CLOSE, OPEN
+from ratchet.score.math.numerals import as_number
+from ratchet.score.math.scanner import stretches
+from ratchet.score.math.units import amount, counted_thing
 
 _CURRENCY = re.compile(r"[$€£¥₹] ?")
 _RELATION = re.compile(r"=|\\(?:approx|equiv)\b")

@@ -4,12 +4,12 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from ratchet.score import hedges, labels
-from ratchet.score.equivalence import equivalent
-from ratchet.score.expressions import find_expressions
-from ratchet.score.final_answer import final_answer
-from ratchet.score.mentions import Finder, Mention, Term, plain
-from ratchet.score.normalise import CLOSE, OPEN, normalise
+from ratchet.score.math import hedges, labels
+from ratchet.score.math.equivalence import equivalent
+from ratchet.score.math.expressions import find_expressions
+from ratchet.score.math.final_answer import final_answer
+from ratchet.score.math.mentions import Finder, Mention, Term, plain
+from ratchet.score.math.normalise import CLOSE, OPEN, normalise
 
 _WORKED = re.compile(r"\\boxed|####|[Aa]nswer|\w \w+ \S+\.$|\n")
 _MARKED = re.compile(rf"{OPEN}([^{CLOSE}]+){CLOSE}|(?:[Aa]nswer(?: is:?|:)|####) ?([^{OPEN}\n]{{1,100}}?)\.?$")

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from ratchet.score.algebra import same_by_algebra
-from ratchet.score.expressions import has_variables
-from ratchet.score.mentions import Term
-from ratchet.score.numerals import as_number
-from ratchet.score.units import amount, same_unit
+from ratchet.score.math.algebra import same_by_algebra
+from ratchet.score.math.expressions import has_variables
+from ratchet.score.math.mentions import Term
+from ratchet.score.math.numerals import as_number
+from ratchet.score.math.units import amount, same_unit
 
 _LONGEST_LIST = 30
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ratchet.score.normalise import CLOSE, OPEN
-from ratchet.score.units import read_unit
+from ratchet.score.math.normalise import CLOSE, OPEN
+from ratchet.score.math.units import read_unit
 
 _NUMBER = r"\d+(?:[.,:]\d+)*(?:\.(?=\\(?:overline|bar|dot)))?(?:[eE][-+]?\d+)?|(?<![\w.])\.\d+"
 _COMMAND = r"\\begin\{(?:(?!\\begin).){1,1000}?\\end\{\w+\}|\\[A-Za-z]+"

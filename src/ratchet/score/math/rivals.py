@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from ratchet.score import hedges
-from ratchet.score.conclusion import CHECK, THEREFORE, Claim, Preference, conclusion, is_conclusive, occurs_in
-from ratchet.score.mentions import Mention, Sentence
-from ratchet.score.numerals import as_number
+from ratchet.score.math import hedges
+from ratchet.score.math.conclusion import CHECK, THEREFORE, Claim, Preference, conclusion, is_conclusive, occurs_in
+from ratchet.score.math.mentions import Mention, Sentence
+from ratchet.score.math.numerals import as_number
 
 _SECOND_THOUGHTS = 30
 """How many sentences after a "wait" are read for what it comes to."""

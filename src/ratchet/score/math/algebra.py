@@ -8,7 +8,7 @@ from typing import Any
 import math_verify
 import sympy
 
-from ratchet.score.numerals import as_number
+from ratchet.score.math.numerals import as_number
 
 # It warns that its own timeouts are off. They rely on signals, so the scorer kills a stuck worker instead.
 logging.getLogger("math_verify").setLevel(logging.ERROR)

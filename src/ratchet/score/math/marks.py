@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from ratchet.score import hedges
-from ratchet.score.conclusion import CIRCUMSTANCE, THEREFORE, Claim, Preference, conclusion, is_stated, main_value
-from ratchet.score.mentions import Mention, Sentence, plain
-from ratchet.score.normalise import CLOSE, OPEN
+from ratchet.score.math import hedges
+from ratchet.score.math.conclusion import CIRCUMSTANCE, THEREFORE, Claim, Preference, conclusion, is_stated, main_value
+from ratchet.score.math.mentions import Mention, Sentence, plain
+from ratchet.score.math.normalise import CLOSE, OPEN
 
 _MOST_MARKS = 20
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from fractions import Fraction
 
-from ratchet.score.mentions import Term
-from ratchet.score.numerals import as_number
+from ratchet.score.math.mentions import Term
+from ratchet.score.math.numerals import as_number
 
 # A unit's names, of which the first stands for all. A plural needs no entry if it only adds an s.
 _UNITS = """

@@ -2,9 +2,9 @@
 
 import re
 
-from ratchet.score import hedges
-from ratchet.score.mentions import Mention, Term, in_lists, plain
-from ratchet.score.normalise import CLOSE, OPEN
+from ratchet.score.math import hedges
+from ratchet.score.math.mentions import Mention, Term, in_lists, plain
+from ratchet.score.math.normalise import CLOSE, OPEN
 
 TRUTHS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 

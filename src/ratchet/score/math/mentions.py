@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from ratchet.score import hedges
-from ratchet.score.normalise import CLOSE, OPEN
+from ratchet.score.math import hedges
+from ratchet.score.math.normalise import CLOSE, OPEN
 
 _CONTEXT = 120
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\bMr\.)(?<!\bMrs\.)(?<!\bMs\.)(?<!\bDr\.)(?<!\bvs\.)(?<!\bsq\.) +|\n")

@@ -1,8 +1,8 @@
 """Finds the one answer that a reply gives and stands by. It never sees the reference, so a reply cannot give two."""
 
-from ratchet.score import hedges, marks, rivals
-from ratchet.score.conclusion import Preference, conclusion, is_stated
-from ratchet.score.mentions import Finder, Mention, Sentence, sentences
+from ratchet.score.math import hedges, marks, rivals
+from ratchet.score.math.conclusion import Preference, conclusion, is_stated
+from ratchet.score.math.mentions import Finder, Mention, Sentence, sentences
 
 _MOST_CORRECTIONS = 3
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ratchet.score import hedges
-from ratchet.score.mentions import Mention, Sentence
+from ratchet.score.math import hedges
+from ratchet.score.math.mentions import Mention, Sentence
 
 _MOST_VALUES = 20
 

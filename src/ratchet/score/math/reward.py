@@ -5,14 +5,14 @@ from decimal import Decimal
 
 from ratchet.recipe.rewards import MathReward
 from ratchet.records import Sample
-from ratchet.score import labels
-from ratchet.score.algebra import warm_up
-from ratchet.score.final_answer import final_answer
-from ratchet.score.mentions import Finder, Mention, sentences
-from ratchet.score.normalise import normalise
-from ratchet.score.numerals import as_number
+from ratchet.score.math import labels
+from ratchet.score.math.algebra import warm_up
+from ratchet.score.math.final_answer import final_answer
+from ratchet.score.math.mentions import Finder, Mention, sentences
+from ratchet.score.math.normalise import normalise
+from ratchet.score.math.numerals import as_number
+from ratchet.score.math.references import Reference, read_reference
 from ratchet.score.reasoning import without_reasoning
-from ratchet.score.references import Reference, read_reference
 from ratchet.score.reward import Reward, Score
 
 # How much of a text's end is read, so that a degenerate one costs little more than a sane one.

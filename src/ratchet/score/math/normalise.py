@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-from ratchet.score.numerals import in_digits
+from ratchet.score.math.numerals import in_digits
 
 OPEN, CLOSE = "\x02", "\x03"
 

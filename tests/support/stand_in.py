@@ -112,7 +112,9 @@ class Sampler:
                 for k in range(first_k, first_k + sampling.n):
                     key = mixed(current, seed, draw.iteration, draw.draw, k)
                     response = f"{'right' if int(key[:2], 16) < 256 * skill else 'wrong'} {key[:8]}"
-                    samples.append(Sample(**vars(draw), k=k, response=response, token_ids=[1], logprobs=[-1.0]))
+                    samples.append(
+                        Sample(**vars(draw), k=k, origin="sampled", response=response, token_ids=[1], logprobs=[-1.0])
+                    )
             self._launcher.on_work("samples", samples[0])
             yield Outcome(samples)
 

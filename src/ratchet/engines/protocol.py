@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from threading import Event
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from ratchet import progress
 from ratchet.recipe.generate import Sampling
 from ratchet.records import FinishReason
 
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
 
 In = TypeVar("In")
 Out = TypeVar("Out")
-
-SECONDS_TO_WAIT = 5
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,7 @@ class Job(Future[Out], Generic[In, Out]):
         self.failures = 0
 
     def finish(self, outcome: Out | BaseException) -> None:
+        progress.pulse()
         with suppress(InvalidStateError):  # another thread has just cancelled it
             self.set_exception(outcome) if isinstance(outcome, BaseException) else self.set_result(outcome)
 
@@ -76,7 +76,7 @@ class Engine(ABC, Generic[In, Out]):
         self._news = Event()
 
     def submit(self, request: In) -> Future[Out]:
-        job = Job[In, Out](request)
+        job: Job[In, Out] = Job(request)
         self._unfinished[job] = None
         job.add_done_callback(self._forget)
         self._submitted.append(job)
@@ -131,7 +131,7 @@ class Engine(ABC, Generic[In, Out]):
         """Work a little, or wait for news, and finish the jobs that are complete."""
 
     def _wait_for_news(self) -> bool:
-        has_news = self._news.wait(SECONDS_TO_WAIT)
+        has_news = self._news.wait(timeout=5)
         self._news.clear()
         return has_news
 

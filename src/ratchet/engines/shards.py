@@ -4,12 +4,11 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 
-from ratchet import progress
 from ratchet.engines.protocol import Engine, In, Out
 
 
 def run_shards(
-    engine: Engine[In, Out], shards: Iterable[Iterable[In]], on_result: Callable[[], None] = progress.pulse
+    engine: Engine[In, Out], shards: Iterable[Iterable[In]], on_result: Callable[[], None] = lambda: None
 ) -> Generator[list[Out], None, None]:
     """Each shard's results. Closing the generator cancels what is unfinished.
 
@@ -24,8 +23,8 @@ def run_shards(
         if (requests := next(upcoming, None)) is None:
             return False
         window.append([engine.submit(request) for request in requests])
-        unfinished.update(window[-1])
         for future in window[-1]:
+            unfinished.add(future)
             future.add_done_callback(note)
         return True
 

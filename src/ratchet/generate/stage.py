@@ -47,6 +47,7 @@ def generate(
                 Sample(
                     **vars(draw),
                     **vars(completion),
+                    origin="sampled",
                     k=k,
                     seed=request.seed,
                     rendered=text,

@@ -42,7 +42,7 @@ class SamplerClient:
             for shard, outcome in zip(shards, outcomes, strict=True):
                 prompts = {each.draw: each.prompt for each in shard}
                 kept = [
-                    replace(each, prompt=prompts[each.draw], origin="sampled", weights_from=job.weights.iteration)
+                    replace(each, prompt=prompts[each.draw], weights_from=job.weights.iteration)
                     for each in outcome.kept
                 ]
                 yield replace(outcome, kept=kept)

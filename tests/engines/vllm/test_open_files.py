@@ -32,7 +32,8 @@ class Plain(Server):
 for hard, prompts in [(4096, 256), (512, 64)]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(1024, hard), hard))
     servers = [Plain(Vllm(request_timeout=120), "http://vllm", socket=path) for path in sys.argv[1:]]
-    engine = VllmEngine(servers, SimpleNamespace(context=None, end_ids=[1]), "the concurrency")
+    chat = SimpleNamespace(context=None, end_ids=[1], vocabulary=SimpleNamespace(padding=set()))
+    engine = VllmEngine(servers, chat, "the concurrency")
     Plain.model = engine.lookahead // 2
     requests = [Request([0], seed, Sampling(), group=group) for group in range(prompts) for seed in range(8)]
     [completions] = run_shards(engine, [requests])

@@ -6,16 +6,15 @@ import math
 import re
 import time
 from asyncio import sleep
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Literal, Protocol
 
 import httpx
 import tenacity
 
-from ratchet.engines.chat.replies import ErrorResponse, Reply, read_error, read_reply, retry_after
-from ratchet.engines.http import LIMITS, Connections, HttpEngine
-from ratchet.engines.protocol import Job
+from ratchet.engines.chat.replies import Reply, read_error, read_reply, retry_after
+from ratchet.engines.http import HttpClient, HttpEngine, spawn
 from ratchet.engines.shards import run_shards
 from ratchet.errors import InputError, RatchetError, first_line
 from ratchet.open_files import connections_that_fit
@@ -60,22 +59,18 @@ class ChatSettings(Protocol):
     def sampling_temperature(self) -> float: ...
 
 
-class _Fault(Exception):
-    """A request failed for a reason that may pass. There is no status if there was no answer."""
-
+class _Failure(Exception):
     def __init__(self, what: str, status: int | None = None, retry_after: float = 0) -> None:
         super().__init__(what)
-        self.status = status
-        self.retry_after = retry_after
+        self.status, self.retry_after = status, retry_after
 
 
-class _Rejected(Exception):
-    """The endpoint will not take this request."""
+class _Fault(_Failure):
+    """A request failed for a reason that may pass. There is no status if there was no answer."""
 
-    def __init__(self, what: str, status: int, is_too_long: bool) -> None:
-        super().__init__(what)
-        self.status = status
-        self.is_too_long = is_too_long
+
+class _Rejected(_Failure):
+    """The endpoint will not take this request. The status is 413 if that is for its length."""
 
 
 class ChatEndpoint(HttpEngine[ChatRequest, Reply]):
@@ -85,17 +80,9 @@ class ChatEndpoint(HttpEngine[ChatRequest, Reply]):
         self._settings, self._role = settings, role
         self._key = settings.api_key
         url = httpx.URL(settings.url or "")
-        self._url = url.copy_with(path=url.path.rstrip("/").removesuffix(_ROUTE) + _ROUTE)
-        self._name = f"The {role} at {self._url}"
-        self._connections = Connections(
-            partial(
-                httpx.AsyncClient,
-                headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-                timeout=httpx.Timeout(settings.request_timeout, connect=min(settings.request_timeout, 20)),
-                verify=httpx.create_ssl_context(),
-                limits=LIMITS,
-            )
-        )
+        url = url.copy_with(path=url.path.rstrip("/").removesuffix(_ROUTE) + _ROUTE)
+        self._name = f"The {role} at {url}"
+        self._http = HttpClient(str(url), self._key, httpx.create_ssl_context())
         concurrency = connections_that_fit(settings.concurrency, f"the {role}'s concurrency")
         self.lookahead, self._slots = 2 * concurrency, asyncio.Semaphore(concurrency)
         self._length_field = "max_tokens"
@@ -117,9 +104,8 @@ class ChatEndpoint(HttpEngine[ChatRequest, Reply]):
                 if not self._adapt_to(str(rejection)):
                     raise InputError(f"{self._name} {rejection}. {self._advice(rejection)}") from None
 
-    def _start(self, jobs: list[Job[ChatRequest, Reply]]) -> None:
-        for job in jobs:
-            self._send(job, self._with_retries(_TRIAL) if job.request is _TRIAL else self._reply(job.request))
+    def _send(self, request: ChatRequest) -> Future[Reply]:
+        return spawn(self._with_retries(request) if request is _TRIAL else self._reply(request))
 
     def _step(self) -> None:
         super()._step()
@@ -145,7 +131,7 @@ class ChatEndpoint(HttpEngine[ChatRequest, Reply]):
         """For a refusal of the trial, whose text is not to blame."""
         if rejection.status == 403:
             return f"Check that the key's account may use the model '{self._settings.model}'."
-        if rejection.is_too_long:
+        if rejection.status == 413:
             return f"Lower the {self._role}'s max_new_tokens."
         if "temperature" in str(rejection) and "temperature" not in self._left_out:
             return f"Set the {self._role}'s temperature to omit."
@@ -156,19 +142,19 @@ class ChatEndpoint(HttpEngine[ChatRequest, Reply]):
             async with self._slots:
                 try:
                     return await self._with_retries(request)
-                except (_Fault, _Rejected) as failure:
+                except _Failure as failure:
                     return await self._find_blame(request, failure)
-        except (_Fault, _Rejected) as failure:
+        except _Failure as failure:
             raise RatchetError(
                 f"{self._name} has stopped working: it {failure}. Run again when it is back. If it is overloaded, "
                 f"lower the {self._role}'s concurrency or raise its request_timeout."
             ) from None
 
-    async def _find_blame(self, request: ChatRequest, failure: _Fault | _Rejected) -> Reply:
+    async def _find_blame(self, request: ChatRequest, failure: _Failure) -> Reply:
         """An outage must fail the stage, and one text that the endpoint cannot take must not fail every resume."""
         if isinstance(failure, _Rejected):
             await self._with_retries(_TRIAL)  # an account that has run out of credit may be refused in the same way
-            return Reply(failure=f"{'too_long' if failure.is_too_long else 'refused'}: the {self._role} {failure}")
+            return Reply(failure=f"{'too_long' if failure.status == 413 else 'refused'}: the {self._role} {failure}")
         if failure.status not in (200, 500):
             raise failure
         await self._post(_TRIAL)
@@ -209,16 +195,18 @@ class ChatEndpoint(HttpEngine[ChatRequest, Reply]):
             "seed": request.seed % 2**31,  # some take no more than 32 bits
         }
         body = {key: value for key, value in body.items() if key not in self._left_out}
+        timeout = httpx.Timeout(settings.request_timeout, connect=min(settings.request_timeout, 20))
         try:
-            response = await self._connections.request("POST", self._url, json=body)
+            response = await self._http.request("POST", "", body, timeout)
         except httpx.HTTPError as error:
             raise _Fault(f"gave no answer: {self._without_key(first_line(error))}") from None
         if reply := read_reply(response):
             return replace(reply, text=self._without_key(reply.text))
-        raise self._failure(read_error(response), retry_after(response))
+        raise self._failure(response)
 
-    def _failure(self, error: ErrorResponse, seconds_to_wait: float) -> Exception:
-        settings, status, gist = self._settings, error.status, self._gist(error.text)
+    def _failure(self, response: httpx.Response) -> Exception:
+        status, text, code = read_error(response)
+        settings, gist = self._settings, self._gist(text)
         if status < 300:
             return _Fault(f"sent no chat completion, but {gist}", 200)
         if status == 401 or (status == 403 and not self._key):  # its text may quote a part of the key
@@ -226,12 +214,14 @@ class ChatEndpoint(HttpEngine[ChatRequest, Reply]):
             refused = "the key" if self._key else "requests with no key"
             return InputError(f"{self._name} refuses {refused}. Put the right one in {place}.")
         what = f"answered {status}: {gist}"
-        if error.is_out_of_credit:
+        if status == 402 or code == "insufficient_quota":
             return InputError(f"{self._name} {what}.")
-        if error.is_too_large or status in (400, 403, 422, 451):  # OpenRouter moderates with 403
-            return _Rejected(what, status, error.is_too_large or bool(_TOO_LONG.search(gist)))
+        if status == 413 or (status == 429 and "too large" in text.lower()):  # above a whole minute's allowance
+            return _Rejected(what, 413)
+        if status in (400, 403, 422, 451):  # OpenRouter moderates with 403
+            return _Rejected(what, 413 if _TOO_LONG.search(gist) else status)
         if status in (408, 409, 429) or status >= 500:
-            return _Fault(what, status, seconds_to_wait)
+            return _Fault(what, status, retry_after(response))
         return InputError(
             f"{self._name} {what}. Check that it has a model '{settings.model}', and the {self._role}'s url, which "
             "usually ends in /v1."
@@ -244,5 +234,5 @@ class ChatEndpoint(HttpEngine[ChatRequest, Reply]):
         return " ".join(words)[:300].rstrip(".") or "an empty body"
 
     def _without_key(self, text: str) -> str:
-        # A server that needs no key is often given one like "x" or "1", which any verdict might hold.
+        # A server that needs no key is often given one like "x" or "1", which any reply might hold.
         return text.replace(self._key, "***") if self._key and len(self._key) >= 8 else text

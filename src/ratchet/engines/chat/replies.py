@@ -23,22 +23,6 @@ class Reply:
     """Why this request can get no reply, as `reason: detail`. A fault that may pass is raised instead."""
 
 
-@dataclass(frozen=True)
-class ErrorResponse:
-    status: int
-    text: str
-    code: object = None
-
-    @property
-    def is_too_large(self) -> bool:
-        """No wait helps, although OpenAI says so with 429, of a request above a whole minute's allowance."""
-        return self.status == 413 or (self.status == 429 and "too large" in self.text.lower())
-
-    @property
-    def is_out_of_credit(self) -> bool:
-        return self.status == 402 or self.code == "insufficient_quota"
-
-
 def read_reply(response: httpx.Response) -> Reply | None:
     """None if it holds no whole chat completion."""
     if response.is_success:
@@ -63,14 +47,15 @@ def _read_choice(choice: Any) -> Reply | None:
     return Reply(_storable(text), is_cut_off)
 
 
-def read_error(response: httpx.Response) -> ErrorResponse:
+def read_error(response: httpx.Response) -> tuple[int, str, object]:
+    """Its status, its message, and the provider's code for it."""
     with suppress(ValueError, LookupError, TypeError):
         body = response.json()
         error = (body[0] if isinstance(body, list) else body)["error"]  # Gemini's is in a list
         text, code = _storable(str(error["message"])), error.get("code")
         is_its_status = response.is_success and code in range(400, 600)  # OpenRouter has sent 200 by then
-        return ErrorResponse(code if is_its_status else response.status_code, text, code)
-    return ErrorResponse(response.status_code, response.text)
+        return code if is_its_status else response.status_code, text, code
+    return response.status_code, response.text, None
 
 
 def retry_after(response: httpx.Response) -> float:

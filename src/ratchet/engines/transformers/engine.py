@@ -2,9 +2,9 @@
 
 import random
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -42,22 +42,6 @@ class _Answer:
         return self.request.token_ids + self.token_ids
 
 
-class Batch(Protocol):
-    """The texts being written, one a row, with what the model remembers of them."""
-
-    takes_latecomers: bool
-    """Whether rows can be added while others are under way."""
-
-    def add(self, prompts: Sequence[Request]) -> torch.Tensor:
-        """Append a row for each. Returns the logits of their first tokens."""
-
-    def keep(self, rows: Sequence[int]) -> None:
-        """Go on with these rows, in the order of `fill_gaps`. One that is named again is copied."""
-
-    def step(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Extend each row by its token. Returns the logits of the next."""
-
-
 class TransformersEngine(TokenEngine):
     """A prompt's answers share a row until they differ, and a finished answer's place goes to one that waits."""
 
@@ -78,7 +62,7 @@ class TransformersEngine(TokenEngine):
         self._advice = f"Lower {batch_setting}"
         self._trust = recipe.trust_remote_code
         self._banned: torch.Tensor | None = None
-        self._batch: Batch | None = None
+        self._batch: PackedBatch | PaddedBatch | None = None
         self._rows: list[list[_Answer]] = []
         self._waiting: deque[list[_Answer]] = deque()
 
@@ -121,19 +105,20 @@ class TransformersEngine(TokenEngine):
             self._wait_for_news()
             return
         progress.pulse()
-        batch = self._batch = self._batch or self._new_batch(min(self._batch_size, sum(map(len, self._waiting))))
+        model, device = self._model, self._placement.device
+        if (batch := self._batch) is None:
+            most = min(self._batch_size, sum(map(len, self._waiting)))
+            batch = PackedBatch(model, device, most) if can_pack(model) else PaddedBatch(model, self._chat, device)
         branches = list(map(_branches, self._rows))
         order = fill_gaps(list(map(len, branches)))
         if order != list(range(len(self._rows))):
             batch.keep(order)
         rows, logits = [branches[row].pop() for row in order], []
         if rows:
-            logits.append(
-                batch.step(torch.tensor([row[0].token_ids[-1] for row in rows], device=self._placement.device))
-            )
-        if groups := self._admit(sum(map(len, rows)), batch):
+            logits.append(batch.step(torch.tensor([row[0].token_ids[-1] for row in rows], device=device)))
+        if groups := self._admit(sum(map(len, rows)), batch.takes_latecomers):
             logits.append(batch.add([group[0].request for group in groups]))
-        self._rows = rows + groups
+        self._batch, self._rows = batch, rows + groups
         if logits:
             self._write_next_tokens(torch.cat(logits) if logits[1:] else logits[0])
         self._free_batch_if_idle()
@@ -143,10 +128,6 @@ class TransformersEngine(TokenEngine):
         if is_idle := all(answer.job.done() for group in chain(self._rows, self._waiting) for answer in group):
             self._batch, self._rows, self._waiting = None, [], deque()
         return is_idle
-
-    def _new_batch(self, most_rows: int) -> Batch:
-        model, device = self._model, self._placement.device
-        return PackedBatch(model, device, most_rows) if can_pack(model) else PaddedBatch(model, self._chat, device)
 
     def _write_next_tokens(self, logits: torch.Tensor) -> None:
         by_sampling = defaultdict(list)
@@ -175,10 +156,10 @@ class TransformersEngine(TokenEngine):
             self._banned = torch.tensor(ids, dtype=torch.long, device=logits.device)
         return self._banned if len(self._banned) else None
 
-    def _admit(self, running: int, batch: Batch) -> list[list[_Answer]]:
+    def _admit(self, running: int, takes_latecomers: bool) -> list[list[_Answer]]:
         """The groups to start now. Their prompts take a pass of their own, so a few rows must be free for it to pay."""
         free, groups = self._batch_size - running, []
-        if not running or (batch.takes_latecomers and free >= self._batch_size // 8):
+        if not running or (takes_latecomers and free >= self._batch_size // 8):
             while self._waiting and len(self._waiting[0]) <= free:
                 if group := [answer for answer in self._waiting.popleft() if not answer.job.cancelled()]:
                     groups.append(group)

@@ -14,6 +14,8 @@ _FIRST_POSITIONS = 128
 
 
 class PackedBatch:
+    """The texts being written, one a row, with what the model remembers of them."""
+
     takes_latecomers = True
 
     def __init__(self, model: Any, device: torch.device, most_rows: int) -> None:
@@ -24,6 +26,7 @@ class PackedBatch:
         self._prompt_of: list[int] = []
 
     def add(self, prompts: Sequence[Request]) -> torch.Tensor:
+        """Append a row for each. Returns the logits of their first tokens."""
         self._prompt_of += [len(self._prompts.lengths) + row for row in range(len(prompts))]
         self._prompts.lengths += [len(prompt.token_ids) for prompt in prompts]
         self._answers.lengths += [0] * len(prompts)
@@ -32,6 +35,7 @@ class PackedBatch:
         return logits_at(self._model, prefill, ends)
 
     def keep(self, rows: Sequence[int]) -> None:
+        """Go on with these rows, in the order of `fill_gaps`. One that is named again is copied."""
         self._answers.keep(rows)
         in_use = {self._prompt_of[row] for row in rows}
         self._prompts.keep(order := fill_gaps([int(each in in_use) for each in range(len(self._prompts.lengths))]))
@@ -39,6 +43,7 @@ class PackedBatch:
         self._prompt_of = [moved_to[self._prompt_of[row]] for row in rows]
 
     def step(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Extend each row by its token. Returns the logits of the next."""
         self._answers.lengths = [length + 1 for length in self._answers.lengths]
         return logits_at(self._model, _Step(tokens, self._prompts, self._answers, self._prompt_of))
 
@@ -60,7 +65,6 @@ class _Cache:
         return self._with_room(layer, rows, positions)[:, :rows, :, :positions]
 
     def keep(self, rows: Sequence[int]) -> None:
-        """`rows` are in the order of `fill_gaps`."""
         moves = [(new, old, self.lengths[old]) for new, old in enumerate(rows) if new != old and self.lengths[old]]
         for layer in self._layers:
             tensor = self._with_room(layer, len(rows))

@@ -16,6 +16,8 @@ _GROWTH = 64
 
 
 class PaddedBatch:
+    """As `PackedBatch`, but rows cannot be added while others are under way."""
+
     takes_latecomers = False
 
     def __init__(self, model: Any, chat: ChatFormat, device: torch.device) -> None:

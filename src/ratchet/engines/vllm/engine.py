@@ -38,14 +38,14 @@ class VllmEngine(ServerPool[Request, Completion]):
         super().load(weights)
         self._limit_context()
         first, ids = self._servers[0], self._chat.probe()[:5]
-        only = with_retries(first, lambda: spawn(first.complete(ids, max_tokens=1, temperature=1, top_k=1)).result())
+        only = with_retries(first, lambda _: spawn(first.complete(ids, max_tokens=1, temperature=1, top_k=1)).result())
         [logprob] = only["logprobs"]["token_logprobs"]
         if logprob > 0:
             raise InputError(f"{first.name} gives logits for log-probs. Set its --logprobs-mode to processed_logprobs.")
         self._processed_logprobs = is_after_truncation(logprob)
 
     def _start(self, jobs: list[Job[Request, Completion]]) -> None:
-        if not any(self._load.values()):  # so no failed request would tell of a restart, and of the weights it lost
+        if not any(self._in_flight.values()):  # so no failed request would tell of a restart that lost the weights
             self._on_all(lambda server: server.recover())
         super()._start(jobs)
 

@@ -6,12 +6,11 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import tenacity
 
 from ratchet import progress
-from ratchet.engines.http import HttpEngine
+from ratchet.engines.http import HttpEngine, spawn
 from ratchet.engines.protocol import In, Job, Out
 from ratchet.engines.vllm.server import Server, ServerFault
 from ratchet.errors import RatchetError
@@ -36,10 +35,10 @@ class ServerPool(HttpEngine[In, Out]):
         concurrency = connections_that_fit(servers[0].settings.concurrency, concurrency_setting, len(servers))
         self.lookahead = 2 * concurrency * len(servers)  # so that they stay full while a shard is being stored
         self._slots = {server: asyncio.Semaphore(concurrency) for server in servers}
-        self._load: dict[Server, set[Future[Out]]] = {server: set() for server in servers}
+        self._in_flight: dict[Server, set[Future[Out]]] = {server: set() for server in servers}
         self._fault: ServerFault | None = None
         self._missing: list[Job[In, Out]] = []
-        self._token_counts: dict[Server, float] = {}
+        self._token_counts: list[float | None] = []
 
     def load(self, weights: ModelFolder) -> None:
         super().load(weights)
@@ -51,8 +50,7 @@ class ServerPool(HttpEngine[In, Out]):
             server.park()
 
     def unpark(self) -> None:
-        for server in self._servers:
-            with_retries(server, server.unpark)
+        self._on_all(lambda server: server.unpark())
 
     def close(self) -> None:
         super().close()
@@ -63,16 +61,13 @@ class ServerPool(HttpEngine[In, Out]):
     async def _ask(self, server: Server, request: In) -> Out: ...
 
     def _choose_server(self, request: In) -> Server:
-        return min(self._servers, key=lambda server: len(self._load[server]))
+        return min(self._servers, key=lambda server: len(self._in_flight[server]))
 
-    def _start(self, jobs: list[Job[In, Out]]) -> None:
-        self._dispatch(jobs)
-
-    def _dispatch(self, jobs: list[Job[In, Out]]) -> None:
-        for job in jobs:
-            server = self._choose_server(job.request)
-            self._load[server].add(task := self._send(job, self._attempt(server, job.request)))
-            task.add_done_callback(self._load[server].discard)
+    def _send(self, request: In) -> Future[Out]:
+        server = self._choose_server(request)
+        self._in_flight[server].add(task := spawn(self._attempt(server, request)))
+        task.add_done_callback(self._in_flight[server].discard)
+        return task
 
     async def _attempt(self, server: Server, request: In) -> Out:
         async with self._slots[server]:
@@ -101,24 +96,25 @@ class ServerPool(HttpEngine[In, Out]):
             log.warning("%s Asking again for %d answers.", fault, len(missing))
             time.sleep(2 ** (failures - 1))
             self._on_all(lambda server: server.recover())
-            self._dispatch(missing)
+            super()._start(missing)
 
-    def _while_waiting(self) -> None:
+    def _wait_for_news(self) -> bool:
         """Long answers arrive late, so meanwhile the servers' counters are the sign of progress."""
-        for server in self._servers:
-            if (count := server.tokens_so_far()) is not None:
-                if self._token_counts.get(server, count) != count:
-                    progress.pulse()
-                self._token_counts[server] = count
+        if super()._wait_for_news():
+            return True
+        before, self._token_counts = self._token_counts, [server.tokens_so_far() for server in self._servers]
+        if any(None not in pair and pair[0] != pair[1] for pair in zip(before, self._token_counts, strict=False)):
+            progress.pulse()
+        return False
 
     def _on_all(self, call: Callable[[Server], None]) -> None:
         """At the same time, since starting, loading and checksums each take a large model long."""
         with ThreadPoolExecutor(len(self._servers)) as threads:
-            for future in [threads.submit(with_retries, server, call, server) for server in self._servers]:
+            for future in [threads.submit(with_retries, server, call) for server in self._servers]:
                 future.result()
 
 
-def with_retries(server: Server, call: Callable[..., Out], *arguments: Any) -> Out:
+def with_retries(server: Server, call: Callable[[Server], Out]) -> Out:
     """Make a call, and again after mending the server if it fails."""
     for attempt in tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(ServerFault),
@@ -129,5 +125,5 @@ def with_retries(server: Server, call: Callable[..., Out], *arguments: Any) -> O
         with attempt:
             if attempt.retry_state.attempt_number > 1:
                 server.recover()
-            result = call(*arguments)
+            result = call(server)
     return result

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from ratchet.engines.http import LIMITS, Connections, spawn
+from ratchet.engines.http import HttpClient, spawn
 from ratchet.errors import InputError, RatchetError, first_line
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe.hardware import Vllm
@@ -33,11 +33,9 @@ class Server(ABC):
         self.settings = settings
         self.weights: ModelFolder | None = None
         """What it should be answering from."""
-        self._url = url
         self._socket = socket
         self._key = key
-        self._tls = ssl.create_default_context()
-        self._connections = Connections(self._new_client)
+        self._http = HttpClient(url, key, ssl.create_default_context(), socket)
 
     @abstractmethod
     def load(self, weights: ModelFolder) -> None:
@@ -58,9 +56,10 @@ class Server(ABC):
         return spawn(self.send(method, route, body, timeout)).result()
 
     async def send(self, method: str, route: str, body: Any = None, timeout: float | None = None) -> Any:
-        timeout = timeout or self.settings.request_timeout
         try:
-            reply = await self._connections.request(method, route, json=body, timeout=timeout)
+            reply = await self._http.request(
+                method, route, body, httpx.Timeout(timeout or self.settings.request_timeout)
+            )
             if reply.is_success:
                 return reply.json() if reply.content else None
         except (httpx.HTTPError, ValueError) as error:
@@ -115,7 +114,7 @@ class Server(ABC):
     def tokens_so_far(self) -> float | None:
         """A count that grows while it computes. Its health route answers even when its engine is frozen."""
         with suppress(httpx.HTTPError):
-            metrics = spawn(self._connections.request("GET", "/metrics", timeout=10)).result().text
+            metrics = spawn(self._http.request("GET", "/metrics", None, httpx.Timeout(10))).result().text
             counts = re.findall(r"^vllm:(?:prompt|generation)_tokens_total\{.*\} (\S+)$", metrics, re.MULTILINE)
             return sum(map(float, counts)) if counts else None
         return None
@@ -144,8 +143,3 @@ class Server(ABC):
             if time.monotonic() > deadline:
                 raise ServerFault(f"{self.name} cannot empty its prefix cache. Is another client using it?")
             time.sleep(0.5)
-
-    def _new_client(self) -> httpx.AsyncClient:
-        local = httpx.AsyncHTTPTransport(uds=self._socket, verify=self._tls, limits=LIMITS) if self._socket else None
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        return httpx.AsyncClient(base_url=self._url, headers=headers, verify=self._tls, limits=LIMITS, transport=local)

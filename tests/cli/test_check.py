@@ -31,7 +31,7 @@ def check(cli, recipe, monkeypatch):
     return lambda *overrides, code=0: cli("check", recipe, *(f"--set={each}" for each in overrides), code=code)
 
 
-@pytest.mark.parametrize("returned", ["'1'", "{'score': 1}", "[1.0]", "(1, 'why')", "numpy.ones(2)"])
+@pytest.mark.parametrize("returned", ["'1'", "{'reward': 1}", "[1.0]", "(1, 'why')", "numpy.ones(2)"])
 @pytest.mark.parametrize("override", [OWN_REWARD, OWN_REWARD.replace("score", "evaluate")])
 def test_a_reward_that_returns_no_number_is_refused(check, returned, override):
     Path("r.py").write_text(f"import numpy\ndef value(response): return {returned}")
@@ -46,6 +46,13 @@ def test_a_reward_that_fails_on_a_made_up_answer_is_a_warning(check, body, said)
     shown = check(OWN_REWARD).out
     assert said in shown
     assert not shown.endswith(READY)
+
+
+def test_a_trl_function_is_tried_with_token_ids_and_refused_if_no_row_has_its_column(check):
+    Path("r.py").write_text("def value(completion_ids, answer): return [{'score': len(completion_ids[0])}]")
+    assert check(OWN_REWARD).out.endswith(READY)
+    Path("r.py").write_text("def value(completions, solution): ...")
+    assert "asks for 'solution', which is neither in args nor a column" in check(OWN_REWARD, code=2).err
 
 
 def test_check_calls_a_reward_once_with_a_row_that_it_applies_to(check):

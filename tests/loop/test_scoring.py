@@ -11,6 +11,7 @@ from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from tests.support import stand_in
 from tests.support.data import settings
+from tests.support.rewards import python
 
 ONCE = ["iterations=1"]
 
@@ -37,6 +38,22 @@ def test_a_reward_that_stumbles_waits_for_the_sampler_and_the_result_is_the_same
     fail_once_in_training(monkeypatch, TransientError("The reward was killed."))
     assert run_recipe(stand_in_recipe, overrides=ONCE).table("scores") == smooth.table("scores")
     assert order() == "samples samples samples scores scores scores"
+
+
+def test_small_shards_are_scored_together_for_a_concurrent_reward(stand_in_recipe, monkeypatch):
+    score, sizes = stand_in.Scorer.score, []
+
+    def counting(scorer, samples, rewards):
+        sizes.extend([len(samples)] * (samples[0].source == "train"))
+        return score(scorer, samples, rewards)
+
+    monkeypatch.setattr(stand_in.Scorer, "score", counting)
+    job = [*ONCE, "generate.shard_size=4", f"score.rewards=[{python('')}]"]
+    apart = run_recipe(stand_in_recipe, name="apart", overrides=job)
+    together = run_recipe(stand_in_recipe, overrides=[*job, "score.rewards.0.concurrency=5"])
+    assert sizes == [4] * 12 + [20, 20, 8]
+    assert together.table("scores") == apart.table("scores")
+    assert order().startswith("samples " * 5 + "scores " * 5 + "samples")
 
 
 def test_a_mistake_in_a_reward_ends_the_run_after_one_shard(stand_in_recipe, monkeypatch):

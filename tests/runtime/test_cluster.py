@@ -249,6 +249,17 @@ def test_a_reward_that_hangs_costs_its_row_and_a_frozen_worker_is_named(nodes, s
         assert not running([worker])
 
 
+def test_a_concurrent_reward_forks_on_its_node_and_is_not_stuck_while_it_waits(nodes, s3):
+    own = ("concurrency=3", "timeout=8", "on_timeout=-1")
+    recipe = on_ray(nodes, "device=cpu", "stuck_after_minutes=0.1", *(f"score.rewards.0.{each}" for each in own))
+    with start_workers(recipe, {}, ["scorer"], open_store(s3)) as workers:
+        scored = workers.scorer.score([sample(text, answer="2") for text in ("hang", "2", "3")], recipe.score.rewards)
+        assert [each.reward for each in scored] == [-1, 1, 0]
+        processes = nodes.workers()
+        assert len(processes) == 3  # the worker, and the forks that did not hang
+    assert not running(processes)
+
+
 def test_workers_get_the_named_variables_and_go_with_their_scratch_when_the_flow_is_killed(nodes, s3):
     flow = (
         "import sys; from ratchet.recipe import Recipe; from ratchet.runtime.workers import start_workers\n"

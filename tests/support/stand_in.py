@@ -180,4 +180,5 @@ class Scorer:
 
     def score(self, samples, rewards):
         self._on_work("scores", samples[0])
-        return [replace(each, reward=float(each.response.startswith("right"))) for each in samples]
+        scores = [(each, float(each.response.startswith("right"))) for each in samples]
+        return [replace(each, reward=score, rewards={rewards[0].name: score}) for each, score in scores]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from ratchet import progress
 from ratchet.errors import TransientError
@@ -9,6 +10,7 @@ from ratchet.history.sums import rows
 from ratchet.loop.rounds import scored_draft
 from ratchet.loop.shards import Draft, JournalTable, read
 from ratchet.loop.writer import RunWriter
+from ratchet.recipe.rewards import rows_at_once
 from ratchet.runtime.scorer_client import ScorerClient
 from ratchet.runtime.shards import run_shards
 from ratchet.score.stage import Failures
@@ -43,17 +45,25 @@ class Scoring:
         self._limit = run.recipe.score.max_unscored
         self._keeps_up = scorer.works_beside_sampler(self._rewards)
         self._failures = Failures()
+        self._at_once = rows_at_once(self._rewards)
+        self._waiting: list[Shard] = []
 
     def keep_up(self, *shards: Shard) -> None:
         """Between two of the sampler's shards. A reward in trouble is left to `finish`, so that sampling goes on."""
+        self._waiting += shards
+        if not self._keeps_up or rows(self._waiting) < self._at_once:
+            return
         table = JournalTable(self._run, self._iteration, self._table)
-        for shard in shards if self._keeps_up else ():
+        drafts, self._waiting = self._drafts(self._waiting), []
+        while True:
             try:
                 with progress.listening(lambda rows: None):
-                    draft = self._score(shard)
+                    draft = next(drafts, None)
             except TransientError as error:
                 log.warning("%s Scoring waits until sampling is over.", error)
                 self._keeps_up = False
+                return
+            if draft is None:
                 return
             if self._mostly_failed(draft):
                 self._keeps_up = False
@@ -67,7 +77,7 @@ class Scoring:
 
         def drafts() -> Iterator[Draft]:
             doubtful = []
-            for draft in map(self._score, todo):
+            for draft in self._drafts(todo):
                 self._failures.add(draft.outcome.kept)
                 if self._mostly_failed(draft):
                     doubtful.append(draft)
@@ -93,9 +103,17 @@ class Scoring:
     def pending(self) -> list[Shard]:
         return self._run.state.unmatched(self._iteration, self._source, self._table)
 
-    def _score(self, shard: Shard) -> Draft:
-        scored = self._scorer.score(read(self._run, [shard]), self._rewards)
-        return scored_draft(self._run, shard, scored, self._select)
+    def _drafts(self, shards: Sequence[Shard]) -> Iterator[Draft]:
+        """Small shards are scored together, or they would limit a reward's concurrency."""
+        together: list[Shard] = []
+        for shard in shards:
+            together.append(shard)
+            if rows(together) >= self._at_once or shard is shards[-1]:
+                scored = iter(self._scorer.score(read(self._run, together), self._rewards))
+                yield from (
+                    scored_draft(self._run, each, list(islice(scored, each.rows)), self._select) for each in together
+                )
+                together = []
 
     def _mostly_failed(self, draft: Draft) -> bool:
         return Failures().add(draft.outcome.kept).exceed(self._limit)

@@ -19,14 +19,15 @@ from ratchet.offline.rows import stage_rows
 from ratchet.offline.shard_cache import cache_beside, job_key
 from ratchet.preflight.inputs import locate_models
 from ratchet.recipe import Recipe
-from ratchet.recipe.rewards import AnyReward, NeuralReward
-from ratchet.records import Row, Sample
+from ratchet.recipe.rewards import AnyReward, NeuralReward, rows_at_once
+from ratchet.records import Row, Sample, scores_by_name
 from ratchet.runtime.scorer_client import ScorerClient
 from ratchet.runtime.shards import missing, run_shards
 from ratchet.runtime.workers import start_workers
 from ratchet.score.card import NO_REWARD_APPLIES
 from ratchet.score.stage import Failures
 from ratchet.select.normalize import Normalizer
+from ratchet.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +51,11 @@ def score_file(recipe: Recipe, path: Path) -> Result:
     with scored(recipe, samples, path) as table:
         normalize = Normalizer(table) if recipe.score.normalize else None
         written = output.write(row(sample, normalize) for sample in table)
+        named = scores_by_name(sample.rewards for sample in table)
     raw = " before normalizing" if recipe.score.normalize else ""
-    return Result(written, dropped, f"Mean reward {fmean(rewards):.4f}{raw}." if rewards else "")
+    means = ", ".join(f"{name} {fmean(values):.4f}" for name, values in named.items())
+    by_name = f" By name: {printable(means)}." if len(named) > 1 else ""
+    return Result(written, dropped, f"Mean reward {fmean(rewards):.4f}{raw}.{by_name}" if rewards else "")
 
 
 @contextmanager
@@ -65,7 +69,7 @@ def scored(recipe: Recipe, samples: Spool[Sample], output: Path) -> Iterator[Spo
     models = locate_models("", rewards, {})
     # A shard ends with its slowest request, so it holds several rounds of them.
     rounds = (4 * reward.concurrency for reward in rewards if isinstance(reward, NeuralReward))
-    shard_size = max([recipe.generate.shard_size, *rounds])
+    shard_size = max([recipe.generate.shard_size, rows_at_once(rewards), *rounds])
 
     def entries(scorer: ScorerClient, span: range) -> list[Row]:
         results = scorer.score([_for_rewards(samples[index]) for index in span], rewards)

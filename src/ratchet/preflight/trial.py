@@ -19,20 +19,24 @@ from ratchet.select.user import Misfit
 
 def try_functions(recipe: Recipe, inputs: Inputs, workers: Workers) -> Iterator[str]:
     """Refuses code that returns the wrong type. Another failure may be the made-up answer's fault, and is a warning."""
-    tried = set()
+    tried: list[object] = []
     for key, pool in inputs.pools():
         for reward in recipe.score.rewards if key.startswith("data.") else recipe.evaluation_rewards:
             if (
                 isinstance(reward, PythonReward)
-                and reward.function not in tried
+                and (reward.function, reward.args) not in tried
                 and reward.applies_to(pool.source.name)
             ):
-                tried.add(reward.function)
+                tried.append((reward.function, reward.args))
                 prompt = next((each for each in pool.prompts if each.answer is not None), pool.prompts[0])
                 [sample] = workers.scorer.score([_made_up(prompt)], [reward])
                 reason, _, detail = (sample.unscored or "").partition(": ")
                 if reason == "not_a_number":
-                    raise InputError(f"The reward '{reward.name}' should return a number or None, but {detail}.")
+                    raise InputError(
+                        f"The reward '{reward.name}' should return a number, a dict or None, but {detail}."
+                    )
+                if reason == "no_column" and all(each.row.keys() <= prompt.row.keys() for each in pool.prompts):
+                    raise InputError(f"The reward '{reward.name}' cannot score '{pool.source.name}': {detail}.")
                 if sample.unscored:
                     yield (
                         f"The reward '{reward.name}' gave no score to a made-up response to {sample.prompt_id} "
@@ -60,4 +64,5 @@ def _try_selection(recipe: Recipe, prompt: Prompt, workers: Workers) -> Iterator
 def _made_up(prompt: Prompt) -> Sample:
     """The reference answer is the reply that a reward is likeliest to understand."""
     [prompt] = previewed([prompt])
-    return Sample(**vars(prompt), response=prompt.answer or "The answer is 1.")
+    response = prompt.answer or "The answer is 1."
+    return Sample(**vars(prompt), response=response, token_ids=list(range(len(response.split()) + 1)))

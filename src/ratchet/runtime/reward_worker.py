@@ -29,8 +29,10 @@ class RewardWorker:
         self._timeout = getattr(settings, "timeout", None)
         self._stuck_after = 60 * recipe.stuck_after_minutes
         self._has_said_where = False
-        self._build = partial(build.reward, settings, iterations=recipe.iterations)
-        if isinstance(settings, NeuralReward):
+        self._build = partial(build.reward, settings)
+        if isinstance(settings, PythonReward):
+            self._build = partial(self._build, iterations=recipe.iterations)
+        elif isinstance(settings, NeuralReward):
             self._build = partial(self._build, models[settings.model] if settings.local_model else None, recipe)
         self._worker = self._start()
 

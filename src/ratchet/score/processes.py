@@ -41,7 +41,14 @@ _TICK = 0.05
 _LONGEST_TICK = 1.0
 """No more than this counts of a time in which the pool did not run, as when the whole job was suspended."""
 _pipes: WeakSet[Connection] = WeakSet()
-os.register_at_fork(after_in_child=lambda: [pipe.close() for pipe in _pipes])  # or a fork would hide a death
+
+
+def _close_pipes() -> None:
+    for pipe in _pipes:
+        pipe.close()
+
+
+os.register_at_fork(after_in_child=_close_pipes)  # or a fork would hide a death
 
 
 class Function(Protocol):

@@ -21,7 +21,7 @@ from ratchet.loop.shards import read
 from ratchet.report import words
 from ratchet.report.falls import fall_on_test
 from ratchet.report.overview import Results
-from ratchet.report.status import Status, run_status
+from ratchet.report.status import Status, run_status, with_gain
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +35,12 @@ def publish(driver: Driver, iteration: int, stage: str) -> None:
     """After a checkpoint has been evaluated, or tested."""
     status = run_status(driver.recipe.name or "", driver.state, alive=True)
     entry = driver.state.evaluated["eval", iteration]
+    judged = status["iterations"][iteration - 1] if stage == "evaluate" and entry.verdict and not entry.again else None
     with _optional():
-        if stage == "evaluate" and entry.verdict and not entry.again:
-            judged = status["iterations"][iteration - 1]
+        if judged:
             _emit(status, judged, store=driver.folder.url.rpartition("/")[0])
+        status = with_gain(status, driver.folder, driver.state)
+        if judged:
             about = f"The gate's verdict on iteration {iteration}, and the reward curve"
             artifacts.create_markdown_artifact(
                 _verdict(Results(status, driver.state), judged), _key(status, "verdict"), about
@@ -46,7 +48,8 @@ def publish(driver: Driver, iteration: int, stage: str) -> None:
         if stage == "evaluate":
             about = f"Responses to the first held-out prompts after iteration {iteration}"
             artifacts.create_table_artifact(_answers(driver, iteration), _key(status, "answers"), about)
-        artifacts.create_table_artifact(_results(status), _key(status, "results"), "Held-out results by checkpoint")
+        about = f"Held-out results by checkpoint. Best is {words.model(status['best'])}. {words.gain_line(status)}"
+        artifacts.create_table_artifact(_results(status), _key(status, "results"), about.rstrip())
 
 
 @contextmanager
@@ -93,7 +96,7 @@ def _verdict(run: Results, iteration: Status) -> str:
         f"Held-out {words.figures_line(iteration['eval'])}. Against iteration {gate['against']}, the best before it, "
         f"the gain is {gate['gain']:+.3f} (95% interval {low:+.3f} to {high:+.3f}).\n\n"
         f"Training goes on from iteration {run.state.head}, and best is now iteration {run.state.best}. "
-        f"{words.doubt(run.status)}\n\n"
+        f"{words.doubt(run.status)} {words.gain_line(run.status)}\n\n"
         f"![Held-out reward by checkpoint]({curve})\n\nThe star is the best checkpoint, and a cross a rejected one."
     )
 
@@ -101,7 +104,7 @@ def _verdict(run: Results, iteration: Status) -> str:
 def _results(status: Status) -> list[dict[str, str]]:
     judged = [each for each in status["iterations"] if each["eval"]][-CHECKPOINTS_SHOWN:]
     earlier = dict.fromkeys(status["outdated"], "; measured in an earlier way, so not comparable")
-    fell = ": below the starting model" if fall_on_test(status) else ""
+    fell = ": below the starting model" if fall_on_test(status) else ": no clear gain" * words.is_unconfirmed(status)
     rows = [
         ("0", status["baseline"], "starting model" + earlier.get(0, "")),
         *((str(each["index"]), each["eval"], words.verdict(each) + earlier.get(each["index"], "")) for each in judged),

@@ -4,9 +4,12 @@ from collections import Counter
 from html.parser import HTMLParser
 from pathlib import Path
 from tempfile import mkdtemp
-from unittest.mock import patch
+from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
 
 from ratchet import open_run
+from ratchet.history.state import State
+from ratchet.tasks import artifacts
 
 
 class Page(HTMLParser):
@@ -36,6 +39,18 @@ def card(name, iteration=None):
     folder = Path(mkdtemp(dir="."), "model")
     open_run(name).export(folder, iteration)
     return (folder / "README.md").read_text()
+
+
+def published(journal, iteration, stage="evaluate"):
+    """A mock with the calls that Prefect would get. Events are those of its `emit`."""
+    prefect, state = MagicMock(), State().apply(journal.entries)
+    driver = SimpleNamespace(recipe=SimpleNamespace(name="demo"), state=state, folder=journal.folder)
+    with (
+        patch.multiple(artifacts, artifacts=prefect, emit_event=prefect.emit),
+        patch("ratchet.report.charts.reward", _no_plot),
+    ):
+        artifacts.publish(driver, iteration, stage)
+    return prefect
 
 
 def _no_plot(*_, **__):

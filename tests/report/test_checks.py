@@ -5,14 +5,15 @@ import pytest
 from ratchet.history.state import State
 from ratchet.report.checks import check
 from ratchet.report.overview import Overview
-from ratchet.report.status import run_status
+from ratchet.report.status import run_status, with_gain
 from tests.report.stored import improving, mostly_right, passing, store_run
 
 
 def warnings(**made):
     journal = store_run(**made)
     state = State().apply(journal.entries)
-    checks = check(Overview(run_status("demo", state, alive=False), state, journal.folder))
+    status = with_gain(run_status("demo", state, alive=False), journal.folder, state)
+    checks = check(Overview(status, state, journal.folder))
     return [f"{each.warning}. {each.finding} {each.advice}" for each in checks if each.warning]
 
 

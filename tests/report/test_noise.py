@@ -1,15 +1,13 @@
 """A gain that may be luck is marked wherever it is shown, and a figure that fell is never passed over."""
 
 import json
-from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import pytest
 
 from ratchet.history.state import State
-from ratchet.tasks import artifacts, reporting
+from ratchet.tasks import reporting
 from ratchet.track.points import History
-from tests.report.reading import card, report
+from tests.report.reading import card, published, report
 from tests.report.stored import mostly_right, passing, store_run
 
 
@@ -27,7 +25,7 @@ def all_gain(iteration, number):
     [(lucky, 24, "+0.042", True), (all_gain, 3, "+1.000", True), (all_gain, 8, "+1.000", False)],
     ids=["a wide interval", "three prompts, and an interval of no width", "a clear gain"],
 )
-def test_a_gain_within_noise_is_marked_everywhere(cli, monkeypatch, held_out, size, gain, is_noise):
+def test_a_gain_within_noise_is_marked_everywhere(cli, held_out, size, gain, is_noise):
     journal = store_run(held_out=held_out, size=size, entropy=(1,))
     state, verdict = State().apply(journal.entries), f"new best ({gain}{', within noise' * is_noise})"
     terminal, page = cli("status", "demo").out, report("demo")
@@ -43,12 +41,7 @@ def test_a_gain_within_noise_is_marked_everywhere(cli, monkeypatch, held_out, si
     history.catch_up(journal.entries)
     assert history.points[-1].values["gate/within_noise"] == is_noise
 
-    prefect = MagicMock()
-    monkeypatch.setattr(artifacts, "artifacts", prefect)
-    monkeypatch.setattr(artifacts, "emit_event", prefect.emit)
-    monkeypatch.setattr("ratchet.report.charts.reward", lambda *_: "plot")
-    driver = SimpleNamespace(recipe=SimpleNamespace(name="demo"), state=state, folder=journal.folder)
-    artifacts.publish(driver, 1, "evaluate")
+    prefect = published(journal, 1)
     assert prefect.emit.call_args.kwargs["payload"]["within_noise"] is is_noise
     assert verdict in prefect.create_markdown_artifact.call_args.args[0]
     assert prefect.create_table_artifact.call_args.args[0][1]["gate"] == verdict
@@ -59,7 +52,7 @@ def test_small_steps_that_add_up_to_a_clear_gain_are_marked_and_get_no_warning(c
     assert "Best: iteration 3. Its gain over iteration 2 (+0.250) is within noise" in cli("status", "demo").out
     page = report("demo")
     assert page.count("new best, within noise") == 3 and "No warnings" in page
-    assert "the starting model is +0.750 (95% interval +0.43 to +1.07)" in page
+    assert "the starting model is +0.750 (95% interval +0.429 to +1.071)" in page
 
 
 def test_a_test_figure_that_fell_is_told_in_the_terminal_and_the_card(cli):

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -85,9 +84,10 @@ def status(
         from ratchet.store.location import open_store
 
         root = open_store(store)
-        statuses = (
-            [each for run in run_names(root) for each in _listed(root, run)] if name is None else [_status(root, name)]
-        )
+        if name is None:
+            statuses = [each for run in run_names(root) for each in _listed(root, run)]
+        else:
+            statuses = [_status(root, name, gain=True)]
     if as_json:
         print(json.dumps(statuses if name is None else statuses[0], indent=2))
     elif name is None:
@@ -113,13 +113,14 @@ def export(
         print(f"It was trained with rewards in its prompts. Write each as {condition!r}.")
 
 
-def _status(root: "ObjectStore", name: str) -> dict[str, Any]:
+def _status(root: "ObjectStore", name: str, gain: bool = False) -> dict[str, Any]:
     from ratchet.history.state import State
-    from ratchet.report.status import current_status
+    from ratchet.report.status import current_status, with_gain
     from ratchet.store.journal import existing_journal
 
     journal = existing_journal(root, name)
-    return current_status(journal.folder, State().apply(journal.entries))
+    status = current_status(journal.folder, state := State().apply(journal.entries))
+    return with_gain(status, journal.folder, state) if gain else status
 
 
 def _listed(root: "ObjectStore", name: str) -> Iterator[dict[str, Any]]:
@@ -160,5 +161,4 @@ def _see_through(launch: "Callable[[], Run]", store: str | None) -> None:
         print("Interrupted. Finished work is saved: run the same command to go on.", file=sys.stderr)
         raise
     show.run(status)
-    export = ["export", status["run"], "--to", f"{status['run']}-best", *(["--store", store] if store else [])]
-    show.line(f"\nNext: {show.program()} {shlex.join(export)}")
+    show.next_step(status, store)

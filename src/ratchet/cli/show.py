@@ -87,13 +87,33 @@ def run(status: Status, stages: bool = False) -> None:
     for label, figures in {"starting": status["test"]["baseline"], "best": status["test"]["best"]}.items():
         if figures:
             line(f"Test, {label + ' model:':15} {words.figures_line(figures)}")
+    if gain := words.gain_line(status):
+        line(gain)
     for fall in falls(status, status["best"]):
         line(f"Warning: {fall}")
+    if not status["best"] and iterations:
+        line("No checkpoint has replaced the starting model, so an export gives that model unchanged.")
+    elif words.is_unconfirmed(status):
+        line("The test data does not confirm a gain, so do not count on this model being better.")
+
+
+def next_step(status: Status, store: str | None) -> None:
+    command = _command(store, "export", status["run"], "--to", f"{status['run']}-best")
+    if words.is_unconfirmed(status):
+        line(f"\nTo export it all the same: {command}")
+    elif status["best"]:
+        line(f"\nNext: {command}")
+    else:
+        line(f"\nTo see why: {_command(store, 'report', status['run'], '-o', status['run'] + '.html')}")
 
 
 def evaluation(figures: Status) -> None:
     _by_source(figures, "source")
     _by_name("source", {name: each["rewards"] for name, each in _sources(figures)})
+
+
+def _command(store: str | None, *arguments: str) -> str:
+    return f"{program()} {shlex.join([*arguments, *(['--store', store] if store else [])])}"
 
 
 def _summary(status: Status) -> list[str]:

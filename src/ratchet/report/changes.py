@@ -86,7 +86,7 @@ def _compare(runs: Sequence[Overview]) -> Comparison:
 
 
 def _moves(run: Overview) -> Moves:
-    before, after = (paired.results(run.samples, "eval", each) for each in (0, run.shown))
+    before, after = (paired.results(run.samples.read("eval", each, paired.COLUMNS)) for each in (0, run.shown))
     gains = paired.gains(before, after)
     better = (draw for draw, gain in gains.items() if _kind(gain) == "better")
     return Moves(run, gains, sum(before[draw].cut_off and not after[draw].cut_off for draw in better))
@@ -96,8 +96,8 @@ def _answers(moves: Moves, iteration: int, draws: list[int]) -> dict[int, Row]:
     """One answer to each draw, with the `mean` reward of its `answers`, and `which` of them it is."""
     found = {}
     for table in moves.run.samples.read("eval", iteration, _TEXTS):
-        wanted = pc.and_(pc.is_in(table["draw"], pa.array(draws, pa.int64())), table["reward"].is_valid())
-        for draw, rows in paired.by_draw(table.filter(wanted)).items():
+        wanted = pc.is_in(table["draw"], pa.array(draws, pa.int64()))
+        for draw, rows in paired.scored_by_draw(table.filter(wanted)).items():
             before, after = _SHOWS_THE_CHANGE[_kind(moves.gains[draw])]
             found[draw] = _pick(rows, after if iteration else before)
     return found

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from ratchet.progress import tally
 from ratchet.report.drop_counts import REASONS
-from ratchet.report.falls import fall_on_test, falls_by_source
+from ratchet.report.falls import falls_by_source
 from ratchet.report.overview import Overview
-from ratchet.report.paired import Gain
 from ratchet.report.periods import mean
 from ratchet.report.text import counted
+from ratchet.report.words import is_unconfirmed, number, with_interval
 from ratchet.train.losses import LOSSES
 
 LONGER_BY_FACTOR, LONGER_BY_TOKENS = 1.5, 10
@@ -173,12 +173,11 @@ def _gate(run: Overview) -> Check | None:
 def _gain(run: Overview) -> Check | None:
     if (gain := run.gains["eval"]) is None:
         return None
-    finding = f"On held-out prompts, the best model's gain over the starting model is {_with_interval(gain)}."
-    if not gain.within_noise:
+    finding = f"On held-out prompts, the best model's gain over the starting model is {with_interval(gain)}."
+    if not gain["within_noise"]:
         return Check("Gain", finding)
-    assert run.best
-    finding += f" On {counted(run.best['prompts'], 'prompt')}, a model that is no better could lead by that much"
-    finding += ", although the interval leaves out zero." if gain.interval[0] > 0 else "."
+    finding += f" On {counted(gain['prompts'], 'prompt')}, a model that is no better could lead by that much"
+    finding += ", although the interval leaves out zero." if gain["interval"][0] > 0 else "."
     advice = "Do not count on it being better. Evaluate on more prompts, or train more."
     return Check("Gain", finding, "The gain is within noise", advice)
 
@@ -188,20 +187,20 @@ def _sources(run: Overview) -> Check | None:
         advice = "The gate compares only the mean over all prompts. Train on prompts like this source's too."
         return Check("Sources", " ".join(fallen), "A source got worse", advice)
     if run.gains["eval"] and run.best and len(run.best["sources"]) > 1:
-        return Check("Sources", "None fell below the starting model's 95% interval.")
+        return Check("Sources", "None is clearly worse than under the starting model.")
     return None
 
 
 def _test(run: Overview) -> Check | None:
     start, best = run.status["test"]["baseline"], run.status["test"]["best"]
-    if not (run.state.best and start and best) or None in (start["reward"], best["reward"]):
+    if not (run.state.best and start and best):
         return None
-    finding = f"On the test prompts, the reward went from {start['reward']:.3f} to {best['reward']:.3f}."
+    finding = f"On the test prompts, the reward went from {number(start['reward'])} to {number(best['reward'])}."
     if gain := run.gains["test"]:
-        finding += f" The difference is {_with_interval(gain)}{', which is within noise' * gain.within_noise}."
-    if not fall_on_test(run.status):
+        finding += f" The difference is {with_interval(gain)}{', which is within noise' * gain['within_noise']}."
+    if not is_unconfirmed(run.status):
         return Check("Test", finding)
-    advice = "The best checkpoint may have won by chance, or by fitting the gate's prompts. Evaluate on more of them."
+    advice = "The best checkpoint may have won by chance, or by fitting the gate's prompts. Use more prompts for both."
     return Check("Test", finding, "The test data does not confirm the gain", advice)
 
 
@@ -210,11 +209,6 @@ def _overlap(run: Overview) -> Check | None:
         return None
     advice = "The best checkpoint was chosen on those, so they flatter its test reward. Test on other prompts."
     return Check("Test prompts", f"{run.overlap}.", "The test is not independent of the gate", advice)
-
-
-def _with_interval(gain: Gain) -> str:
-    low, high = gain.interval
-    return f"{gain.mean:+z.3f} (95% interval {low:+z.2f} to {high:+z.2f})"
 
 
 def _solved(run: Overview) -> bool:

@@ -10,9 +10,8 @@ from ratchet.recipe.base import HOW_TO_RUN, LOCATION
 from ratchet.report.overview import Overview
 from ratchet.report.prompts import digest
 from ratchet.report.text import counted
+from ratchet.report.words import SPLIT_NAMES
 from ratchet.store.entries import Split
-
-SPLIT_NAMES: dict[Split, str] = {"eval": "held-out", "test": "test"}
 
 Differences = dict[str, list[str | None]]
 """By key, each run's value."""

@@ -14,7 +14,7 @@ from ratchet.errors import DamagedError
 from ratchet.history.state import State
 from ratchet.history.sums import drops, rows, total
 from ratchet.records import Row, scores_by_name
-from ratchet.report import paired, prompts, words
+from ratchet.report import prompts, words
 from ratchet.report.origin import recipe_of, without_folders
 from ratchet.report.periods import read_periods
 from ratchet.report.samples import Samples
@@ -63,7 +63,7 @@ class Overview(Results):
         assert state.opened
         locations = [folder.url, *(each.location for each in state.opened.fingerprints.values())]
         self.message = without_folders(status["message"] or "", locations)
-        self.is_damaged = False
+        self.is_damaged = bool(status["gain"] and status["gain"]["damaged"])
         """Such tables are left out, because no repair can make all of them again."""
         self.samples = Samples(state, folder, self._noting_damage)
         self.tally = self.samples.drop_counts.tally()
@@ -78,7 +78,7 @@ class Overview(Results):
         self.named = {split: self._named_means(split) for split in ("train", "eval")}
         """Of sampled and of held-out answers: the mean of each named score, by iteration."""
         self.costs = self._costs()
-        self.gains = {split: paired.gain_of_best(state, self.samples, split) for split in _SPLITS}
+        self.gains = {split: (status["gain"] or {}).get(split) for split in _SPLITS}
         """Over the starting model."""
         self.prompts: dict[Split, dict[int, prompts.Digests]] = {split: {} for split in _SPLITS}
         for split in _SPLITS:

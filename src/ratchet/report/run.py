@@ -18,7 +18,7 @@ from ratchet.report.overview import Overview
 from ratchet.report.prompts import overlap
 from ratchet.report.query import Query
 from ratchet.report.samples import SCHEMA, Samples
-from ratchet.report.status import Status, current_status
+from ratchet.report.status import Status, current_status, with_gain
 from ratchet.runtime.adapters import copy_whole
 from ratchet.store.entries import File
 from ratchet.store.journal import Journal, existing_journal
@@ -38,7 +38,7 @@ class Run:
 
     def status(self) -> Status:
         """What `ratchet status RUN --json` prints."""
-        return current_status(self._folder, self._state)
+        return self._status(self._state.best)
 
     def table(self, name: str, iteration: int | None = None) -> pa.Table:
         """The committed rows of a table, such as `scores`, for one iteration or all. docs/store.md lists them."""
@@ -114,9 +114,12 @@ class Run:
             shared = None
             with suppress(DamagedError):  # a sound model is worth having, whatever has become of the tables
                 shared = overlap(self._state, self._folder)
-            card = model_card(self.status(), self._state, iteration, shared)
+            card = model_card(self._status(iteration), self._state, iteration, shared)
             (draft / "README.md").write_text(card, encoding="utf-8")
         return iteration
+
+    def _status(self, iteration: int) -> Status:
+        return with_gain(current_status(self._folder, self._state), self._folder, self._state, iteration)
 
     def _checkpoint(self, iteration: int | None) -> int:
         iteration = self._state.best if iteration is None else iteration

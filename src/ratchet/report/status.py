@@ -1,12 +1,13 @@
-"""A run's state as plain data: what `ratchet status --json` prints. It imports neither Arrow nor NumPy."""
+"""A run's state as plain data: what `ratchet status --json` prints. All but the gain is from the journal."""
 
 import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import chain
-from typing import Any
+from typing import Any, get_args
 
+from ratchet.errors import DamagedError
 from ratchet.evaluate.intervals import within_noise
 from ratchet.history.state import State
 from ratchet.history.sums import drops, rows, total
@@ -19,6 +20,23 @@ from ratchet.store.objects import Store
 Status = dict[str, Any]
 
 _TABLES: dict[str, Table] = {"blend": "prompts", "generate": "samples", "score": "scores", "select": "examples"}
+
+
+def with_gain(status: Status, folder: Store, state: State, iteration: int | None = None) -> Status:
+    """Adds the gain of best, or of an iteration, over the starting model. That reads their tables of scores."""
+    iteration = state.best if iteration is None else iteration
+    if not iteration or state.outdated & {0, iteration}:
+        return status
+    from ratchet.report.paired import gain_over_start  # Arrow takes long to import
+
+    gain: Status = {"eval": None, "test": None, "damaged": False}
+    for split in get_args(Split):
+        if {(split, 0), (split, iteration)} <= state.evaluated.keys():
+            try:
+                gain[split] = gain_over_start(state, folder, split, iteration)
+            except DamagedError:
+                gain["damaged"] = True
+    return status | {"gain": gain}
 
 
 def current_status(folder: Store, state: State) -> Status:
@@ -46,6 +64,7 @@ def run_status(name: str, state: State, alive: bool) -> Status:
         },
         "baseline": _figures(state, "eval", 0),
         "test": {"baseline": _figures(state, "test", 0), "best": _figures(state, "test", state.best)},
+        "gain": None,
         "iterations": [iteration_status(state, index) for index in range(1, state.started + 1)],
     }
 

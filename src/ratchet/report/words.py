@@ -4,9 +4,11 @@ from collections.abc import Mapping
 
 from ratchet.progress import tally
 from ratchet.report.status import Status
-from ratchet.report.text import one_line
+from ratchet.report.text import counted, one_line
+from ratchet.store.entries import Split
 
 _TRAINING_FIGURES = ("entropy", "margin", "accuracy", "kl", "clipped")
+SPLIT_NAMES: dict[Split, str] = {"eval": "held-out", "test": "test"}
 OUTDATED = (
     "* Measured in an earlier way: with other prompts, rewards or sampling than the run has now. "
     "Do not compare these figures with the others."
@@ -37,6 +39,32 @@ def doubt(status: Status) -> str:
     if not (gate and is_lucky(gate)):
         return ""
     return f"Its gain over {model(gate['against'])} ({gate['gain']:+.3f}) is within noise, so it may be no better."
+
+
+def with_interval(gain: Status) -> str:
+    low, high = gain["interval"]
+    return f"{gain['mean']:+z.3f} (95% interval {low:+z.3f} to {high:+z.3f})"
+
+
+def gain_line(status: Status) -> str:
+    """A sentence on the gain over the starting model, on the test prompts if they have one."""
+    gains = status["gain"] or {}
+    for split, name in reversed(SPLIT_NAMES.items()):
+        if gain := gains.get(split):
+            prompts = counted(gain["prompts"], f"{name} prompt")
+            noise = ", which is within noise" * gain["within_noise"]
+            lost = " Other stored scores are damaged." * gains["damaged"]
+            return f"The gain over the starting model is {with_interval(gain)} on {prompts}{noise}.{lost}"
+    return "The gain over the starting model is unknown: its stored scores are damaged." if gains.get("damaged") else ""
+
+
+def is_unconfirmed(status: Status) -> bool:
+    """Whether best has been tested, and was not clearly better than the starting model."""
+    if gain := status["gain"] and status["gain"]["test"]:
+        return bool(gain["mean"] <= 0 or gain["within_noise"])
+    start, best = ((status["test"][each] or {}).get("reward") for each in ("baseline", "best"))
+    has_both = status["best"] and status["test"]["baseline"] and status["test"]["best"]
+    return bool(has_both and (start is None or best is None or best <= start))
 
 
 def model(iteration: int) -> str:

@@ -8,8 +8,9 @@ share of the prompts on average, split so that their true accuracies differ as g
 
 import random
 
+from ratchet.evaluate.compare import Scale, Scores
 from ratchet.evaluate.intervals import within_noise
-from ratchet.history.gate import judge
+from ratchet.history.gate import Gate, Standing
 from ratchet.recipe.evaluate import Evaluate
 from ratchet.records import Sample
 
@@ -23,11 +24,12 @@ def simulate(prompts, disagreement, difference, generator):
         for draw in range(prompts)
     ]
     chances = [(disagreement + difference) / 2, (disagreement - difference) / 2, 1 - disagreement]
-    wins = unmarked = 0
+    gate, wins, unmarked = Gate(Evaluate(), [""] * prompts, seed=0), 0, 0
     for _ in range(TRIALS):
         outcomes = generator.choices([(1, 0), (0, 1), (1, 1)], chances, k=prompts)
         candidate, best = ([answers[draw][pair[side]] for draw, pair in enumerate(outcomes)] for side in (0, 1))
-        verdict = judge(candidate, best, 0, Evaluate())
+        standing = Standing(Scores.of(best, prompts, 1), None, Scale(1, clips=False))
+        verdict = gate.judge(Scores.of(candidate, prompts, 1), standing, waves=1)
         wins += verdict.best
         unmarked += verdict.best and not within_noise(verdict.gain, verdict.interval, prompts)
     return wins / TRIALS, unmarked / TRIALS

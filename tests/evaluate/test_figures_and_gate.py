@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from ratchet.evaluate.intervals import normal_interval, within_noise
 from ratchet.evaluate.metrics import evaluate
-from ratchet.history.gate import judge
 from ratchet.recipe.evaluate import Evaluate
 from tests.support.data import sample
+from tests.support.gate import judge
 
 
 def rewards(values, **fields):

@@ -5,7 +5,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from ratchet.evaluate.metrics import evaluate
-from ratchet.history import gate
 from ratchet.history.state import State
 from ratchet.loop.shards import Draft, JournalTable
 from ratchet.records import Outcome
@@ -14,6 +13,7 @@ from ratchet.store.disk import LocalStore
 from ratchet.store.entries import Closed, Evaluated, Fingerprint, Opened, Skipped, Trained, Writer
 from ratchet.store.journal import Journal
 from ratchet.store.tables import to_parquet
+from tests.support import gate
 from tests.support.data import draw, sample, settings
 
 PROMPTS, HELD_OUT = 24, 8

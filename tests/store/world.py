@@ -17,7 +17,7 @@ from greenlet import getcurrent, greenlet
 from ratchet import progress
 from ratchet.errors import Preempted, RatchetError, TransientError
 from ratchet.flows import loop
-from ratchet.history import damage, reruns
+from ratchet.history import damage, gate, reruns
 from ratchet.loop import driver, opening, replay
 from ratchet.loop.preemption import Notice
 from ratchet.store import heartbeat, location, objects, packs, tables
@@ -141,6 +141,7 @@ def install(monkeypatch, medium):
     monkeypatch.setattr(location, "LocalStore", type("PausingStore", (Pausing, medium), {}))
     monkeypatch.setattr(uuid, "uuid4", partial(_seeded_id, uuid.uuid4))
     monkeypatch.setattr(objects, "with_retries", _waited_for)
+    monkeypatch.setattr(gate, "FIRST_WAVE", 1)
     monkeypatch.setattr(packs, "MOST_IN_A_PACK", 30)
     monkeypatch.setattr(packs, "ENTRIES_BETWEEN_PACKINGS", 12)
     monkeypatch.setattr(heartbeat, "beating", lambda *_: nullcontext())

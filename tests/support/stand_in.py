@@ -101,7 +101,7 @@ class Sampler:
         assert all(each.role.is_parked for each in self._launcher.started if each.alive), "two roles are on one GPU"
         self.is_parked = False
 
-    def sample(self, shards, sampling, seed, first_k):
+    def sample(self, shards, sampling, seed, first_k, same_seeds):
         """Each set of weights has its own chance of a right answer, so the gate both accepts and rejects."""
         for shard in shards:
             assert not self.is_parked

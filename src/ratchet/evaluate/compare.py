@@ -1,40 +1,105 @@
-"""A candidate against the best model, prompt by prompt."""
+"""A candidate against another model, prompt by prompt."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from statistics import fmean
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from ratchet.records import Sample
+import numpy as np
+from numpy.typing import NDArray
+
+from ratchet.evaluate import betting
+from ratchet.evaluate.intervals import deviation, normal_interval
+from ratchet.recipe.rewards import AnyReward, reward_range
+from ratchet.records import Metrics, Sample
+
+Draws = NDArray[np.intp]
+
+# Equal means can differ by this much when they are summed in another order.
+ROUNDING = 1e-12
+_DEVIATIONS_KEPT = 3
 
 
-def paired_gains(candidate: Sequence[Sample], best: Sequence[Sample]) -> list[float]:
-    """For each prompt, the candidate's mean reward minus the best's.
+class Scores(NamedTuple):
+    """One model's rewards on the held-out prompts."""
 
-    Doubt goes against the candidate: an answer of its that is unscored gets the lowest reward that either model got
-    anywhere, and one of the best's gets the best's mean. Where neither has a score, neither gains.
+    rewards: NDArray[np.float64]
+    """By draw and k. NaN where there is none."""
+    answered: NDArray[np.bool_]
+    """By draw. False for a prompt that was skipped, or has not been reached."""
+
+    @classmethod
+    def of(cls, samples: Iterable[Sample], prompts: int, n: int) -> "Scores":
+        scores = cls(np.full((prompts, n), np.nan), np.zeros(prompts, bool))
+        for sample in samples:
+            scores.rewards[sample.draw, sample.k] = np.nan if sample.reward is None else sample.reward
+            scores.answered[sample.draw] = True
+        return scores
+
+
+class Scale(NamedTuple):
+    """The largest difference on one prompt that the test counts in full."""
+
+    size: float
+    clips: bool
+
+    @classmethod
+    def of(cls, rewards: Sequence[AnyReward], start: Metrics) -> "Scale":
+        """Where the rewards have no bounds, it comes from the starting model, and so is fixed before any candidate."""
+        if bounds := reward_range(rewards):
+            return cls(bounds[1] - bounds[0] or 1.0, clips=False)
+        spread = deviation(start.interval, start.prompts) if start.interval else 0.0
+        return cls(float(f"{_DEVIATIONS_KEPT * spread:.2g}") if spread > ROUNDING else 1.0, clips=True)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    gains: betting.Gains
+    """For each prompt, the candidate's mean reward minus the other's."""
+    gain: float
+    interval: tuple[float, float]
+    more_unscored: bool
+    """Whether a paired interval shows that the candidate leaves more responses unscored."""
+    scale: Scale
+
+    @property
+    def scaled(self) -> betting.Gains:
+        return np.clip(self.gains / self.scale.size, -1, 1)
+
+    @property
+    def is_ahead(self) -> bool:
+        return self.gain > ROUNDING and not self.more_unscored
+
+    def is_proven(self, risk: float) -> bool:
+        # Clipping could hide a few large losses behind many small gains.
+        if np.abs(self.gains).max() > self.scale.size and self.interval[0] <= 0:
+            return False
+        return self.is_ahead and betting.is_shown(self.scaled, len(self.gains), risk)
+
+    def is_shown_worse(self, risk: float, prompts: int | None = None) -> bool:
+        """It may be asked again as more of the `prompts` come in."""
+        return self.more_unscored or betting.is_shown(-self.scaled, prompts or len(self.gains), risk)
+
+    def more_prompts(self, risk: float) -> int | None:
+        """About how many more would prove a lead that is not proven."""
+        return betting.more_prompts_needed(self.scaled, risk) if self.is_ahead and not self.is_proven(risk) else None
+
+
+def compare(candidate: Scores, other: Scores, scale: Scale, draws: Draws | None = None) -> Comparison | None:
+    """On these draws, or on all. None if the other model has answered none of them.
+
+    Doubt goes against the candidate: a response of its that is unscored gets the lowest reward that either model got
+    anywhere, and one of the other's gets the other's mean. Where neither has a score, neither gains.
     """
-    known = [sample.reward for sample in best if sample.reward is not None] or [0.0]
-    typical = fmean(known)
-    lowest = min([*known, *(sample.reward for sample in candidate if sample.reward is not None)])
-
-    def gain(ours: float | None, theirs: float | None) -> float:
-        if ours is None and theirs is None:
-            return 0.0
-        return (lowest if ours is None else ours) - (typical if theirs is None else theirs)
-
-    return _by_prompt(candidate, best, gain)
-
-
-def paired_unscored(candidate: Sequence[Sample], best: Sequence[Sample]) -> list[float]:
-    """For each prompt, the candidate's share of unscored answers minus the best's."""
-    return _by_prompt(candidate, best, lambda ours, theirs: (ours is None) - (theirs is None))
-
-
-def _by_prompt(
-    candidate: Sequence[Sample], best: Sequence[Sample], difference: Callable[[float | None, float | None], float]
-) -> list[float]:
-    rewards = {(sample.draw, sample.k): sample.reward for sample in candidate}
-    differences: dict[int, list[float]] = defaultdict(list)
-    for sample in best:
-        differences[sample.draw].append(difference(rewards.get((sample.draw, sample.k)), sample.reward))
-    return [fmean(values) for values in differences.values()]
+    draws = np.flatnonzero(other.answered) if draws is None else draws[other.answered[draws]]
+    if not len(draws):
+        return None
+    ours, theirs = candidate.rewards[draws], other.rewards[draws]
+    known = other.rewards[~np.isnan(other.rewards)]
+    known = known if len(known) else np.zeros(1)
+    lowest = min(known.min(), ours.min(initial=math.inf, where=~np.isnan(ours)))
+    we_lack, they_lack = np.isnan(ours), np.isnan(theirs)
+    differences = np.where(we_lack, lowest, ours) - np.where(they_lack, known.mean(), theirs)
+    gains = np.where(we_lack & they_lack, 0.0, differences).mean(axis=1)
+    more_unscored = normal_interval((we_lack * 1.0 - they_lack).mean(axis=1).tolist())[0] > 0
+    return Comparison(gains, math.fsum(gains) / len(gains), normal_interval(gains.tolist()), more_unscored, scale)

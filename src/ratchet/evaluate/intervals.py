@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean, stdev
+from statistics import NormalDist, fmean
 
 _Z = NormalDist().inv_cdf(0.975)
 # Just above the root of 5, because five prompts that all move one way do so by luck one time in 16.
@@ -11,8 +11,14 @@ _BEYOND_NOISE = 2.25
 
 def normal_interval(values: Sequence[float]) -> tuple[float, float]:
     """The mean, give or take 1.96 standard errors. One value gives an interval of no width."""
-    margin = _Z * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
-    return fmean(values) - margin, fmean(values) + margin
+    mean, count = fmean(values), len(values)
+    margin = _Z * math.dist(values, [mean] * count) / math.sqrt(count * (count - 1)) if count > 1 else 0.0
+    return mean - margin, mean + margin
+
+
+def deviation(interval: Sequence[float], count: int) -> float:
+    """The standard deviation of the values behind a 95% interval of their mean."""
+    return (interval[1] - interval[0]) / (2 * _Z) * math.sqrt(count)
 
 
 def within_noise(mean: float, interval: Sequence[float], count: int) -> bool:

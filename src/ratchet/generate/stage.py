@@ -34,10 +34,14 @@ def generate(
     sampling: Sampling,
     seed: int,
     first_k: int = 0,
+    same_seeds: bool = False,
 ) -> Iterator[Outcome[Sample]]:
-    """One outcome for each shard, in order, with `sampling.n` samples or drops for each draw."""
+    """One outcome for each shard, in order, with `sampling.n` samples or drops for each draw.
+
+    With `same_seeds`, a draw gets those that it has in iteration 0.
+    """
     ks = range(first_k, first_k + sampling.n)
-    prepared, for_engine = tee(_prepare(shard, chat, sampling, seed, ks) for shard in shards)
+    prepared, for_engine = tee(_prepare(shard, chat, sampling, seed, ks, same_seeds) for shard in shards)
     requests = ([each.request for each in asked] for asked, _ in for_engine)
     with closing(run_shards(engine, requests, progress.advance)) as results:
         for (asked, dropped), completions in zip(prepared, results, strict=True):
@@ -104,7 +108,7 @@ def _prompt_limit(chat: ChatFormat, sampling: Sampling) -> int:
 
 
 def _prepare(
-    shard: Sequence[Draw], chat: ChatFormat, sampling: Sampling, seed: int, ks: range
+    shard: Sequence[Draw], chat: ChatFormat, sampling: Sampling, seed: int, ks: range, same_seeds: bool
 ) -> tuple[list[_Asked], list[Drop]]:
     asked, dropped, limit = [], [], _prompt_limit(chat, sampling)
     limit_of_both = sampling.max_total_tokens and min(sampling.max_total_tokens, chat.context)
@@ -118,7 +122,7 @@ def _prepare(
         if reason:
             dropped += [Drop(draw.prompt_id, draw.draw, k, reason) for k in ks]
             continue
-        seeds = [derive_seed(seed, "sample", draw.iteration, draw.draw, k) for k in ks]
+        seeds = [derive_seed(seed, "sample", 0 if same_seeds else draw.iteration, draw.draw, k) for k in ks]
         ids, truncated = ids[:limit], len(ids) > limit
         most = min(sampling.max_new_tokens, limit_of_both - len(ids)) if limit_of_both else None
         for k, own_seed in zip(ks, seeds, strict=True):

@@ -41,7 +41,7 @@ def _to_evaluate(state: State, recipe: Recipe, trains: bool) -> Iterator[Entry]:
     for iteration in {*plan.unevaluated(state), state.finished + 1}:
         yield from _in_progress(state, iteration, *SPLITS["eval"])
     if trains or state.stale:
-        for iteration in {state.best, *([0] if state.stale else [])}:
+        for iteration in {state.best, *([0] if state.stale or recipe.evaluate.guards else [])}:
             yield from state.shards(iteration, "eval_scores")
     for iteration in {0, state.best}:
         if recipe.evaluate.test and not plan.is_evaluated(state, "test", iteration):

@@ -48,11 +48,17 @@ def evaluation_sampling_differs(before: Recipe, after: Recipe, changes: Mapping[
         sampling_conditions(before) != sampling_conditions(after)
         or under(changes, "evaluate.sources", *(["seed"] if after.evaluation_sampling.temperature else []))
         or condition(before.select) != condition(after.select)
+        or _waves(before) != _waves(after)
     )
 
 
+def _waves(recipe: Recipe) -> object:
+    """What decides the order in which the held-out prompts are stored."""
+    return recipe.evaluate.gate == "proven" and (recipe.seed, {guard.source for guard in recipe.evaluate.guards})
+
+
 def evaluation_scoring_differs(before: Recipe, after: Recipe, changes: Mapping[str, str]) -> bool:
-    figures = ["evaluate.rewards", "evaluate.pass_at", "evaluate.majority", "evaluate.pass_reward"]
+    figures = ["evaluate.rewards", "evaluate.pass_at", "evaluate.majority", "evaluate.pass_reward", "evaluate.guards"]
     return under(changes, *figures, *([] if before.evaluate.rewards and after.evaluate.rewards else ["score.rewards"]))
 
 

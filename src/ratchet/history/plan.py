@@ -24,7 +24,7 @@ def ending(state: State, recipe: Recipe) -> Ending | None:
     if state.finished >= recipe.iterations:
         return "complete" if state.trained else "stalled"
     without_new_best = sum(
-        max(state.best, state.first_own - 1) < iteration <= state.finished for iteration in state.trained
+        max(state.best, state.leader, state.first_own - 1) < iteration <= state.finished for iteration in state.trained
     )
     if recipe.evaluate.patience and without_new_best >= recipe.evaluate.patience:
         return "stopped"
@@ -110,6 +110,8 @@ def is_evaluated(state: State, split: Split, iteration: int) -> bool:
     """Whether it has figures that are current, and the scores behind them, which a repair may have set aside."""
     if not has_figures(state, split, iteration):
         return False
+    if (verdict := state.evaluated[split, iteration].verdict) and verdict.partial:
+        return True
     assert state.opened
     keys = ("evaluate.test",) if split == "test" else ("evaluate.sources", HELD_OUT)
     prompts = sum(each.rows or 0 for key, each in state.opened.fingerprints.items() if key.startswith(keys))
@@ -143,8 +145,8 @@ def needed_checkpoints(state: State) -> set[int]:
 
 
 def unneeded_checkpoints(state: State, keep: int) -> set[int]:
-    """Those still stored that are not among the `keep` latest either."""
-    return set(sorted(state.trained, reverse=True)[keep:]) - needed_checkpoints(state) - state.pruned
+    """Those still stored that are not among the `keep` latest either, nor have the highest held-out reward."""
+    return set(sorted(state.trained, reverse=True)[keep:]) - needed_checkpoints(state) - {state.leader} - state.pruned
 
 
 def can_be_done_again(state: State, lost: set[int]) -> set[int]:

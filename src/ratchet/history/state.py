@@ -46,7 +46,9 @@ class State:
     joined: dict[str, list[Joined]] = field(default_factory=dict)
     """By the name of the growing source."""
     best: int = 0
-    """The iteration with the highest held-out reward; 0 is the starting model."""
+    """The iteration that the gate last promoted; 0 is the starting model."""
+    leader: int = 0
+    """The iteration with the highest held-out reward. Under `gate: proven` it need not be best."""
     head: int = 0
     """The checkpoint that training goes on from."""
     unsaved: list[int] = field(default_factory=list)
@@ -212,6 +214,7 @@ class State:
                 self._outdate()
             self.outdated.discard(entry.iteration)
             self.stale = [each for each in self.stale if each != entry.iteration]
+            self.leader = entry.iteration if entry.verdict and entry.verdict.leads else 0
             self.best = self.best if entry.verdict is None or entry.verdict.best else 0
             return
         if entry.split == "eval":
@@ -224,4 +227,6 @@ class State:
             self.rejected |= {*self.unsaved, entry.iteration}
         if entry.verdict.best:
             self.best = entry.iteration
+        if entry.verdict.leads or (entry.verdict.best and self.leader == entry.verdict.against):
+            self.leader = entry.iteration
         self.unsaved = []

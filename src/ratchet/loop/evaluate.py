@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from itertools import chain, count
+from itertools import accumulate, chain, count
 from typing import Any
 
 from ratchet.blend.mix import draw
 from ratchet.blend.pool import Pool
+from ratchet.evaluate.compare import Scale, Scores
 from ratchet.evaluate.metrics import evaluate as metrics
-from ratchet.history import gate, plan
+from ratchet.history import plan
+from ratchet.history.gate import Gate, Standing
 from ratchet.loop.generate import sample
 from ratchet.loop.images import stored
 from ratchet.loop.score import Scoring
 from ratchet.loop.shards import JournalTable, numbers, read
 from ratchet.loop.writer import RunWriter
+from ratchet.recipe.evaluate import Evaluate
 from ratchet.runtime.sampler_client import SamplerClient, SamplingJob
 from ratchet.runtime.scorer_client import ScorerClient
 from ratchet.runtime.shards import missing
@@ -26,44 +29,84 @@ from ratchet.store.tables import SPLITS
 def evaluate(
     run: RunWriter, pools: Sequence[Pool], sampler: SamplerClient, scorer: ScorerClient, iteration: int, split: Split
 ) -> None:
-    """Measure an iteration's checkpoint. On the `eval` split, the gate then decides what becomes of it."""
-    state, recipe = run.state, run.recipe
-    is_stale = split == "eval" and iteration in state.stale
+    """Measure an iteration's checkpoint. On the `eval` split, the gate decides after each wave whether that is enough.
+
+    A resume goes through the committed waves again without sampling, and so stops where the first attempt would have.
+    """
+    state, settings = run.state, run.recipe.evaluate
     if plan.is_evaluated(state, split, iteration):
         return
     sampled, scored = SPLITS[split]
-    if (job := _job(run, pools, iteration, split, run.weights(iteration))).shards:
-        sample(run, sampler, scorer, iteration, sampled, job, sum(len(pool.prompts) for pool in pools))
+    is_stale = split == "eval" and iteration in state.stale
     is_candidate = split == "eval" and iteration > 0
     best = 0 if is_stale else state.best
+    held_out = _HeldOut(run, pools, iteration, split)
     control = state.shards(best, scored) if is_candidate else []
-    Scoring(run, scorer, iteration, sampled).finish(control)
+    is_judged = is_candidate and not plan.has_figures(state, split, iteration)
+    standing, verdict = _standing(run, held_out, iteration, best) if is_judged else None, None
+    for waves, end in enumerate(held_out.ends, 1):
+        job, spans = held_out.job(end, run.weights(iteration))
+        if spans:
+            sample(run, sampler, scorer, iteration, sampled, job, spans, end)
+        Scoring(run, scorer, iteration, sampled).finish(control)
+        if standing and (verdict := held_out.gate.judge(held_out.scores(iteration), standing, waves, not is_stale)):
+            break
     if plan.has_figures(run.state, split, iteration):
         return
 
     shards = run.state.shards(iteration, scored)
-    samples = read(run, shards)
-    entry = Evaluated(
-        iteration=iteration, split=split, evaluation=metrics(samples, recipe.evaluate), inputs=numbers(shards)
-    )
-    entry.again = is_stale
-    if is_candidate:
-        entry.verdict = gate.judge(samples, read(run, control), best, recipe.evaluate)
-        entry.verdict.accepted |= is_stale  # training has built on it
+    samples = sorted(read(run, shards), key=lambda sample: sample.draw)
+    entry = Evaluated(iteration=iteration, split=split, evaluation=metrics(samples, settings), inputs=numbers(shards))
+    entry.again, entry.verdict = is_stale, verdict
+    if verdict:
+        verdict.accepted |= is_stale  # training has built on it
         entry.inputs.append(state.evaluated[split, best].number)
     run.commit(entry)
     run.release_unneeded()
 
 
 def start_evaluating(run: RunWriter, pools: Sequence[Pool], sampler: SamplerClient, iteration: int) -> Future[Any]:
-    """Sets the sampler to work on a checkpoint that is yet to be committed. `evaluate` takes the answers."""
-    return sampler.start_early(_job(run, pools, iteration, "eval", Weights(iteration)))
+    """Sets the sampler to work on a checkpoint that is yet to be committed. `evaluate` takes the responses."""
+    held_out = _HeldOut(run, pools, iteration, "eval")
+    return sampler.start_early(held_out.job(held_out.ends[0], Weights(iteration))[0])
 
 
-def _job(run: RunWriter, pools: Sequence[Pool], iteration: int, split: Split, weights: Weights) -> SamplingJob:
-    recipe, sampling = run.recipe, run.recipe.evaluation_sampling
-    draws = stored(run, iteration, list(draw(chain.from_iterable(pool.prompts for pool in pools), iteration, count())))
-    table = JournalTable(run, iteration, SPLITS[split][0])
-    spans = missing(table, range(len(draws)), recipe.generate.draws_in_a_shard(sampling))
-    shards, seed = [draws[span.start : span.stop] for span in spans], derive_seed(recipe.seed, split)
-    return SamplingJob(shards, sampling, seed, weights, conditioning=recipe.select if iteration else None)
+class _HeldOut:
+    """A split's prompts, in the order in which a checkpoint answers them."""
+
+    def __init__(self, run: RunWriter, pools: Sequence[Pool], iteration: int, split: Split) -> None:
+        self._run, self._iteration, self._split = run, iteration, split
+        prompts = chain.from_iterable(pool.prompts for pool in pools)
+        draws = stored(run, iteration, list(draw(prompts, iteration, count())))
+        sources = [pool.source.name for pool in pools for _ in pool.prompts]
+        self.gate = Gate(run.recipe.evaluate if split == "eval" else Evaluate(), sources, run.recipe.seed)
+        self.ends = list(accumulate(map(len, self.gate.waves)))
+        self._draws = [draws[number] for wave in self.gate.waves for number in wave]
+
+    def job(self, end: int, weights: Weights) -> tuple[SamplingJob, list[range]]:
+        """For those of the first so many prompts that have no response yet."""
+        run, recipe, sampling = self._run, self._run.recipe, self._run.recipe.evaluation_sampling
+        assert run.state.opened
+        table = JournalTable(run, self._iteration, SPLITS[self._split][0])
+        spans = missing(table, range(end), recipe.generate.draws_in_a_shard(sampling))
+        shards, seed = [self._draws[span.start : span.stop] for span in spans], derive_seed(recipe.seed, self._split)
+        conditioning = recipe.select if self._iteration else None
+        return SamplingJob(shards, sampling, seed, weights, 0, conditioning, run.state.opened.same_seeds), spans
+
+    def scores(self, iteration: int) -> Scores:
+        shards = self._run.state.shards(iteration, "eval_scores")
+        samples = (sample for shard in shards for sample in read(self._run, [shard]))
+        return Scores.of(samples, len(self._draws), self._run.recipe.evaluate.answers)
+
+
+def _standing(run: RunWriter, held_out: _HeldOut, iteration: int, best: int) -> Standing:
+    state, recipe = run.state, run.recipe
+    start, incumbent, leader = (state.evaluated["eval", each].evaluation for each in (0, best, state.leader))
+    return Standing(
+        best=held_out.scores(best),
+        start=held_out.scores(0) if recipe.evaluate.guards else None,
+        scale=Scale.of(recipe.evaluation_rewards, start),
+        against=best,
+        number=sum(each <= iteration for each in state.trained),
+        record=max((leader.reward or 0.0) - (incumbent.reward or 0.0), 0.0),
+    )

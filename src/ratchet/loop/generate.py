@@ -42,8 +42,9 @@ def generate(
         recover(run, weights)
         draws, conditioning = read(run, prompts), recipe.select if state.latest else None
         shards = [[draws[number] for number in shard] for shard in todo]
+        spans = [range(shard[0], shard[-1] + 1) for shard in todo]
         job = SamplingJob(shards, sampling, recipe.seed, run.weights(state.latest), first_k, conditioning)
-        sample(run, sampler, scorer, iteration, "samples", job, len(wanted), numbers(prompts), select)
+        sample(run, sampler, scorer, iteration, "samples", job, spans, len(wanted), numbers(prompts), select)
 
 
 def sample(
@@ -53,6 +54,7 @@ def sample(
     iteration: int,
     name: Table,
     job: SamplingJob,
+    spans: Sequence[range],
     draws: int,
     inputs: Sequence[int] = (),
     select: SelectSamples | None = None,
@@ -62,11 +64,11 @@ def sample(
 
     def drafts() -> Iterator[Draft]:
         scoring.keep_up(*scoring.pending())  # what an earlier attempt has sampled
-        for shard, outcome in zip(shards, sampler.sample(job), strict=True):
+        for span, outcome in zip(spans, sampler.sample(job), strict=True):
             if name == "samples" and needs_of(run.recipe.train).needs_sampler_logprobs:
                 _require_logprobs(outcome.kept)
-            yield Draft(range(shard[0].draw, shard[-1].draw + 1), outcome, inputs, first_k=job.first_k)
-            if shard is not shards[-1]:
+            yield Draft(span, outcome, inputs, first_k=job.first_k)
+            if span is not spans[-1]:
                 scoring.keep_up(run.state.newest_shard(iteration, name))
 
     sampler.load(job.weights)

@@ -25,6 +25,7 @@ def opening_entry(recipe: Recipe, inputs: Inputs, state: State, branch: Branch |
         recipe=recipe.model_dump(mode="json"),
         fingerprints=inputs.fingerprints(),
         clock=recipe._clock,
+        same_seeds=earlier.same_seeds if (earlier := state.opened or (branch and branch.state.opened)) else True,
     )
     if state.opened:
         _refuse_changes(state, opening, _changes(state.opened, opening), store)

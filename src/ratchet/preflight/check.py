@@ -16,7 +16,7 @@ from ratchet.recipe import Recipe
 from ratchet.recipe.base import is_code
 from ratchet.recipe.evaluate import HELD_OUT
 from ratchet.recipe.generate import Sampling
-from ratchet.recipe.rewards import AnyReward, RuleReward
+from ratchet.recipe.rewards import AnyReward, RuleReward, reward_range
 from ratchet.recipe.trackers import require_trackers
 from ratchet.records import Preview
 from ratchet.runtime.workers import Workers
@@ -48,6 +48,9 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Fi
             raise InputError(
                 f"The reward '{reward.name}' names '{name}', which is not one of the sources. {suggest(name, names)}"
             )
+    held_out = [pool.source.name for pool in inputs.held_out["eval"]]
+    for name in {guard.source for guard in recipe.evaluate.guards} - set(held_out):
+        raise InputError(f"A guard names '{name}', which is not one of the gate's sources. {suggest(name, held_out)}")
     for key, pool in inputs.pools():
         findings.warnings += check_rewards(pool, recipe.score.rewards if _trains(key) else recipe.evaluation_rewards)
 
@@ -114,15 +117,9 @@ def _about_the_gate(inputs: Inputs) -> Iterator[str]:
 
 def _out_of_reach(recipe: Recipe) -> Iterator[str]:
     """Thresholds that no answer can pass, where the rewards have known bounds."""
-    select, rewards = recipe.select, recipe.score.rewards
-    if recipe.score.normalize or not all(reward.bounds for reward in rewards):
+    if recipe.score.normalize or not (bounds := reward_range(recipe.score.rewards)):
         return
-    # A reward adds nothing where it does not apply, and its floor where it is held back.
-    terms = [
-        [*(each.weight * bound for bound in each.bounds), each.lowest, *[0.0] * (each.sources is not None)]
-        for each in rewards
-    ]
-    highest, lowest = sum(map(max, terms)), sum(map(min, terms))
+    select, (lowest, highest) = recipe.select, bounds
     if select.method in ("best_of_n", "pairs") and select.min_reward is not None and select.min_reward > highest:
         yield f"select.min_reward is above the highest possible reward, {highest:g}, so no response will be kept."
     if select.method == "pairs" and select.min_margin > highest - lowest:

@@ -47,7 +47,7 @@ _READS: dict[Command, str] = {
 _OF_THE_LOOP = """
     generate.adaptive select.accumulate select.fixed select.fixed_per_iteration select.refill train.reference
     train.restart train.snapshot_minutes evaluate.sources evaluate.hold_out evaluate.hold_out_at_most evaluate.test
-    evaluate.gate evaluate.patience
+    evaluate.gate evaluate.guards evaluate.patience
 """
 _OF_ANY_STARTED_SERVER = ("command", "start_timeout", "gpu_memory_utilization")
 _OF_A_STARTED_SERVER = (

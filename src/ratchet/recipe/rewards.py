@@ -314,3 +314,15 @@ class JudgeReward(NeuralReward):
 AnyReward = Annotated[
     MathReward | RegexReward | PythonReward | LengthReward | ModelReward | JudgeReward, Field(discriminator="kind")
 ]
+
+
+def reward_range(rewards: Sequence[AnyReward]) -> tuple[float, float] | None:
+    """The lowest and the highest weighted sum, if every reward has known bounds."""
+    if not all(reward.bounds for reward in rewards):
+        return None
+    # A reward adds nothing where it does not apply, and its floor where it is held back.
+    terms = [
+        [*(each.weight * bound for bound in each.bounds), each.lowest, *[0.0] * (each.sources is not None)]
+        for each in rewards
+    ]
+    return sum(map(min, terms)), sum(map(max, terms))

@@ -87,7 +87,10 @@ def gate_status(entry: Evaluated) -> Status | None:
     if (verdict := entry.verdict) is None:
         return None
     is_noise = within_noise(verdict.gain, verdict.interval, entry.evaluation.prompts)
-    return verdict.model_dump(mode="json") | {"within_noise": is_noise}
+    return verdict.model_dump(mode="json") | {
+        "within_noise": is_noise,
+        "prompts": verdict.prompts or entry.evaluation.prompts,
+    }
 
 
 def held_out(status: Status, iteration: int) -> Status | None:
@@ -96,7 +99,8 @@ def held_out(status: Status, iteration: int) -> Status | None:
 
 def _figures(state: State, split: Split, index: int) -> Status | None:
     entry = state.evaluated.get((split, index))
-    return json.loads(json.dumps(asdict(entry.evaluation))) if entry else None
+    is_partial = bool(entry and entry.verdict and entry.verdict.partial)
+    return json.loads(json.dumps(asdict(entry.evaluation))) | {"partial": is_partial} if entry else None
 
 
 def _stages(state: State, index: int) -> Status:

@@ -34,9 +34,14 @@ class Sampler:
         self._engine.load(model)
 
     def sample(
-        self, shards: Sequence[Sequence[Draw]], sampling: Sampling, seed: int, first_k: int = 0
+        self,
+        shards: Sequence[Sequence[Draw]],
+        sampling: Sampling,
+        seed: int,
+        first_k: int = 0,
+        same_seeds: bool = False,
     ) -> Iterator[Outcome[Sample]]:
-        return generate(shards, self._engine, self._chat, sampling, seed, first_k)
+        return generate(shards, self._engine, self._chat, sampling, seed, first_k, same_seeds)
 
     def park(self) -> None:
         self._engine.park()

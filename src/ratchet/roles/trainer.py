@@ -220,7 +220,12 @@ class SamplingTrainer(Trainer):
         return preview(prompts, self._chat, sampling)
 
     def sample(
-        self, shards: Sequence[Sequence[Draw]], sampling: Sampling, seed: int, first_k: int = 0
+        self,
+        shards: Sequence[Sequence[Draw]],
+        sampling: Sampling,
+        seed: int,
+        first_k: int = 0,
+        same_seeds: bool = False,
     ) -> Iterator[Outcome[Sample]]:
         engine = TransformersEngine(self._backend.model, self._chat, self._placement, self._recipe)
-        return generate(shards, engine, self._chat, sampling, seed, first_k)
+        return generate(shards, engine, self._chat, sampling, seed, first_k, same_seeds)

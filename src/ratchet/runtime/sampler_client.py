@@ -24,6 +24,7 @@ class SamplingJob:
     first_k: int = 0
     conditioning: Select | None = None
     """Under `conditional`, these settings make the prompts ask for a high reward."""
+    same_seeds: bool = False
 
 
 class SamplerClient:
@@ -55,7 +56,7 @@ class SamplerClient:
         sampler = self._weights.load_sampler(job.weights)
         if select := job.conditioning:
             shards = [[asking_for_target(each, select) for each in shard] for shard in shards]
-        arguments = shards, job.sampling, job.seed, job.first_k
+        arguments = shards, job.sampling, job.seed, job.first_k, job.same_seeds
         # Any later call to the sampler, such as a change of weights, has ended what was started early.
         if not (self._started and self._started[0] == (sampler, sampler.calls, arguments)):
             outcomes = sampler.remote.sample(*arguments)

@@ -62,6 +62,13 @@ class Fingerprint(BaseModel):
     """Of a hub dataset."""
 
 
+class BrokenGuard(BaseModel):
+    source: str
+    drop: float
+    """From the starting model's mean."""
+    max_drop: float
+
+
 class Verdict(BaseModel):
     """The gate's comparison of a candidate with the best checkpoint before it."""
 
@@ -72,6 +79,19 @@ class Verdict(BaseModel):
     """Whether a paired interval shows that it leaves more answers unscored."""
     best: bool
     accepted: bool
+    proven: bool = False
+    """Whether the test showed it to be better. Before format 3 none was made."""
+    prompts: int | None = None
+    """How many the verdict took. Before format 3, all."""
+    partial: bool = False
+    """Whether evaluation stopped early, so that its metrics compare with no others."""
+    leads: bool = False
+    """Whether it was scored in full and accepted, with a higher mean than any before."""
+    more_prompts: int | None = None
+    """About how many more would prove a gain that is not proven."""
+    broken_guards: list[BrokenGuard] = []
+    clip: float | None = None
+    """Where the rewards have no bounds, the largest difference on one prompt that the test counted."""
 
 
 class Group(BaseModel):
@@ -98,7 +118,10 @@ class _Work(_Entry):
 
 
 class Shard(_Work):
-    """One table's rows for the draws from `start` up to `stop`."""
+    """One table's rows for the draws from `start` up to `stop`.
+
+    Under `gate: proven`, those two count places in the gate's order of the held-out prompts.
+    """
 
     kind: Literal["shard"] = "shard"
     table: Table
@@ -269,6 +292,8 @@ class Opened(_Entry):
     """The entries that no longer count, because a reward's rules have changed since they were scored."""
     clock: datetime | None = None
     """What chat templates take for the present."""
+    same_seeds: bool = False
+    """Whether every checkpoint answers the held-out prompts with the same seeds. Before format 3 each had its own."""
     earlier_data: list[Fingerprint] = []
     """What the inherited iterations drew from, and the rerun's recipe no longer names."""
     pruned: list[int] = []

@@ -77,7 +77,7 @@ def test_a_guard_rejects_whatever_is_gained_elsewhere_and_measures_from_the_star
 
 
 def test_a_released_gate_chooses_as_before_and_says_what_is_proven(run):
-    status, verdicts = run(shuffled(0.02), shuffled(0.12), right(0.3), gate="not_worse")
+    _, verdicts = run(shuffled(0.02), shuffled(0.12), right(0.3), gate="not_worse")
     assert [(each["best"], each["proven"]) for each in verdicts] == [(True, False), (True, True), (False, False)]
     assert {each["prompts"] for each in verdicts} == {1000}
     branch = rerun("demo", "2:blend", name="strict", overrides=["evaluate.gate=proven", "iterations=2"]).status()

@@ -34,8 +34,8 @@ RECIPES = [
         "evaluate.gate=improve",
     ),
     ("select={method: groups}", GRPO, "iterations=5", "checkpoint_every=3", "stall_after=2"),
-    ("evaluate={gate: proven, n: 2, patience: 3}", "generate.shard_size=2", "iterations=4"),
-    ("evaluate={gate: proven, guards: [{source: valid, max_drop: 0.1}]}", "checkpoint_every=2", "iterations=4"),
+    ("evaluate.gate=proven", "evaluate.n=2", "evaluate.patience=3", "generate.shard_size=2", "iterations=4"),
+    ("evaluate.gate=proven", "evaluate.guards=[{source: valid, max_drop: 0.1}]", "checkpoint_every=2", "iterations=4"),
     ("generate={n: 2, shard_size: 1, adaptive: {step: 1}}", "iterations=2"),
 ]
 CHANGES = ["train.learning_rate=0.5", "evaluate.max_new_tokens=5"]

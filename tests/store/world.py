@@ -9,6 +9,7 @@ import pickle
 import random
 import uuid
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import cache, partial, wraps
 from types import SimpleNamespace
 
@@ -207,7 +208,13 @@ def _seems_alive(folder, opened):
 def _start_workers(recipe, models, roles, handover):
     process = getcurrent()
     process.writer = handover.name
-    on_work = partial(process.world.auditor.worked, recipe.name, process.writer)
+    order = [draw for wave in gate.Gate(recipe.evaluate, ["valid"] * 3, recipe.seed).waves for draw in wave]
+
+    def on_work(step, record):
+        """The auditor knows held-out work by its place in the gate's order, as the journal does."""
+        record = replace(record, draw=order.index(record.draw)) if record and record.source == "valid" else record
+        process.world.auditor.worked(recipe.name, process.writer, step, record)
+
     workers = stand_in.workers(recipe, models, roles, on_work, sampler_apart=process.world.chance.random() < 0.7)
     process.workers = workers.weights.launcher.started
     yield workers

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ratchet.recipe.base import HOW_TO_RUN, NEEDED_BY_LOOP, Section, sections_in
+from ratchet.recipe.evaluate import Guard
 from ratchet.recipe.generate import Adaptive
 from ratchet.recipe.rewards import AnyReward, BaseReward
 from ratchet.recipe.sections import Recipe
@@ -27,6 +28,7 @@ _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusi
 _LINKS = {
     "Source": "[sources](#a-source)",
     "Lora": "[LoRA](#lora)",
+    "Guard": "[guards](#a-guard)",
     "Refill": "[refill](#refill)",
     "Adaptive": "[adaptive](#adaptive)",
 }
@@ -45,7 +47,7 @@ def reference_page() -> str:
     for name, declared in Recipe.model_fields.items():
         parts += [_table(f"`{name}`", section) for section in sections_in(declared.annotation)]
     parts += [_table("Adaptive", Adaptive), _table("Refill", Refill), _table("LoRA", Lora), _table("A source", Source)]
-    parts += [_table("Every reward", BaseReward, skip={"kind"})]
+    parts += [_table("A guard", Guard), _table("Every reward", BaseReward, skip={"kind"})]
     for reward in sections_in(AnyReward):
         kind = reward.model_json_schema()["properties"]["kind"]["const"]
         parts.append(_table(f"`kind: {kind}`", reward, skip=set(BaseReward.model_fields)))

@@ -1,5 +1,6 @@
 """`ratchet check` does not call a recipe ready that cannot run."""
 
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -138,3 +139,22 @@ def test_what_a_preview_warns_of_is_shown_once(check):
     for name in "ab":
         write_rows(f"{name}.jsonl", [{"prompt": name, "answer": "2", "tools": [{"name": "add"}]}])
     assert check("data.sources=[a.jsonl, b.jsonl]").out.count("The template drops the tools.") == 1
+
+
+def test_it_says_how_small_a_gain_the_held_out_prompts_can_show(check):
+    write_rows("many.jsonl", [{"prompt": f"Pick {number}", "answer": "2"} for number in range(1000, 3000)])
+    shown = check("evaluate.sources=[many.jsonl]", "evaluate.gate=proven", "iterations=10").out
+    first, last = map(
+        float, re.search(r"about ([\d.]+) can be proven at the first checkpoint, and ([\d.]+)", shown).groups()
+    )
+    assert 0.03 < first < 0.05 < last < 0.06 and "Any lead" not in shown
+    assert "Any lead makes a new best" in check().out
+
+
+def test_a_guard_must_name_a_source_of_the_gate(check):
+    assert "A guard names 'train'" in check("evaluate.guards=[{source: train, max_drop: 0}]", code=2).err
+
+
+def test_a_proven_gate_is_warned_of_prompts_that_repeat(check):
+    write_rows("twice.jsonl", [{"prompt": f"Pick {500 + number % 40}", "answer": "2"} for number in range(80)])
+    assert "40 of the gate's prompts repeat" in check("evaluate.sources=[twice.jsonl]", "evaluate.gate=proven").out

@@ -4,6 +4,7 @@ import math
 
 from ratchet.blend.mix import Mix
 from ratchet.cli.show import line, print_table
+from ratchet.cli.show_gate import power
 from ratchet.preflight.check import Findings
 from ratchet.preflight.inputs import Inputs
 from ratchet.recipe import Recipe
@@ -33,7 +34,8 @@ def findings(recipe: Recipe, inputs: Inputs, found: Findings) -> None:
     print_table(["source", "use", "prompts", "with a reference", "mean tokens"], rows)
     for pool in [*(pool for key, pool in inputs.pools() if not key.startswith(HELD_OUT)), *inputs.fixed]:
         line(" ".join([f"'{pool.source.name}': {pool.read_as}.", *map(_left_out, pool.dropped.items())]))
-    line(_size(recipe, sum(len(pool.prompts) for pool in inputs.held_out["eval"])))
+    line(_size(recipe, held_out := sum(len(pool.prompts) for pool in inputs.held_out["eval"])))
+    line(power(recipe, held_out, math.ceil(recipe.iterations / recipe.checkpoint_every)))
     for warning in found.warnings:
         line(f"Warning: {warning}")
     line(

@@ -91,7 +91,7 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Fi
         workers.pool.select([])  # it may not import where it is to run
     if recipe.select.refill and recipe.select.refill.order:
         workers.pool.order.remote.priorities([], 0)
-    findings.warnings += [*_about_the_gate(inputs), *_doubts(recipe), *unused_settings(recipe)]
+    findings.warnings += [*_about_the_gate(recipe, inputs), *_doubts(recipe), *unused_settings(recipe)]
     findings.warnings += idle_rewards(recipe.score.rewards, _sources_scored(recipe, inputs, "score"))
     findings.warnings += idle_rewards(recipe.evaluate.rewards or [], _sources_scored(recipe, inputs, "evaluate"))
     threats = [*_out_of_reach(recipe), *(() if weights else try_functions(recipe, inputs, workers))]
@@ -99,13 +99,20 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Fi
     return findings
 
 
-def _about_the_gate(inputs: Inputs) -> Iterator[str]:
+def _about_the_gate(recipe: Recipe, inputs: Inputs) -> Iterator[str]:
     gate = identities(inputs.held_out["eval"])
     different = {identity(prompt) for pool in inputs.held_out["eval"] for prompt in pool.prompts}
+    repeats = sum(len(pool.prompts) for pool in inputs.held_out["eval"]) - len(different)
+    if recipe.evaluate.gate == "proven" and repeats:
+        yield (
+            f"{repeats:,} of the gate's prompts repeat an earlier one. The test counts each as new evidence, so "
+            "evaluate.risk no longer holds. Remove them, and set evaluate.n for several responses to a prompt."
+        )
     if len(different) < FEW_PROMPTS:
+        harm = "make a worse model the best" if recipe.evaluate.gate != "proven" else "hide all but the largest gains"
         yield (
             f"The gate decides on only {len(different)} {'prompt' if len(different) == 1 else 'prompts'}. Chance can "
-            f"then make a worse model the best. Give it at least {FEW_PROMPTS}, and some hundreds if you can."
+            f"then {harm}. Give it at least {FEW_PROMPTS}, and some hundreds if you can."
         )
     for pool in inputs.held_out["test"]:
         if shared := sum(identity(prompt, loosely=True) in gate for prompt in pool.prompts):

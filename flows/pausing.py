@@ -9,6 +9,7 @@ from contextvars import copy_context
 from typing import TypeVar
 
 import httpx
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.runtime import deployment
@@ -55,7 +56,7 @@ def iterations_before_pause(driver: Driver) -> int:
 
 def _is_resumed(context: FlowRunContext) -> bool:
     """Whether Resume started this process, and not a first start or Retry."""
-    assert context.flow_run
+    assert context.flow_run and isinstance(context.client, SyncPrefectClient)
     states = sorted(context.client.read_flow_run_states(context.flow_run.id), key=lambda state: state.timestamp)
     stops = [state for state in states if state.is_paused() or state.is_final()]
     return bool(stops) and stops[-1].is_paused()
@@ -81,7 +82,7 @@ def _pause_kept(context: FlowRunContext) -> Iterator[None]:
 
 
 def _restate_pause(context: FlowRunContext, message: str) -> None:
-    assert context.flow_run
+    assert context.flow_run and isinstance(context.client, SyncPrefectClient)
     with suppress(httpx.HTTPError, ObjectNotFound):  # a run goes on without its server
         state = context.client.read_flow_run(context.flow_run.id).state
         if state and state.is_paused() and state.message not in (message, STOPPED):

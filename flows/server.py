@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import socket
 import sys
 import time
@@ -62,6 +63,8 @@ def loss_explained(is_over: Callable[[], bool]) -> Iterator[None]:
             raise
         cause: BaseException | None = error
         while cause := cause and cause.__context__:
+            if isinstance(cause, TerminationSignal):  # Prefect would have passed it on to the handler before its own
+                signal.raise_signal(cause.signal)
             if isinstance(cause, RatchetError | KeyboardInterrupt | Preempted | TerminationSignal):
                 raise cause from None
         lost = f"The Prefect server does not answer: {first_line(error)}."

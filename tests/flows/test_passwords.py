@@ -62,3 +62,10 @@ def test_up_with_no_password_that_it_can_use_does_not_start(cli, given, message)
     with settings.temporary_settings({settings.PREFECT_API_AUTH_STRING: given}):
         assert message in cli("up", "--password", code=2).err
     assert not Path(".ratchet").exists()
+
+
+def test_up_says_when_it_has_no_password(cli, monkeypatch):
+    monkeypatch.setattr("ratchet.flows.up.serve", lambda *given: given[-1]({"ratchet/run": "runs"}))
+    with settings.temporary_settings({settings.PREFECT_API_AUTH_STRING: "admin:hunter2"}):
+        without, asked = cli("up").out, cli("up", "--password").out
+    assert "no password" in without and "no password" not in asked and "hunter2" not in asked

@@ -171,7 +171,7 @@ def press(page, flow_run, action, timeout=None):
     if timeout:
         page.get_by_label("Timeout").fill(str(timeout))
     with page.expect_response(lambda response: response.url.endswith(("/set_state", "/resume"))) as sent:
-        page.get_by_role("alertdialog").or_(page.get_by_role("dialog")).get_by_role("button", name=action).click()
+        page.get_by_role("alertdialog").or_(page.get_by_role("dialog")).get_by_role("button", name=action).last.click()
     return sent.value.json()["state"]
 
 
@@ -195,8 +195,7 @@ def test_in_the_browser_retry_and_the_rerun_form_complete_without_sampling_again
     page.get_by_role("textbox", name="store").fill("block:team\n")
     page.get_by_role("textbox", name="Run Name").fill("my label")
     page.get_by_role("button", name="Add item").click()
-    page.get_by_role("button", name="Add item").click()
-    page.get_by_role("tabpanel", name="Form").get_by_role("textbox").last.fill("train.learning_rate=0")
+    page.get_by_role("tabpanel", name="Form").get_by_role("textbox").last.fill("train.learning_rate=0\n")
     page.get_by_role("button", name="Submit").click()
     [branched] = up.until(lambda: up.flow_runs("still"))
     assert up.end_of(branched["id"])["type"] == "COMPLETED"
@@ -218,19 +217,19 @@ def test_in_the_browser_retry_and_the_rerun_form_complete_without_sampling_again
 
 
 def test_in_the_browser_cancel_in_training_saves_a_snapshot_before_prefect_kills_the_run(up, page):
-    flow_run = up.start("run", recipe="block:demo", name="endless", overrides=["train.epochs=100000"])
+    flow_run = up.start("run", recipe="block:demo", name="endless", overrides=["train.epochs=10000"])
     up.until(lambda: "iteration 1 select" in said(up, flow_run))
     press(page, flow_run, "Cancel")
     assert up.end_of(flow_run)["type"] == "CANCELLED"
     [closed], [saved] = up.until(lambda: entries(up, "endless", "closed")), entries(up, "endless", "snapshot")
     assert closed.state == "interrupted" and f"step {saved.steps:,}" in closed.message
-    assert closed.message in said(up, flow_run)
+    up.until(lambda: closed.message in said(up, flow_run))
     up.until(lambda: not up.named("ratchet.workers.child"))
 
 
 def test_in_the_browser_a_pause_outlasts_its_timeout_and_resume_goes_on_even_in_mid_stage(up, page):
-    StoredRecipe(text=StoredRecipe.load("demo").text.replace("iterations: 2", "iterations: 3")).save("longer")
-    flow_run = held(up, "advance", run="paused", recipe="block:longer", iterations=2)
+    longer = StoredRecipe.load("demo", _sync=True).text.replace("iterations: 2", "iterations: 3")
+    flow_run = held(up, "advance", run="paused", recipe=longer, iterations=2)
     up.patch(f"flow_runs/{flow_run}", tags=["ratchet", "auto-scheduled"])  # as a tick of a schedule has
     timeout = datetime.fromisoformat(press(page, flow_run, "Pause", timeout=5)["state_details"]["pause_timeout"])
     up.until(lambda: datetime.now(UTC) > timeout)
@@ -254,7 +253,8 @@ def test_in_the_browser_a_pause_outlasts_its_timeout_and_resume_goes_on_even_in_
 
 def test_in_the_browser_a_block_keeps_its_keys_through_two_edits(up, page):
     keys = {"access_key_id": "id", "secret_access_key": "key"}
-    saved = ArtifactStore(url="s3://b/0", endpoint_url="http://127.0.0.1:1", region=None, **keys).save("edited")
+    block = ArtifactStore(url="s3://b/0", endpoint_url="http://127.0.0.1:1", region=None, **keys)
+    saved = block.save("edited", _sync=True)  # in Playwright's event loop, Prefect would return a coroutine
     page.goto(f"/v2/blocks/block/{saved}")
     for url in ("s3://b/1", "s3://b/2"):
         page.get_by_role("button", name="Open menu").click()
@@ -262,7 +262,7 @@ def test_in_the_browser_a_block_keeps_its_keys_through_two_edits(up, page):
         page.get_by_role("textbox", name="URL", exact=True).fill(url)
         page.get_by_role("button", name="Save").click()
         page.wait_for_url(f"**/block/{saved}")
-    block = ArtifactStore.load("edited")
+    block = ArtifactStore.load("edited", _sync=True)
     assert (block.url, block.endpoint_url, block.region) == ("s3://b/2", "http://127.0.0.1:1", None)
     assert {name: getattr(block, name).get_secret_value() for name in keys} == keys
 

@@ -137,16 +137,16 @@ def test_prefect_can_still_tell_the_flow_why_it_is_stopped():
         assert can_ack_control_intent()
 
 
-def test_a_server_that_the_same_signal_has_ended_does_not_hide_the_signal():
+def test_a_server_that_the_same_signal_has_ended_does_not_hide_the_signal(preempt):
     import httpx
     from prefect.exceptions import TerminationSignal
 
     from ratchet.flows.server import loss_explained
 
-    for stop in (Preempted(), TerminationSignal(signal.SIGTERM)):
+    for stop, seen in [(Preempted(), Preempted), (TerminationSignal(signal.SIGTERM), Terminated)]:
         lost = httpx.ConnectError("refused", request=httpx.Request("POST", "http://127.0.0.1:1/api/set_state"))
         lost.__context__ = stop
-        with pytest.raises(type(stop)), loss_explained(lambda: False):
+        with pytest.raises(seen), loss_explained(lambda: False):
             raise lost
 
 

@@ -51,9 +51,10 @@ def test_as_many_calls_as_allowed_run_together_and_come_back_in_order(kind, proc
 
 
 @pytest.mark.parametrize(("kind", "concurrency"), [(KINDS[0], 1), (KINDS[0], 3), (KINDS[1], 3)])
-def test_a_call_that_hangs_or_crashes_costs_only_its_own_answer(kind, concurrency, caplog):
+def test_a_call_that_hangs_or_crashes_costs_only_its_own_answer(kind, concurrency, caplog, capfd):
     """The long answer does not fit in a pipe, and is sent while the call before it blocks."""
-    responses = ["1", "block", "2", "3" + " " * 2**21, "os._exit(3)", "4", "wait", "sys.exit(2)", "1/0", "5"]
+    responses = ["1", "block", "2", "3" + " " * 2**21, "os._exit(3)", "4", "wait", "sys.exit(2)", "1/0"]
+    responses += ["os.fork() and 5"]
     reward = python(written(UNRULY, kind), concurrency=concurrency, timeout=1)
     assert [each.unscored or each.reward for each in scored(list(map(sample, responses)), reward)] == [
         1,
@@ -68,6 +69,7 @@ def test_a_call_that_hangs_or_crashes_costs_only_its_own_answer(kind, concurrenc
         5,
     ]
     assert caplog.text.count("is at (innermost call first)") == 1
+    assert "Traceback" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("concurrency", [1, 2])

@@ -16,7 +16,7 @@ OUTDATED = (
 
 
 def number(value: float | None, form: str = ".3f") -> str:
-    return "-" if value is None else format(value, form)
+    return "-" if value is None else format(value, form if abs(value) < 1e12 else ".3g")
 
 
 def interval(figures: Status) -> str:

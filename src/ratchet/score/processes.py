@@ -234,7 +234,10 @@ def _run(pipe: Connection, start: Callable[[], Function], is_shared: bool, stack
 async def _serve_together(pipe: Connection, function: Function) -> None:
     async def answer(index: int, sample: Sample) -> None:
         try:
-            pipe.send((index, await function.score_async(sample)))
+            score = await function.score_async(sample)
+            if pipe.closed:  # the function has forked, and this is its child
+                os._exit(0)
+            pipe.send((index, score))
         finally:
             running.pop(index, None)
 

@@ -225,7 +225,7 @@ def test_losing_a_node_with_several_replicas_costs_no_shard(nodes, monkeypatch, 
             for claim in seats.take(names, enough=any).values():  # as the trainer would, had it seen them go first
                 seats.lose(claim)
             assert not replicas.alive
-            for use in (lambda: list(shards), lambda: list(replicas.sample([0])), replicas.park):
+            for use in (lambda: list(shards), lambda: list(replicas.remote.sample([0])), replicas.remote.park):
                 with pytest.raises(NodeLost):
                     use()
         finally:

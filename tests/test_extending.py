@@ -81,7 +81,7 @@ def test_a_loop_learns_with_them_in_workers_and_keeps_the_code_that_it_began_wit
 @pytest.mark.slow
 def test_a_copy_of_grpo_and_its_selector_gives_the_built_ins_weights_with_refill_and_adaptive(bare, recipe):
     append("mine.py", COPIES)
-    job = ["generate={n: 2, max_new_tokens: 6, adaptive: {step: 2, max_answers: 6}}", "select={refill: {groups: 5}}"]
+    job = ["generate={n: 4, max_new_tokens: 6, adaptive: {step: 2, max_answers: 6}}", "select={refill: {groups: 5}}"]
     job += ["train.grpo.kl_weight=0.1", "train.batch_size=8"]
     own = run_recipe(recipe, name="own", overrides=[*job, "select.method=mine.py:Loo", "train.loss=mine.py:Ppo"])
     built_in = run_recipe(recipe, name="built-in", overrides=[*job, "select.method=rloo", "train.loss=grpo"])

@@ -12,7 +12,7 @@ from ratchet.models.device import Placement
 from ratchet.models.locate import locate_model
 from ratchet.recipe.generate import Sampling
 from ratchet.train.examples import to_examples
-from ratchet.train.logprobs import answer_logprobs
+from ratchet.train.logprobs import response_logprobs
 from tests.support import models
 from tests.support.data import draw, sample, settings
 from tests.support.rewards import build
@@ -40,7 +40,7 @@ def test_the_padding_of_a_table_is_never_sampled(tmp_path, options):
     [outcome] = generate([[draw()]], TransformersEngine(model, chat, CPU, settings()), chat, sampling, 0)
     assert max(id for each in outcome.kept for id in each.token_ids) < 260
     examples, _ = to_examples(outcome.kept, chat)
-    found = answer_logprobs(model, examples, CPU.device, sampling.temperature or 1)
+    found = response_logprobs(model, examples, CPU.device, sampling.temperature or 1)
     for each, logprobs in zip(outcome.kept, found, strict=True):
         assert each.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
 

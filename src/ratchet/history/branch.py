@@ -21,7 +21,7 @@ from ratchet.history.invalidation import (
 from ratchet.history.state import State
 from ratchet.recipe import Recipe
 from ratchet.recipe.evaluate import HELD_OUT
-from ratchet.select.conditional import condition
+from ratchet.select.conditional import target_template
 from ratchet.store.contents import named_files
 from ratchet.store.entries import (
     Batched,
@@ -188,7 +188,11 @@ class Branch:
                 starts[key] = 1, "select"  # the earlier examples would not fit the loss
             elif key == "select.accumulate" and after.select.accumulate and self.state.first_own > 1:
                 starts[key] = 1, "train"  # an ancestor's examples may be another method's
-            elif under([key], *_CONDITION) and then.head and condition(before.select) != condition(after.select):
+            elif (
+                under([key], *_CONDITION)
+                and then.head
+                and target_template(before.select) != target_template(after.select)
+            ):
                 starts[key] = iteration, "generate"
         places = {key: (number, STAGES.index(stage)) for key, (number, stage) in starts.items()}
         early = [key for key in places if places[key] < _place(self.parent)]

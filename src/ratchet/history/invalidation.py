@@ -5,7 +5,7 @@ from typing import get_args
 
 from ratchet.evaluate.conditions import sampling_conditions
 from ratchet.recipe import Recipe
-from ratchet.select.conditional import condition
+from ratchet.select.conditional import target_template
 from ratchet.store.entries import Stage
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -47,7 +47,7 @@ def evaluation_sampling_differs(before: Recipe, after: Recipe, changes: Mapping[
     return (
         sampling_conditions(before) != sampling_conditions(after)
         or under(changes, "evaluate.sources", *(["seed"] if after.evaluation_sampling.temperature else []))
-        or condition(before.select) != condition(after.select)
+        or target_template(before.select) != target_template(after.select)
         or _waves(before) != _waves(after)
     )
 

@@ -18,7 +18,7 @@ from ratchet.recipe.select import Refill
 from ratchet.records import Outcome, Sample
 from ratchet.runtime.pool import WorkerPool
 from ratchet.seeds import derive_seed
-from ratchet.select.conditional import asking_for_target
+from ratchet.select.conditional import with_target_reward
 from ratchet.select.stage import nothing_kept, too_many_cut_off
 from ratchet.store.entries import Batched, Group, Shard
 from ratchet.train.losses import needs_of
@@ -104,7 +104,7 @@ def _read_groups(run: RunWriter, groups: Sequence[Group]) -> tuple[list[Sample],
 def fixed_draft(recipe: Recipe, pools: Sequence[Pool], iteration: int, cursor: Mapping[str, int] | None) -> Draft:
     mix = Mix(pools, derive_seed(recipe.seed, "fixed"), cursor)
     span = range(recipe.select.fixed_per_iteration or recipe.data.prompts_per_iteration)
-    draws = (asking_for_target(each, recipe.select) for each in draw(mix, iteration, span))
+    draws = (with_target_reward(each, recipe.select) for each in draw(mix, iteration, span))
     sources = {pool.source.name: pool.source for pool in pools}
     trains_on = needs_of(recipe.train).trains_on
     examples = (fixed_examples(each, sources[each.source], trains_on) for each in draws)

@@ -12,7 +12,7 @@ from ratchet.evaluate.intervals import within_noise
 from ratchet.history.state import State
 from ratchet.history.sums import drops, rows, total
 from ratchet.report.origin import branch, recipe_of
-from ratchet.select.conditional import condition
+from ratchet.select.conditional import target_template
 from ratchet.store import heartbeat
 from ratchet.store.entries import Evaluated, Shard, Split, Table
 from ratchet.store.objects import Store
@@ -52,7 +52,7 @@ def run_status(name: str, state: State, alive: bool) -> Status:
         "message": state.closed.message if state.closed else None,
         "model": state.opened.recipe["model"],
         "planned_iterations": state.opened.recipe["iterations"],
-        "condition": condition(recipe_of(state).select),
+        "condition": target_template(recipe_of(state).select),
         "parent": branch(state),
         "best": state.best,
         "head": state.head,

@@ -30,7 +30,7 @@ from ratchet.train.backend import SHARD_MORE, Backend
 from ratchet.train.choose_backend import backend_class
 from ratchet.train.divergence import Diverged, blame_reward, require_finite, with_huge_reward
 from ratchet.train.examples import to_examples
-from ratchet.train.logprobs import measure, recompute_activations
+from ratchet.train.logprobs import compute_logprobs, recompute_activations
 from ratchet.train.loop import SMALLER_MICRO_BATCHES, TrainingLoop
 from ratchet.train.losses import built_in_loss
 from ratchet.train.losses.base import Needs
@@ -109,12 +109,12 @@ class Trainer:
         is_own = self._needs.needs_reference and (settings.reference == "previous" or at_start)
         own, reference = {}, {}
         if loop.needs_old or is_own:
-            own = measure(self._backend.forward, self._backend, examples, loop.temperature)
+            own = compute_logprobs(self._backend.forward, self._backend, examples, loop.temperature)
         if is_own:
             reference = own
         elif self._needs.needs_reference:
             with self._reference.on_device() as forward:
-                reference = measure(forward, self._backend, examples, loop.temperature)
+                reference = compute_logprobs(forward, self._backend, examples, loop.temperature)
         progress.advance(len(examples))
         if self._backend.ranks.rank:
             return []  # the flow reads every rank's reply, and uses the first

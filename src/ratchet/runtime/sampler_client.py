@@ -10,7 +10,7 @@ from ratchet.recipe.select import Select
 from ratchet.records import Draw, Outcome, Sample, batched
 from ratchet.runtime.pool import WorkerPool
 from ratchet.runtime.weights import Weights, WeightSync
-from ratchet.select.conditional import asking_for_target
+from ratchet.select.conditional import with_target_reward
 
 _SHARDS_AT_ONCE = 512
 
@@ -55,7 +55,7 @@ class SamplerClient:
     def _start(self, job: SamplingJob, shards: Sequence[Sequence[Draw]]) -> Iterator[Outcome[Sample]]:
         sampler = self._weights.load_sampler(job.weights)
         if select := job.conditioning:
-            shards = [[asking_for_target(each, select) for each in shard] for shard in shards]
+            shards = [[with_target_reward(each, select) for each in shard] for shard in shards]
         arguments = shards, job.sampling, job.seed, job.first_k, job.same_seeds
         # Any later call to the sampler, such as a change of weights, has ended what was started early.
         if not (self._started and self._started[0] == (sampler, sampler.calls, arguments)):

@@ -1,4 +1,4 @@
-"""Rejection sampling: train on the best answers to each prompt."""
+"""Rejection sampling: train on the best responses to each prompt."""
 
 from collections.abc import Sequence
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""Conditional SFT: train on every answer with its reward in the prompt, and then ask for a high reward."""
+"""Conditional SFT: train on every response with its reward in the prompt, and then ask for a high reward."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ class Conditional(Selector):
         ]
 
 
-def asking_for_target(prompt: AnyPrompt, settings: Select) -> AnyPrompt:
+def with_target_reward(prompt: AnyPrompt, settings: Select) -> AnyPrompt:
     """The prompt as weights that were trained by this method should see it."""
     return with_reward(prompt, settings.target_reward, settings) if settings.method == "conditional" else prompt
 
@@ -41,6 +41,6 @@ def template_for(value: float, settings: Select) -> str:
     return settings.reward_template.replace("{reward}", f"{value:z.2f}")
 
 
-def condition(settings: Select) -> str | None:
+def target_template(settings: Select) -> str | None:
     """The template under which trained weights are asked, if the method has one."""
     return template_for(settings.target_reward, settings) if settings.method == "conditional" else None

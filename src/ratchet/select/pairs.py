@@ -1,4 +1,4 @@
-"""Preference pairs. An answer is kept once however many pairs it is in, and `beats` names its partners."""
+"""Preference pairs. A response is kept once however many pairs it is in, and `beats` names its partners."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ class Pairs(Selector):
     reads = ("select.min_reward", "select.pairing", "select.min_margin")
 
     def select(self, group: Sequence[Sample], rng: Random) -> Sequence[Decision]:
-        """A cut-off answer can be the rejected one, which teaches a model to finish."""
+        """A cut-off response can be the rejected one, which teaches a model to finish."""
         if is_tied(group):
             return ["tied"] * len(group)
         settings = self.settings
@@ -36,7 +36,7 @@ class Pairs(Selector):
 
 
 def _sides(group: Sequence[Sample], settings: Select) -> tuple[list[Sample], list[Sample]]:
-    """The answers that may be chosen, and those that may be rejected."""
+    """The responses that may be chosen, and those that may be rejected."""
     least, mean = settings.min_reward, fmean(map(reward, group))
     extremes = settings.pairing == "best_worst"
 

@@ -43,7 +43,7 @@ def cause(examples: Sequence[Example], settings: Train, needs: Needs, temperatur
 
 
 def with_huge_reward(samples: Sequence[Sample]) -> Sample | None:
-    """One reward makes all advantages of its group huge. This is the answer that got it."""
+    """One reward makes all advantages of its group huge. This is the response that got it."""
     huge = (sample for sample in samples if abs(sample.advantage or 0) >= _HUGE)
     return max(huge, key=lambda sample: abs(sample.reward or 0), default=None)
 

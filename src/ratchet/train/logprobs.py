@@ -32,7 +32,7 @@ class Output(NamedTuple):
 def outputs(
     model: Forward, examples: Sequence[Example], device: torch.device, temperature: float = 1.0, packed: bool = False
 ) -> list[Output]:
-    """Logits are computed only where they predict an answer's token."""
+    """Logits are computed only where they predict a response's token."""
     progress.pulse()
     logits = (_packed_logits if packed else _padded_logits)(model, examples, device)
     targets = torch.tensor([token for example in examples for token in example.token_ids], device=device)
@@ -41,14 +41,14 @@ def outputs(
     return list(map(Output, logprobs.split(sizes), entropy.split(sizes)))
 
 
-def answer_logprobs(
+def response_logprobs(
     model: Forward, examples: Sequence[Example], device: torch.device, temperature: float = 1.0, packed: bool = False
 ) -> list[torch.Tensor]:
     return [output.logprobs for output in outputs(model, examples, device, temperature, packed)]
 
 
 @torch.no_grad()
-def measure(
+def compute_logprobs(
     model: Forward, backend: Backend, examples: Sequence[Example], temperature: float
 ) -> dict[Example, list[float]]:
     """Log-probs without gradients. The ranks share the work, and each gets all results."""
@@ -58,7 +58,7 @@ def measure(
     found: dict[int, list[float]] = {}
     for micro_batch in assign_to_ranks(items, backend.ranks, budget):
         mine = [item.examples[0] for item in micro_batch]
-        logprobs = answer_logprobs(model, mine or [DUMMY], backend.placement.device, temperature, backend.packs)
+        logprobs = response_logprobs(model, mine or [DUMMY], backend.placement.device, temperature, backend.packs)
         found |= {places[example]: each.tolist() for example, each in zip(mine, logprobs, strict=False)}
     return {examples[place]: each for part in backend.ranks.gather(found) for place, each in part.items()}
 

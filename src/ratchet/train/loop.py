@@ -17,7 +17,7 @@ from ratchet.records import Example, Step
 from ratchet.seeds import derive_seed
 from ratchet.train.backend import SHARD_MORE, Backend
 from ratchet.train.divergence import Diverged, cause
-from ratchet.train.logprobs import DUMMY, answer_logprobs, measure, outputs
+from ratchet.train.logprobs import DUMMY, compute_logprobs, outputs, response_logprobs
 from ratchet.train.losses.base import Batch, Loss, Needs, Response
 from ratchet.train.micro_batches import BatchItem, MicroBatchItem, TokenBudget, assign_to_ranks, split_batch
 
@@ -77,7 +77,7 @@ class TrainingLoop:
         """Add up the gradient of the batch loss. Returns that loss, and the mean of each metric."""
         backend, device = self._backend, self._backend.placement.device
         split_off = [item.examples[0] for item in items if item.is_partial]
-        known = measure(backend.forward, backend, split_off, self.temperature) if split_off else {}
+        known = compute_logprobs(backend.forward, backend, split_off, self.temperature) if split_off else {}
         constant = {
             each: Response(each, self.needs, torch.tensor(logprobs, device=device), torch.empty(0))
             for each, logprobs in known.items()
@@ -131,7 +131,7 @@ def _over_ranks(metrics: Metrics, backend: Backend) -> tuple[float, dict[str, fl
 
 
 def _zero_loss_pass(backend: Backend) -> None:
-    [logprobs] = answer_logprobs(backend.forward, [DUMMY], backend.placement.device, packed=backend.packs)
+    [logprobs] = response_logprobs(backend.forward, [DUMMY], backend.placement.device, packed=backend.packs)
     backend.backward(logprobs.sum() * 0)
 
 

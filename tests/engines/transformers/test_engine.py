@@ -19,7 +19,7 @@ from ratchet.models.locate import locate_model
 from ratchet.recipe.generate import Sampling
 from ratchet.records import Example
 from ratchet.train.examples import to_examples
-from ratchet.train.logprobs import answer_logprobs
+from ratchet.train.logprobs import response_logprobs
 from tests.engines.contract import EngineContract, request, wait
 from tests.support import models
 from tests.support.data import draw, sample, settings
@@ -100,7 +100,7 @@ def test_logprobs_are_the_trainers_while_rows_finish_and_the_cache_grows(tmp_pat
     lengths = {len(each.token_ids) for each in samples}
     assert len(lengths) > 5 and max(lengths) > 130
     examples = [Example(each.prompt_token_ids, each.token_ids) for each in samples]
-    for each, expected in zip(samples, answer_logprobs(sampler.model, examples, CPU.device, 2), strict=True):
+    for each, expected in zip(samples, response_logprobs(sampler.model, examples, CPU.device, 2), strict=True):
         assert each.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 

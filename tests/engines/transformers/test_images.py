@@ -17,7 +17,7 @@ from ratchet.models.load import load_weights
 from ratchet.models.locate import locate_model
 from ratchet.recipe.generate import Sampling
 from ratchet.train.examples import to_examples
-from ratchet.train.logprobs import answer_logprobs
+from ratchet.train.logprobs import response_logprobs
 from ratchet.train.model import for_training
 from tests.support import vision
 from tests.support.data import draw, settings
@@ -49,7 +49,7 @@ class Seer:
     def in_training(self, samples):
         examples, dropped = to_examples(samples, self.chat)
         assert not dropped
-        return [each.tolist() for each in answer_logprobs(self.model, examples, CPU.device)]
+        return [each.tolist() for each in response_logprobs(self.model, examples, CPU.device)]
 
 
 @pytest.fixture(scope="module")

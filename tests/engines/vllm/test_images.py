@@ -12,7 +12,7 @@ from ratchet.recipe.generate import Sampling
 from ratchet.roles.sampler import Sampler
 from ratchet.roles.trainer import Trainer
 from ratchet.train.examples import to_examples
-from ratchet.train.logprobs import answer_logprobs
+from ratchet.train.logprobs import response_logprobs
 from ratchet.workers.lifetime import scratch_folder
 from tests.support import vision, vllm
 from tests.support.data import draw, settings
@@ -43,7 +43,7 @@ def test_vllm_sees_images_as_the_trainer_does_before_and_after_new_weights(tmp_p
         [outcome] = sampler.sample([draws], Sampling(n=3, max_new_tokens=6), 0)
         examples, _ = to_examples(outcome.kept, trainer._chat)
         assert len(examples) == 12
-        for each, ours in zip(outcome.kept, answer_logprobs(trainer._backend.forward, examples, "cpu"), strict=True):
+        for each, ours in zip(outcome.kept, response_logprobs(trainer._backend.forward, examples, "cpu"), strict=True):
             assert each.logprobs == pytest.approx(ours.tolist(), abs=2e-3)
         return outcome.kept
 

@@ -214,7 +214,7 @@ def _imported(source: bytes, path: Path) -> Iterator[Path]:
             level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
             for alias in node.names:
                 parts = filter(None, [*(path.parts[:-level] if level else ()), *f"{module}.{alias.name}".split(".")])
-                for each in accumulate(map(Path, parts), Path.joinpath):
+                for each in accumulate(map(Path, parts), lambda folder, name: folder / name):
                     yield from (each.with_suffix(".py"), each / "__init__.py")
 
 

@@ -162,6 +162,7 @@ def test_a_users_loss_and_selector_run_on_nodes_that_do_not_have_their_files(nod
     extending.append("selection.py", ON_A_NODE)
     job = [*extending.OVERRIDES, "select.method=selection.py:OnANode", "iterations=1", "train.batch_size=8"]
     job += [f"ray={{address: '{nodes.address}', reward_files: '*.json', variables: [OMP_NUM_THREADS]}}"]
+    job += ["device=auto", "ray.wait_minutes=1"]  # the trainer takes a GPU, and leaves the one CPU to the selector
     run = ratchet.run_recipe(recipe, overrides=job, store=s3)
     assert run.table("examples").num_rows and all(0 < each < 1 for each in run.table("steps")["gate"].to_pylist())
 

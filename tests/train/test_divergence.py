@@ -47,6 +47,12 @@ def test_the_setting_that_is_named_is_the_one_at_fault(tiny_model, tmp_path, ove
     assert cause in message and ("learning_rate" in cause or "lower train.learning_rate" not in message.lower())
 
 
+def test_a_users_loss_is_named_and_not_the_model(tiny_model, tmp_path):
+    source = "class Mine(Loss):\n def compute(self, responses, batch): return responses[0].logprobs.log().sum()"
+    (tmp_path / "mine.py").write_text(f"from ratchet import Loss\n{source}")
+    assert "mine.py:Mine for a division by zero" in failure(tiny_model, tmp_path, ["train.loss=mine.py:Mine"])
+
+
 @pytest.mark.parametrize("tensor", ["lm_head.weight", "model.embed_tokens.weight"], ids=["used", "unused"])
 def test_a_starting_model_that_is_not_finite_is_named(tmp_path, tensor):
     model = models.random_model()

@@ -70,9 +70,8 @@ class FileStager:
 
     def pack(self, message: Any) -> bytes:
         pickler = pickle.Pickler(content := io.BytesIO())
-        pickler.dispatch_table = {type(self._scratch): self._path, ModelFolder: self._model} | {
-            section: partial(self._with_code, setting) for section, setting in _RUN_ON_NODES.items()
-        }
+        reducers: dict[type, Any] = {kind: partial(self._with_code, name) for kind, name in _RUN_ON_NODES.items()}
+        pickler.dispatch_table = reducers | {type(self._scratch): self._path, ModelFolder: self._model}
         pickler.dump(message)
         return content.getvalue()
 

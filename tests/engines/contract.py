@@ -49,10 +49,10 @@ class EngineContract:
 
     def test_a_cancelled_request_is_computed_no_further(self, engine, tokens_computed):
         before = tokens_computed()
-        abandoned = engine.submit(request(self.long, prompt=[0, 50]))
+        abandoned, other = engine.submit(request(self.long, prompt=[0, 50])), engine.submit(request(self.long))
         wait(engine, engine.submit(request(2)))
         assert abandoned.cancel()
-        wait(engine, engine.submit(request(self.long)))  # by which time it would have ended
+        wait(engine, other)  # by which time it would have ended
         assert self.long < tokens_computed() - before < 1.6 * self.long
 
     def test_abandoned_shards_are_computed_no_further(self, engine, tokens_computed):

@@ -8,7 +8,7 @@ import pytest
 
 from ratchet import run_recipe
 from ratchet.runtime.workers import Workers
-from tests.support.data import write_rows
+from tests.support.data import read_rows, write_rows
 
 pytestmark = pytest.mark.usefixtures("bare")
 
@@ -124,6 +124,21 @@ def test_a_gate_on_a_handful_of_prompts_is_a_warning(check):
 def test_a_test_prompt_that_the_gate_sees_is_a_warning(check):
     write_rows("test.jsonl", [{"prompt": prompt, "answer": "2"} for prompt in ("Pick  200", "Pick 300")])
     assert "1 of the test prompts of 'test' are also in evaluate.sources" in check("evaluate.test=[test.jsonl]").out
+
+
+def test_overlap_is_listed_and_still_trained_on(check, cli, recipe):
+    write_rows("near.jsonl", [{"prompt": f"PICK {number}!", "answer": "2"} for number in range(200, 205)])
+    write_rows("fixed.jsonl", [{"prompt": "pick 229", "response": "2"}])
+    settings = "--set=data.sources=[near.jsonl]", "--set=select.fixed=[fixed.jsonl]"
+    shown = cli("check", recipe, *settings, "--overlap=pairs.jsonl").out
+    assert "Overlap of gate and train prompts: 6 pairs (the same text: 6)." in shown
+    assert "  - valid:0  Pick 200\n    near:0   PICK 200!\n" in shown
+    assert "6 of the gate prompts of 'valid' are also in the training data, or nearly so." in shown
+    assert "left out" not in shown
+    assert shown.endswith(READY)
+    rows = read_rows("pairs.jsonl")
+    assert [row["other_prompt_id"] for row in rows] == [*(f"near:{index}" for index in range(5)), "fixed:0"]
+    assert "is also an input" in cli("check", recipe, *settings, "--overlap=fixed.jsonl", code=2).err
 
 
 @pytest.mark.parametrize(

@@ -51,14 +51,23 @@ def rerun(
 
 
 @app.command()
-def check(recipe: RecipeName, overrides: Overrides = None) -> None:
+def check(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    overlap: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write every pair of overlapping prompts to this .jsonl or .parquet file."),
+    ] = None,
+) -> None:
     """Find what would fail later, without loading weights, and show a prompt and the size of the job."""
     from ratchet.cli import show_check
+    from ratchet.files.write import Output
     from ratchet.flows.launch import recipe_from
     from ratchet.history.state import State
     from ratchet.preflight.check import check
     from ratchet.preflight.fit import require_fit, with_user_code
     from ratchet.preflight.inputs import Inputs
+    from ratchet.preflight.overlap import overlap_rows
     from ratchet.recipe.limits import require_workable_sizes
     from ratchet.runtime.gpus import ROLES
     from ratchet.runtime.workers import start_workers
@@ -66,9 +75,14 @@ def check(recipe: RecipeName, overrides: Overrides = None) -> None:
     loaded = with_user_code(with_endpoint(recipe_from(recipe, overrides or ())))
     require_fit(loaded)
     require_workable_sizes(loaded)
+    sources = [*loaded.data.sources, *loaded.select.fixed, *loaded.evaluate.sources, *loaded.evaluate.test]
+    output = overlap and Output(overlap, sources)
     inputs = Inputs(loaded, State(), weights=False)
     with start_workers(loaded, inputs.models, ROLES) as workers:
-        show_check.findings(loaded, inputs, check(loaded, inputs, workers, weights=False))
+        found = check(loaded, inputs, workers, weights=False)
+    if output:
+        print(f"Pairs of overlapping prompts written to {overlap}: {output.write(overlap_rows(found.overlap)):,}\n")
+    show_check.findings(loaded, inputs, found)
 
 
 @app.command()

@@ -1,8 +1,11 @@
 """What `ratchet check` has found, and the size of the job, for people to read."""
 
 import math
+from collections import Counter, defaultdict
+from difflib import SequenceMatcher
 
 from ratchet.blend.mix import Mix
+from ratchet.blend.overlap import Overlap, Pair
 from ratchet.cli.show import line, print_table
 from ratchet.cli.show_gate import power
 from ratchet.preflight.check import Findings
@@ -17,6 +20,8 @@ _WHY_LEFT_OUT = {
     "duplicate": "left out as a repeat",
     "no_user_turn": "left out for having no user turn",
 }
+_HOW_ALIKE = {"same": "the same text", "contained": "one contains the other", "span": "long shared spans"}
+_PAIRS_SHOWN, _EXCERPT = 3, 100
 
 
 def findings(recipe: Recipe, inputs: Inputs, found: Findings) -> None:
@@ -36,11 +41,41 @@ def findings(recipe: Recipe, inputs: Inputs, found: Findings) -> None:
         line(" ".join([f"'{pool.source.name}': {pool.read_as}.", *map(_left_out, pool.dropped.items())]))
     line(_size(recipe, held_out := sum(len(pool.prompts) for pool in inputs.held_out["eval"])))
     line(power(recipe, held_out, math.ceil(recipe.iterations / recipe.checkpoint_every)))
+    _overlap(found.overlap)
     for warning in found.warnings:
         line(f"Warning: {warning}")
     line(
         "The recipe can start, but may fail. See the last warning." if found.may_fail else "The recipe is ready to run."
     )
+
+
+def _overlap(overlap: Overlap) -> None:
+    counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    shown: dict[tuple[str, str], list[Pair]] = defaultdict(list)
+    for pair in overlap.pairs():
+        counts[uses := (pair.use, pair.other_use)][pair.kind] += 1
+        if len(shown[uses]) < _PAIRS_SHOWN and all(pair.prompt != each.prompt for each in shown[uses]):
+            shown[uses].append(pair)
+    for uses, pairs in shown.items():
+        total, kinds = counts[uses].total(), (f"{_HOW_ALIKE[kind]}: {count:,}" for kind, count in counts[uses].items())
+        line(f"\nOverlap of {' and '.join(uses)} prompts: {total:,} pair{'s' * (total > 1)} ({'; '.join(kinds)}).")
+        for pair in pairs:
+            texts = [" ".join(each.question[-2000:].split()) for each in (pair.prompt, pair.other)]
+            ids = [pair.prompt.prompt_id, pair.other.prompt_id]
+            for mark, name, excerpt in zip("- ", ids, _excerpts(texts), strict=True):
+                line(f"  {mark} {name:{max(map(len, ids))}}  {excerpt}")
+    if shown:
+        line()
+
+
+def _excerpts(texts: list[str]) -> list[str]:
+    """Up to the end of their longest shared span, since the start may be only an instruction."""
+    *starts, size = SequenceMatcher(None, *(text.lower() for text in texts), autojunk=False).find_longest_match()
+    starts = [max(start + size - _EXCERPT, 0) for start in starts]
+    return [
+        "..." * (start > 0) + text[start : start + _EXCERPT] + "..." * (len(text) > start + _EXCERPT)
+        for text, start in zip(texts, starts, strict=True)
+    ]
 
 
 def _left_out(dropped: tuple[str, int]) -> str:

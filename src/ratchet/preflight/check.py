@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ratchet.blend.pool import Pool, identities
+from ratchet.blend.overlap import Overlap
+from ratchet.blend.pool import Pool
 from ratchet.errors import InputError, suggest
 from ratchet.files.columns import identity
 from ratchet.preflight.inputs import Inputs
+from ratchet.preflight.overlap import find_overlap, overlap_warnings
 from ratchet.preflight.preview import previewed
 from ratchet.preflight.trial import try_functions
 from ratchet.preflight.unused import unused_settings
@@ -27,6 +29,7 @@ FEW_PROMPTS = 30
 
 @dataclass
 class Findings:
+    overlap: Overlap
     previews: dict[str, Preview] = field(default_factory=dict)
     """Of each source's first prompts, by its key in the recipe."""
     warnings: list[str] = field(default_factory=list)
@@ -40,7 +43,7 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Fi
     Without `weights`, as under `ratchet check`, it also calls each of the user's functions once.
     """
     require_trackers(recipe.trackers)
-    findings = Findings()
+    findings = Findings(find_overlap(inputs))
     names = sorted({pool.source.name for _, pool in inputs.pools()})
     rewards = [*recipe.score.rewards, *recipe.evaluation_rewards]
     for reward in rewards:
@@ -91,6 +94,7 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Fi
         workers.pool.select([])  # it may not import where it is to run
     if recipe.select.refill and recipe.select.refill.order:
         workers.pool.order.remote.priorities([], 0)
+    findings.warnings += overlap_warnings(findings.overlap)
     findings.warnings += [*_about_the_gate(recipe, inputs), *_doubts(recipe), *unused_settings(recipe)]
     findings.warnings += idle_rewards(recipe.score.rewards, _sources_scored(recipe, inputs, "score"))
     findings.warnings += idle_rewards(recipe.evaluate.rewards or [], _sources_scored(recipe, inputs, "evaluate"))
@@ -100,7 +104,6 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Fi
 
 
 def _about_the_gate(recipe: Recipe, inputs: Inputs) -> Iterator[str]:
-    gate = identities(inputs.held_out["eval"])
     different = {identity(prompt) for pool in inputs.held_out["eval"] for prompt in pool.prompts}
     repeats = sum(len(pool.prompts) for pool in inputs.held_out["eval"]) - len(different)
     if recipe.evaluate.gate == "proven" and repeats:
@@ -114,12 +117,6 @@ def _about_the_gate(recipe: Recipe, inputs: Inputs) -> Iterator[str]:
             f"The gate decides on only {len(different)} {'prompt' if len(different) == 1 else 'prompts'}. Chance can "
             f"then {harm}. Give it at least {FEW_PROMPTS}, and some hundreds if you can."
         )
-    for pool in inputs.held_out["test"]:
-        if shared := sum(identity(prompt, loosely=True) in gate for prompt in pool.prompts):
-            yield (
-                f"{shared:,} of the test prompts of '{pool.source.name}' are also in evaluate.sources. The gate "
-                "chooses on them, so they inflate the test reward. Remove them from one of the two."
-            )
 
 
 def _out_of_reach(recipe: Recipe) -> Iterator[str]:

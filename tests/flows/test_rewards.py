@@ -35,7 +35,7 @@ def rows(numbers):
 
 
 def test_a_trl_and_a_verl_reward_score_a_run_that_resumes_at_another_concurrency(recipe, bare, monkeypatch):
-    monkeypatch.setattr("ratchet.runtime.scorers.Worker", Worker)  # only a real one ends its forks
+    monkeypatch.setattr("ratchet.runtime.reward_worker.Worker", Worker)  # only a real one ends its forks
     Path("mine.py").write_text(SOURCE)
     job = [
         f"data.sources=[{write_rows(Path('picks.jsonl').absolute(), rows(range(100, 124)))}]",

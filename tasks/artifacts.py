@@ -22,6 +22,7 @@ from ratchet.report import words
 from ratchet.report.falls import fall_on_test
 from ratchet.report.overview import Results
 from ratchet.report.status import Status, run_status, with_gain
+from ratchet.report.text import counted
 
 log = logging.getLogger(__name__)
 
@@ -90,15 +91,21 @@ def _verdict(run: Results, iteration: Status) -> str:
     from ratchet.report import charts  # matplotlib takes long to import
 
     gate, curve = iteration["gate"], charts.reward([run], [range(run.state.started + 1)], "iteration")
-    low, high = gate["interval"]
-    return (
-        f"## Iteration {iteration['index']}: {words.verdict(iteration)}\n\n"
+    gain = words.with_interval({"mean": gate["gain"], "interval": gate["interval"]})
+    export = " ".join(words.leader_export(run.status))
+    paragraphs = [
+        f"## Iteration {iteration['index']}: {words.verdict(iteration, name_sources=False)}",
         f"Held-out {words.figures_line(iteration['eval'])}. Against iteration {gate['against']}, the best before it, "
-        f"the gain is {gate['gain']:+.3f} (95% interval {low:+.3f} to {high:+.3f}).\n\n"
+        f"the gain is {gain} on {counted(gate['prompts'], 'prompt')}. {words.clipping(run.status)}",
+        "The table of results names the source that broke its guard." * bool(gate["broken_guards"]),
         f"Training goes on from iteration {run.state.head}, and best is now iteration {run.state.best}. "
-        f"{words.doubt(run.status)} {words.gain_line(run.status)}\n\n"
-        f"![Held-out reward by checkpoint]({curve})\n\nThe star is the best checkpoint, and a cross a rejected one."
-    )
+        f"{words.certainty(run.status)} {words.gain_line(run.status)}",
+        words.lead(run.status) + f" To export it: `ratchet {export}`" * bool(export),
+        f"![Held-out reward by checkpoint]({curve})",
+        "The star is the best checkpoint, a diamond one that leads but is not proven, and a cross a rejected one. "
+        "A triangle on the axis is one whose evaluation stopped early.",
+    ]
+    return "\n\n".join(each.strip() for each in paragraphs if each)
 
 
 def _results(status: Status) -> list[dict[str, str]]:
@@ -114,7 +121,7 @@ def _results(status: Status) -> list[dict[str, str]]:
     return [
         {
             "iteration": index,
-            "reward": words.number(figures["reward"]),
+            "reward": words.number(figures["reward"]) + " (partial)" * figures["partial"],
             "95% interval": words.interval(figures),
             "finished": f"{figures['finished']:.0%}",
             "tokens": f"{figures['length']:.1f}",

@@ -39,7 +39,7 @@ def python_reward(body):
 
 def test_a_run_improves_the_model_and_exports_it(cli, recipe, store_url):
     shown = cli("run", recipe, "--store", store_url, "--set", "evaluate.test=[test.jsonl]")
-    assert "new best (+1.000)" in shown.out and "Next: ratchet export demo --to demo-best --store" in shown.out
+    assert "new best (+1.000, " in shown.out and "Next: ratchet export demo --to demo-best --store" in shown.out
     assert "iteration 1 generate" in shown.err and "\x1b" not in shown.err and "\r" not in shown.err
 
     status = json.loads(cli("status", "demo", "--json", "--store", store_url).out)

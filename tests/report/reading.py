@@ -10,6 +10,7 @@ from unittest.mock import MagicMock, patch
 from ratchet import open_run
 from ratchet.history.state import State
 from ratchet.tasks import artifacts
+from ratchet.tasks.artifacts import publish
 
 
 class Page(HTMLParser):
@@ -49,7 +50,7 @@ def published(journal, iteration, stage="evaluate"):
         patch.multiple(artifacts, artifacts=prefect, emit_event=prefect.emit),
         patch("ratchet.report.charts.reward", _no_plot),
     ):
-        artifacts.publish(driver, iteration, stage)
+        publish(driver, iteration, stage)
     return prefect
 
 

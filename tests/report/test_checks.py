@@ -70,7 +70,7 @@ FAILING = {
     "24 of 96 responses got no score (24 timeout)": sampled(
         lambda _, number, k: {"reward": None, "unscored": "timeout: 10 s"} if number < 6 else {}
     ),
-    "No checkpoint beat the starting model": {"held_out": lambda _, number: passing(0, number)},
+    "No checkpoint replaced the starting model": {"held_out": lambda _, number: passing(0, number)},
     "Training now makes the model worse": {
         "held_out": lambda iteration, _: {"reward": float(iteration == 1)},
         "entropy": (1, 1, 1, 1),

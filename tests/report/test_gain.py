@@ -49,7 +49,7 @@ def test_every_summary_has_the_paired_gain_on_test_data_if_there_is_some(cli, ca
 def test_a_gain_that_the_test_does_not_confirm_is_not_followed_by_next_export(capfd, tested):
     store_run(held_out=mostly_right, tested=tested, entropy=(1,))
     last_lines = ending(capfd)
-    assert "Next:" not in last_lines and "To export it all the same" in last_lines
+    assert "Next:" not in last_lines and "To export best all the same" in last_lines
     for text in (last_lines, card("demo"), report("demo")):
         assert "The test data does not confirm" in text
 

@@ -9,6 +9,7 @@ from ratchet.tasks import reporting
 from ratchet.track.points import History
 from tests.report.reading import card, published, report
 from tests.report.stored import mostly_right, passing, store_run
+from tests.support import gate
 
 
 def lucky(iteration, number):
@@ -22,18 +23,20 @@ def all_gain(iteration, number):
 
 @pytest.mark.parametrize(
     ("held_out", "size", "gain", "is_noise"),
-    [(lucky, 24, "+0.042", True), (all_gain, 3, "+1.000", True), (all_gain, 8, "+1.000", False)],
+    [(lucky, 24, "+0.042", True), (all_gain, 3, "+1.000", True), (all_gain, 12, "+1.000", False)],
     ids=["a wide interval", "three prompts, and an interval of no width", "a clear gain"],
 )
 def test_a_gain_within_noise_is_marked_everywhere(cli, held_out, size, gain, is_noise):
     journal = store_run(held_out=held_out, size=size, entropy=(1,))
-    state, verdict = State().apply(journal.entries), f"new best ({gain}{', within noise' * is_noise})"
+    proof = "not proven" if is_noise else "proven"
+    state, verdict = State().apply(journal.entries), f"new best ({gain}, {proof})"
     terminal, page = cli("status", "demo").out, report("demo")
     assert terminal.count(verdict) == 2 and verdict in reporting._result(state, 1, "evaluate")
     [best_line] = [line for line in terminal.splitlines() if line.startswith("Best: iteration 1.")]
-    for text in (best_line, cli("status").out, card("demo")):
+    for text in (best_line, card("demo")):
         assert ("within noise" in text) == is_noise
-    assert ("new best, within noise" in page) == ("The gain is within noise" in page) == is_noise
+    assert ("last gain not proven" in cli("status").out) == ("The gain is within noise" in page) == is_noise
+    assert f"new best, {proof}" in page
     assert ("No warnings" in page) != is_noise
     assert json.loads(cli("status", "demo", "--json").out)["iterations"][0]["gate"]["within_noise"] is is_noise
 
@@ -47,11 +50,22 @@ def test_a_gain_within_noise_is_marked_everywhere(cli, held_out, size, gain, is_
     assert prefect.create_table_artifact.call_args.args[0][1]["gate"] == verdict
 
 
+def test_a_verdict_of_a_release_that_proved_nothing_is_not_called_unproven(cli, monkeypatch):
+    def judge(*given, judge=gate.judge):
+        return judge(*given).model_copy(update={"proven": False, "prompts": None, "leads": False, "more_prompts": None})
+
+    monkeypatch.setattr(gate, "judge", judge)
+    store_run(held_out=lambda iteration, number: {"reward": float(number < [0, 7, 8][iteration])}, entropy=(1, 1))
+    terminal = cli("status", "demo").out
+    assert "new best (+0.875)" in terminal and "new best (+0.125, within noise)" in terminal
+    assert "proven" not in terminal + card("demo")
+
+
 def test_small_steps_that_add_up_to_a_clear_gain_are_marked_and_get_no_warning(cli):
     store_run()
     assert "Best: iteration 3. Its gain over iteration 2 (+0.250) is within noise" in cli("status", "demo").out
     page = report("demo")
-    assert page.count("new best, within noise") == 3 and "No warnings" in page
+    assert page.count("new best, not proven") == 3 and "No warnings" in page
     assert "the starting model is +0.750 (95% interval +0.429 to +1.071)" in page
 
 

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ratchet.cli.blocks import with_endpoint
-from ratchet.cli.options import AsJson, Overrides, RecipeName, RunName, Store, StoreAsGiven
+from ratchet.cli.options import AsJson, Overrides, RecipeName, RunName, StoreAsGiven
 from ratchet.errors import DamagedError, RatchetError, TransientError
+from ratchet.flows.stores import store_from
 
 if TYPE_CHECKING:
     from ratchet.report.run import Run
@@ -88,7 +89,7 @@ def check(
 @app.command()
 def status(
     name: Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's name. Default: list all.")] = None,
-    store: Store = None,
+    store: StoreAsGiven = None,
     as_json: AsJson = False,
 ) -> None:
     """List the store's runs, or show one run's iterations and stages."""
@@ -97,7 +98,7 @@ def status(
         from ratchet.store.journal import run_names
         from ratchet.store.location import open_store
 
-        root = open_store(store)
+        root = open_store(store_from(store))
         if name is None:
             statuses = [each for run in run_names(root) for each in _listed(root, run)]
         else:
@@ -107,7 +108,7 @@ def status(
     elif name is None:
         show.runs(statuses, root.url)
     else:
-        show.run(statuses[0], stages=True)
+        show.run(statuses[0], store, stages=True)
 
 
 @app.command()
@@ -115,16 +116,20 @@ def export(
     name: RunName,
     to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     iteration: Annotated[int | None, typer.Option(metavar="N", help="Default: the best. 0 is the start.")] = None,
-    store: Store = None,
+    store: StoreAsGiven = None,
 ) -> None:
     """Write a run's best model as a plain Hugging Face folder."""
+    from ratchet.cli import show
     from ratchet.report.run import open_run
 
-    opened = open_run(name, store)
+    opened = open_run(name, store_from(store))
     exported = opened.export(to, iteration)
     print(f"Wrote {f'the model of iteration {exported}' if exported else 'the starting model'} to {to}")
-    if exported and (condition := opened.status()["condition"]):
+    status = opened.status()
+    if exported and (condition := status["condition"]):
         print(f"It was trained with rewards in its prompts. Write each as {condition!r}.")
+    if iteration is None:
+        show.leader(status, store)
 
 
 def _status(root: "ObjectStore", name: str, gain: bool = False) -> dict[str, Any]:
@@ -174,5 +179,5 @@ def _see_through(launch: "Callable[[], Run]", store: str | None) -> None:
     except KeyboardInterrupt:
         print("Interrupted. Finished work is saved: run the same command to go on.", file=sys.stderr)
         raise
-    show.run(status)
+    show.run(status, store)
     show.next_step(status, store)

@@ -50,7 +50,7 @@ def runs(statuses: Sequence[Status], store: str) -> None:
             line(f"{status['run']}: {status['message']}")
 
 
-def run(status: Status, stages: bool = False) -> None:
+def run(status: Status, store: str | None = None, stages: bool = False) -> None:
     line(f"Run {status['run']}: {status['state']}" + (f". {status['message']}" if status["message"] else ""))
     if status["parent"]:
         line("Branched from {run} at {iteration}:{stage}.".format(**status["parent"]))
@@ -58,7 +58,8 @@ def run(status: Status, stages: bool = False) -> None:
     rows = [["0", *_cells(status["baseline"], extras, words.mark(status, 0)), "", "starting model"]]
     shown = iterations = status["iterations"]
     if len(iterations) > _MOST_ITERATIONS:
-        shown = [each for each in iterations[:-_LATEST] if each["index"] == status["best"]] + iterations[-_LATEST:]
+        notable = status["best"], status["leader"]
+        shown = [each for each in iterations[:-_LATEST] if each["index"] in notable] + iterations[-_LATEST:]
         line(f"Of {len(iterations):,} iterations, here are the best and the last {_LATEST}. status --json has all.")
     for each in shown:
         kept = f"{each['stages']['select']['rows']:,}/{each['stages']['generate']['rows']:,}"
@@ -67,6 +68,10 @@ def run(status: Status, stages: bool = False) -> None:
     print_table(["iteration", *_FIGURES, *extras, "kept", "gate"], rows)
     if status["outdated"]:
         line(words.OUTDATED + "\n")
+    if any(each["eval"] and each["eval"]["partial"] for each in shown):
+        line(words.PARTIAL + "\n")
+    if clipping := words.clipping(status):
+        line(clipping + "\n")
     measured = [(0, status["baseline"]), *((each["index"], each["eval"]) for each in shown)]
     _by_name("sampled in iteration", {str(each["index"]): each["stages"]["score"]["rewards"] for each in shown})
     _by_name(
@@ -83,7 +88,11 @@ def run(status: Status, stages: bool = False) -> None:
             if stage["state"] != "pending"
         ]
         print_table(["iteration", "stage", "state", "seconds", "result"], rows)
-    line(f"Best: {words.model(status['best'])}. {words.doubt(status)}".rstrip())
+    _conclusion(status, store)
+
+
+def _conclusion(status: Status, store: str | None) -> None:
+    line(f"Best: {words.model(status['best'])}. {words.certainty(status)}".rstrip())
     for label, figures in {"starting": status["test"]["baseline"], "best": status["test"]["best"]}.items():
         if figures:
             line(f"Test, {label + ' model:':15} {words.figures_line(figures)}")
@@ -91,16 +100,24 @@ def run(status: Status, stages: bool = False) -> None:
         line(gain)
     for fall in falls(status, status["best"]):
         line(f"Warning: {fall}")
-    if not status["best"] and iterations:
+    if not status["best"] and status["iterations"]:
         line("No checkpoint has replaced the starting model, so an export gives that model unchanged.")
     elif words.is_unconfirmed(status):
         line("The test data does not confirm a gain, so do not count on this model being better.")
+    leader(status, store)
+
+
+def leader(status: Status, store: str | None) -> None:
+    if lead := words.lead(status):
+        line(f"\n{lead}")
+    if export := words.leader_export(status):
+        line(f"To export it: {_command(store, *export)}")
 
 
 def next_step(status: Status, store: str | None) -> None:
     command = _command(store, "export", status["run"], "--to", f"{status['run']}-best")
     if words.is_unconfirmed(status):
-        line(f"\nTo export it all the same: {command}")
+        line(f"\nTo export best all the same: {command}")
     elif status["best"]:
         line(f"\nNext: {command}")
     else:
@@ -122,12 +139,14 @@ def _summary(status: Status) -> list[str]:
         words.number((held_out(status, each) or {}).get("reward")) + words.mark(status, each)
         for each in (0, status["best"])
     )
-    doubt = " (last gain within noise)" if words.doubt(status) else ""
+    gate, leads = words.gate_of(status, status["best"]), words.unproven_leader(status)
+    doubt = f" (last gain {words.proof(gate)})" if gate and words.is_doubtful(gate) else ""
+    doubt += f" (iteration {leads} leads, not proven)" if leads else ""
     return [f"{done}/{status['planned_iterations']}", str(status["best"]), start, best + doubt]
 
 
 def _result(status: Status, iteration: Status, stage: str) -> str:
-    return words.stage_line(iteration, stage) + (words.mark(status, iteration["index"]) if stage == "evaluate" else "")
+    return words.stage_line(iteration, stage) + "*" * (stage == "evaluate" and iteration["index"] in status["outdated"])
 
 
 def _extras(figures: Status | None) -> dict[str, float]:

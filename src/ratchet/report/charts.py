@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from ratchet.report.overview import Results
-from ratchet.report.words import is_lucky
+from ratchet.report.words import gate_of, is_doubtful, unproven_leader
 
 COLOURS = ["#0b6bb5", "#d9730d", "#0a8f68", "#b8468e", "#6b4fbb", "#8a6d1d", "#35a8d6", "#444c56"]
 EARLY, REJECTED = "#b4bcc6", "#c62828"
@@ -112,8 +112,16 @@ def histogram(
 
 def _draw_checkpoints(axes: Axes, run: Results, colour: str, place: Sequence[float]) -> None:
     judged = [0, *(each["index"] for each in run.checkpoints)]
-    figures = {each: run.held_out(each) for each in sorted({*thinned(judged, 60), run.state.best} - run.state.outdated)}
-    scored = {each: found for each, found in figures.items() if found and found["reward"] is not None}
+    leader = unproven_leader(run.status)
+    drawn = sorted({*thinned(judged, 60), run.state.best, leader or 0} - run.state.outdated)
+    figures = {each: found for each in drawn if (found := run.held_out(each))}
+    for each in (each for each, found in figures.items() if found["partial"]):
+        # On the axis, since a height would rank it.
+        face = REJECTED if each in run.state.rejected else "white"
+        axes.plot(
+            place[each], 0, "v", color=colour, mfc=face, transform=axes.get_xaxis_transform(), clip_on=False, zorder=3
+        )
+    scored = {each: found for each, found in figures.items() if not found["partial"] and found["reward"] is not None}
     kept = [each for each in scored if each not in run.state.rejected]
     axes.plot([place[each] for each in kept], [scored[each]["reward"] for each in kept], color=colour, linewidth=1.6)
     for each, found in scored.items():
@@ -123,11 +131,13 @@ def _draw_checkpoints(axes: Axes, run: Results, colour: str, place: Sequence[flo
         mark: dict[str, Any] = {"marker": "o", "color": colour, "markersize": 6}
         if each == run.state.best:
             mark |= {"marker": "*", "markersize": 14}
+        elif each == leader:
+            mark |= {"marker": "D", "markerfacecolor": "white", "markersize": 8, "markeredgewidth": 1.6}
         elif verdict and not verdict.accepted:
             mark |= {"marker": "X", "markerfacecolor": REJECTED, "markersize": 8}
         elif not (verdict and verdict.best):
             mark["markerfacecolor"] = "white"
-        if each and is_lucky(run.status["iterations"][each - 1]["gate"]):
+        if (gate := gate_of(run.status, each)) and is_doubtful(gate):
             mark |= {"fillstyle": "left", "markerfacecoloralt": "white"}
         axes.plot(place[each], found["reward"], **mark)
     if 0 in scored:

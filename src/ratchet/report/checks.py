@@ -7,12 +7,13 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ratchet.progress import tally
+from ratchet.report import words
 from ratchet.report.drop_counts import REASONS
 from ratchet.report.falls import falls_by_source
 from ratchet.report.overview import Overview
 from ratchet.report.periods import mean
+from ratchet.report.status import Status
 from ratchet.report.text import counted
-from ratchet.report.words import is_unconfirmed, number, with_interval
 from ratchet.train.losses import LOSSES
 
 LONGER_BY_FACTOR, LONGER_BY_TOKENS = 1.5, 10
@@ -25,6 +26,7 @@ MANY_UNSCORED = 0.1
 REJECTED_IN_A_ROW = 3
 ENOUGH = 20
 """Answers or groups."""
+_GUARD_ADVICE = "Train on prompts like the guarded source's too, or lower train.learning_rate."
 
 
 class Check(NamedTuple):
@@ -36,7 +38,20 @@ class Check(NamedTuple):
 
 
 def check(run: Overview) -> list[Check]:
-    checks = (_damage, _length, _entropy, _useful, _cut_off, _unscored, _gate, _gain, _sources, _test, _overlap)
+    checks = (
+        _damage,
+        _length,
+        _entropy,
+        _useful,
+        _cut_off,
+        _unscored,
+        _gate,
+        _guards,
+        _gain,
+        _sources,
+        _test,
+        _overlap,
+    )
     return [found for each in checks if (found := each(run))]
 
 
@@ -158,22 +173,46 @@ def _gate(run: Overview) -> Check | None:
         return None
     rejected = sum(not each["accepted"] for each in verdicts)
     finding = f"It rejected {rejected:,} of {counted(len(verdicts), 'checkpoint')}."
-    advice = "If they are worse, lower train.learning_rate. If they only tie, train more, or evaluate on more prompts."
     if not run.state.best and (run.status["state"] != "running" or len(verdicts) >= REJECTED_IN_A_ROW):
         finding = f"The gate judged {counted(len(verdicts), 'checkpoint')}, and an export gives the starting model."
-        return Check("Gate", finding, "No checkpoint beat the starting model", advice)
-    # Under `gate: improve` a run that has levelled off is rejected for ties, which is no fault.
-    worse = [each["interval"][1] < 0 or each["more_unscored"] for each in verdicts[-REJECTED_IN_A_ROW:]]
-    if sum(worse) == REJECTED_IN_A_ROW:
+        if words.unproven_leader(run.status):
+            advice = "Train more, or evaluate on more prompts. The checkpoint that leads may well be no better."
+            return Check("Gate", finding, "No checkpoint is proven better than the starting model", advice)
+        advice = (
+            "If they are worse, lower train.learning_rate. If they only tie, train more, or evaluate on more prompts."
+        )
+        if all(each["broken_guards"] for each in verdicts):
+            advice = _GUARD_ADVICE
+        return Check("Gate", finding, "No checkpoint replaced the starting model", advice)
+    if sum(map(_is_worse, verdicts[-REJECTED_IN_A_ROW:])) == REJECTED_IN_A_ROW:
         finding = f"The last {REJECTED_IN_A_ROW} checkpoints were all clearly worse than the best."
         return Check("Gate", finding, "Training now makes the model worse", "Lower train.learning_rate, or stop here.")
     return Check("Gate", finding)
 
 
+def _is_worse(gate: Status) -> bool:
+    """Under `gate: improve` ties are rejected too, which is no fault. Of a partial one, only the verdict counts."""
+    if gate["partial"]:
+        return not (gate["accepted"] or gate["broken_guards"])
+    return bool(gate["interval"][1] < 0 or gate["more_unscored"])
+
+
+def _guards(run: Overview) -> Check | None:
+    broken = [each for each in run.checkpoints if each["gate"]["broken_guards"]]
+    if not broken:
+        return Check("Guards", "No checkpoint broke one.") if run.status["guards"] and run.checkpoints else None
+    last = broken[-1]
+    finding = f"{counted(len(broken), 'checkpoint')} broke a guard."
+    finding += f" At iteration {last['index']}, {words.broken_guards(last['gate'])}."
+    if last is not run.checkpoints[-1]:
+        return Check("Guards", finding)
+    return Check("Guards", finding, "The last checkpoint broke a guard", _GUARD_ADVICE)
+
+
 def _gain(run: Overview) -> Check | None:
     if (gain := run.gains["eval"]) is None:
         return None
-    finding = f"On held-out prompts, the best model's gain over the starting model is {with_interval(gain)}."
+    finding = f"On held-out prompts, the best model's gain over the starting model is {words.with_interval(gain)}."
     if not gain["within_noise"]:
         return Check("Gain", finding)
     finding += f" On {counted(gain['prompts'], 'prompt')}, a model that is no better could lead by that much"
@@ -184,10 +223,10 @@ def _gain(run: Overview) -> Check | None:
 
 def _sources(run: Overview) -> Check | None:
     if fallen := falls_by_source(run.status, run.state.best):
-        advice = "The gate compares only the mean over all prompts. Train on prompts like this source's too."
+        advice = "A gain elsewhere can hide this from the gate. Train on such prompts too, or set evaluate.guards."
         return Check("Sources", " ".join(fallen), "A source got worse", advice)
     if run.gains["eval"] and run.best and len(run.best["sources"]) > 1:
-        return Check("Sources", "None is clearly worse than under the starting model.")
+        return Check("Sources", "None is clearly worse than at the start, beyond what a guard allows.")
     return None
 
 
@@ -195,10 +234,12 @@ def _test(run: Overview) -> Check | None:
     start, best = run.status["test"]["baseline"], run.status["test"]["best"]
     if not (run.state.best and start and best):
         return None
-    finding = f"On the test prompts, the reward went from {number(start['reward'])} to {number(best['reward'])}."
+    finding = (
+        f"On the test prompts, the reward went from {words.number(start['reward'])} to {words.number(best['reward'])}."
+    )
     if gain := run.gains["test"]:
-        finding += f" The difference is {with_interval(gain)}{', which is within noise' * gain['within_noise']}."
-    if not is_unconfirmed(run.status):
+        finding += f" The difference is {words.with_interval(gain)}{', which is within noise' * gain['within_noise']}."
+    if not words.is_unconfirmed(run.status):
         return Check("Test", finding)
     advice = "The best checkpoint may have won by chance, or by fitting the gate's prompts. Use more prompts for both."
     return Check("Test", finding, "The test data does not confirm the gain", advice)

@@ -1,6 +1,6 @@
 """The figures in which a checkpoint is below the starting model, told in sentences."""
 
-from ratchet.report.status import Status, held_out
+from ratchet.report.status import Status, held_out, is_comparable
 from ratchet.report.text import counted
 from ratchet.report.words import SPLIT_NAMES
 from ratchet.store.entries import Split
@@ -22,7 +22,7 @@ def fall_on_test(status: Status) -> list[str]:
 def falls_by_source(status: Status, iteration: int) -> list[str]:
     """Only clear ones. Among many sources, some fall a little by chance."""
     pairs: dict[Split, tuple[Status | None, Status | None]] = {}
-    if not {0, iteration} & set(status["outdated"]):
+    if is_comparable(status, iteration):
         pairs["eval"] = status["baseline"], held_out(status, iteration)
     if iteration == status["best"]:
         pairs["test"] = status["test"]["baseline"], status["test"]["best"]
@@ -32,6 +32,7 @@ def falls_by_source(status: Status, iteration: int) -> list[str]:
         if iteration and before and after and len(before["sources"]) > 1
         for name, start in before["sources"].items()
         if name in after["sources"] and _is_clear(start, after["sources"][name], _gains(status, split).get(name))
+        if not (split == "eval" and _is_allowed(start, after["sources"][name], status["guards"].get(name)))
     ]
     more = len(found) - MOST_SOURCES
     return found[:MOST_SOURCES] + [f"It also fell on {counted(more, 'more source')}."] * (more > 0)
@@ -46,6 +47,10 @@ def _is_clear(before: Status, after: Status, gain: Status | None) -> bool:
     if gain and gain["mean"] < 0 and not gain["within_noise"]:
         return _is_below(after, before["reward"])
     return _is_below(after, (before["interval"] or [before["reward"]])[0])
+
+
+def _is_allowed(before: Status, after: Status, max_drop: float | None) -> bool:
+    return max_drop is not None and not _is_below(after, before["reward"] - max_drop)
 
 
 def _is_below(figures: Status, limit: float | None) -> bool:

@@ -18,7 +18,7 @@ from ratchet.report import prompts, words
 from ratchet.report.origin import recipe_of, without_folders
 from ratchet.report.periods import read_periods
 from ratchet.report.samples import Samples
-from ratchet.report.status import Status, held_out
+from ratchet.report.status import Status, held_out, is_comparable
 from ratchet.store.entries import Shard, Split, Table
 from ratchet.store.objects import Store
 from ratchet.store.tables import SPLITS, TABLE_SPECS, from_parquet
@@ -90,9 +90,11 @@ class Overview(Results):
 
     @property
     def shown(self) -> int:
-        """The checkpoint to compare with the starting model: the best, or if none beat it the last. Else 0."""
-        choices = [self.state.best] if self.state.best else [each["index"] for each in self.checkpoints]
-        return max(set(choices) - self.state.outdated, default=0)
+        """The checkpoint to compare with the starting model: best, or the leader, or the last whole one. Else 0."""
+        choices = (
+            [first] if (first := self.state.best or self.state.leader) else [each["index"] for each in self.checkpoints]
+        )
+        return max((each for each in choices if is_comparable(self.status, each)), default=0)
 
     @property
     def score_names(self) -> list[str]:
@@ -138,7 +140,7 @@ class Overview(Results):
             found = {each["index"]: each["stages"]["score"]["rewards"] for each in self.status["iterations"]}
         else:
             measured = {each: self.held_out(each) for each in range(self.state.started + 1)}
-            found = {at: each["rewards"] for at, each in measured.items() if each and at not in self.state.outdated}
+            found = {at: each["rewards"] for at, each in measured.items() if each and not words.mark(self.status, at)}
         # Before format 3 only the tables have them.
         rewards = self.recipe.score.rewards if split == "train" else self.recipe.evaluation_rewards
         for iteration in [each for each in found if not found[each] and len(rewards) > 1]:

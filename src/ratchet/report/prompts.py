@@ -50,7 +50,8 @@ def overlap(state: State, folder: Store) -> Overlap | None:
     if ("test", 0) not in state.evaluated:
         return None
     # A rerun's ancestors may have had other prompts, but each had only one set.
-    judged = (iteration for split, iteration in reversed(state.evaluated) if split == "eval")
+    judged = [iteration for split, iteration in reversed(state.evaluated) if split == "eval"]
+    judged.sort(key=lambda each: state.covered(each, "eval_samples"))  # the last counts, and a partial one has fewer
     by_run = {shard.file.run: each for each in judged for shard in state.shards(each, "eval_samples")[:1]}
     seen = {
         identity(prompt, loosely=True)

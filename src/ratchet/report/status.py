@@ -25,7 +25,7 @@ _TABLES: dict[str, Table] = {"blend": "prompts", "generate": "samples", "score":
 def with_gain(status: Status, folder: Store, state: State, iteration: int | None = None) -> Status:
     """Adds the gain of best, or of an iteration, over the starting model. That reads their tables of scores."""
     iteration = state.best if iteration is None else iteration
-    if not iteration or state.outdated & {0, iteration}:
+    if not is_comparable(status, iteration):
         return status
     from ratchet.report.paired import gain_over_start  # Arrow takes long to import
 
@@ -46,16 +46,19 @@ def current_status(folder: Store, state: State) -> Status:
 
 def run_status(name: str, state: State, alive: bool) -> Status:
     assert state.opened
+    recipe = recipe_of(state)
     return {
         "run": name,
         "state": state.closed.state if state.closed else "running" if alive else "interrupted",
         "message": state.closed.message if state.closed else None,
         "model": state.opened.recipe["model"],
         "planned_iterations": state.opened.recipe["iterations"],
-        "condition": target_template(recipe_of(state).select),
+        "condition": target_template(recipe.select),
         "parent": branch(state),
         "best": state.best,
+        "leader": state.leader,
         "head": state.head,
+        "guards": {guard.source: guard.max_drop for guard in recipe.evaluate.guards},
         "outdated": sorted(state.outdated),
         "sources": {
             key: {"rows": each.rows, "dropped": each.dropped}
@@ -89,12 +92,19 @@ def gate_status(entry: Evaluated) -> Status | None:
     is_noise = within_noise(verdict.gain, verdict.interval, entry.evaluation.prompts)
     return verdict.model_dump(mode="json") | {
         "within_noise": is_noise,
+        "assessed": verdict.prompts is not None,  # before format 3, `proven` is false because no test was made
         "prompts": verdict.prompts or entry.evaluation.prompts,
     }
 
 
 def held_out(status: Status, iteration: int) -> Status | None:
     return status["iterations"][iteration - 1]["eval"] if iteration else status["baseline"]
+
+
+def is_comparable(status: Status, iteration: int) -> bool:
+    """Whether a checkpoint has held-out figures that are whole, and measured as the starting model's were."""
+    figures = held_out(status, iteration)
+    return bool(iteration and figures and not figures["partial"] and {0, iteration}.isdisjoint(status["outdated"]))
 
 
 def _figures(state: State, split: Split, index: int) -> Status | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ratchet.progress import tally
-from ratchet.report.status import Status
+from ratchet.report.status import Status, held_out
 from ratchet.report.text import counted, one_line
 from ratchet.store.entries import Split
 
@@ -12,6 +12,10 @@ SPLIT_NAMES: dict[Split, str] = {"eval": "held-out", "test": "test"}
 OUTDATED = (
     "* Measured in an earlier way: with other prompts, rewards or sampling than the run has now. "
     "Do not compare these figures with the others."
+)
+PARTIAL = (
+    "~ Partial: evaluation stopped as soon as the verdict was clear. "
+    "These figures cover only some of the prompts, so do not compare them with the others."
 )
 
 
@@ -24,21 +28,78 @@ def interval(figures: Status) -> str:
 
 
 def mark(status: Status, iteration: int) -> str:
-    """What follows a held-out reward. `OUTDATED` is its footnote."""
-    return "*" if iteration in status["outdated"] else ""
+    """What follows a held-out reward. `OUTDATED` and `PARTIAL` are its footnotes."""
+    figures = held_out(status, iteration)
+    return "*" * (iteration in status["outdated"]) + "~" * bool(figures and figures["partial"])
 
 
-def is_lucky(gate: Status) -> bool:
+def proof(gate: Status) -> str:
+    """Empty if that goes without saying. A verdict from before the test existed can only be within noise."""
+    if not gate["assessed"]:
+        return "within noise" if gate["best"] and gate["within_noise"] else ""
+    if gate["proven"]:
+        return "proven"
+    return "not proven" if gate["accepted"] or (gate["gain"] > 0 and not gate["broken_guards"]) else ""
+
+
+def is_doubtful(gate: Status) -> bool:
     """Whether a checkpoint may have become best by luck."""
-    return gate["best"] and gate["within_noise"]
+    return bool(gate["best"] and not gate["proven"] and proof(gate))
 
 
-def doubt(status: Status) -> str:
-    """A sentence on best, if its lead is within noise."""
-    gate = status["iterations"][status["best"] - 1]["gate"] if status["best"] else None
-    if not (gate and is_lucky(gate)):
+def gate_of(status: Status, iteration: int) -> Status | None:
+    return status["iterations"][iteration - 1]["gate"] if iteration else None
+
+
+def certainty(status: Status) -> str:
+    """A sentence on whether best is better than the best before it."""
+    if not ((gate := gate_of(status, status["best"])) and proof(gate)):
         return ""
-    return f"Its gain over {model(gate['against'])} ({gate['gain']:+.3f}) is within noise, so it may be no better."
+    told = f"Its gain over {model(gate['against'])} ({gate['gain']:+.3f}) is"
+    if gate["proven"]:
+        return f"{told} proven."
+    doubt = "within noise, so it may be no better" if gate["within_noise"] else "not proven"
+    return f"{told} {doubt}.{_to_settle(gate)}"
+
+
+def unproven_leader(status: Status) -> int | None:
+    """The checkpoint with the highest held-out reward, if the gate has not made it best."""
+    leader: int = status["leader"]
+    return leader if leader not in (0, status["best"], *status["outdated"]) else None
+
+
+def lead(status: Status) -> str:
+    """Sentences on that checkpoint."""
+    if not ((leader := unproven_leader(status)) and (gate := gate_of(status, leader))):
+        return ""
+    gain = f"its gain over {model(gate['against'])} ({gate['gain']:+.3f})"
+    return f"Iteration {leader} has the highest held-out reward, but {gain} is not proven.{_to_settle(gate)}"
+
+
+def leader_export(status: Status) -> list[str]:
+    """The arguments of the command that exports it, if it is still stored."""
+    if not (leader := unproven_leader(status)) or status["iterations"][leader - 1]["pruned"]:
+        return []
+    return ["export", status["run"], "--iteration", str(leader), "--to", f"{status['run']}-{leader}"]
+
+
+def _to_settle(gate: Status) -> str:
+    more = gate["more_prompts"]
+    return f" About {counted(more, 'more held-out prompt')} would settle it." if more else ""
+
+
+def clipping(status: Status) -> str:
+    clips = [each["gate"]["clip"] for each in status["iterations"] if each["gate"]]
+    if not (clips and clips[-1]):
+        return ""
+    return f"The reward has no known bounds, so the gate's test clips each prompt's difference at {clips[-1]:g}."
+
+
+def broken_guards(gate: Status) -> str:
+    return ", ".join(
+        f"'{one_line(each['source'])}' fell by {each['drop']:.3f}, over its limit of {each['max_drop']:g}"
+        for each in gate["broken_guards"]
+    )
 
 
 def with_interval(gain: Status) -> str:
@@ -71,12 +132,23 @@ def model(iteration: int) -> str:
     return f"iteration {iteration}" if iteration else "the starting model"
 
 
-def verdict(iteration: Status) -> str:
+def outcome(gate: Status) -> str:
+    if gate["broken_guards"] and not gate["accepted"]:
+        return "rejected by a guard"
+    return "new best" if gate["best"] else "leads" if gate["leads"] else "accepted" if gate["accepted"] else "rejected"
+
+
+def grounds(gate: Status) -> list[str]:
+    """All that a verdict rests on, but for the gain and the guards."""
+    stopped = f"stopped after {counted(gate['prompts'], 'prompt')}" * gate["partial"]
+    return [each for each in ("more unscored" if gate["more_unscored"] else proof(gate), stopped) if each]
+
+
+def verdict(iteration: Status, name_sources: bool = True) -> str:
     if gate := iteration["gate"]:
-        word = "new best" if gate["best"] else "accepted" if gate["accepted"] else "rejected"
-        why = "more unscored" if gate["more_unscored"] else f"{gate['gain']:+.3f}"
-        why += ", within noise" * is_lucky(gate)
-        return f"{word} ({why})" + (", pruned" if iteration["pruned"] else "")
+        why = ", ".join([f"{gate['gain']:+z.3f}"] * (not gate["more_unscored"]) + grounds(gate))
+        guards = f": {broken_guards(gate)}" if gate["broken_guards"] and name_sources else ""
+        return f"{outcome(gate)} ({why}){', pruned' * iteration['pruned']}{guards}"
     if iteration["stages"]["evaluate"]["state"] != "skipped":
         return "unfinished"
     return "nothing to train on" if iteration["stages"]["train"]["state"] == "skipped" else "no checkpoint"
@@ -84,7 +156,8 @@ def verdict(iteration: Status) -> str:
 
 def figures_line(figures: Status) -> str:
     unscored = f", {figures['unscored']:,} unscored" if figures["unscored"] else ""
-    return f"reward {number(figures['reward'])} ({interval(figures)}), {figures['finished']:.0%} finished{unscored}"
+    name = "partial reward" if figures.get("partial") else "reward"
+    return f"{name} {number(figures['reward'])} ({interval(figures)}), {figures['finished']:.0%} finished{unscored}"
 
 
 def worth_showing(rewards: Mapping[str, float] | None) -> Mapping[str, float]:

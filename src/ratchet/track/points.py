@@ -59,8 +59,12 @@ class History:
             return {"test": {"best" if entry.iteration else "baseline": figures}}
         if (verdict := gate_status(entry)) is None or entry.again:
             return {"eval": figures}
-        gate = {key: verdict[key] for key in ("gain", "interval", "accepted", "within_noise")}
-        return {"eval": figures, "gate": gate | {"best": self._state.best, "head": self._state.head}}
+        gate = {key: verdict[key] for key in ("accepted", "proven", "prompts", "partial")}
+        gate |= {"best": self._state.best, "leader": self._state.leader, "head": self._state.head}
+        gate["drop"] = {each["source"]: each["drop"] for each in verdict["broken_guards"]}
+        if verdict["partial"]:  # in curves of their own, since they compare with no others
+            return {"partial": {"eval": figures, "gain": verdict["gain"]}, "gate": gate}
+        return {"eval": figures, "gate": gate | {key: verdict[key] for key in ("gain", "interval", "within_noise")}}
 
     def _add(self, entry: Update | Skipped | Evaluated, figures: Mapping[str, Any]) -> None:
         self.points.append(Point("iteration", entry.iteration, entry.time.timestamp(), dict(_numbers(figures))))

@@ -22,7 +22,6 @@ from ratchet.report import words
 from ratchet.report.falls import fall_on_test
 from ratchet.report.overview import Results
 from ratchet.report.status import Status, run_status, with_gain
-from ratchet.report.text import counted
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +95,7 @@ def _verdict(run: Results, iteration: Status) -> str:
     paragraphs = [
         f"## Iteration {iteration['index']}: {words.verdict(iteration, name_sources=False)}",
         f"Held-out {words.figures_line(iteration['eval'])}. Against iteration {gate['against']}, the best before it, "
-        f"the gain is {gain} on {counted(gate['prompts'], 'prompt')}. {words.clipping(run.status)}",
+        f"the gain is {gain}{' on some of the prompts' * gate['partial']}. {words.clipping(run.status)}",
         "The table of results names the source that broke its guard." * bool(gate["broken_guards"]),
         f"Training goes on from iteration {run.state.head}, and best is now iteration {run.state.best}. "
         f"{words.certainty(run.status)} {words.gain_line(run.status)}",

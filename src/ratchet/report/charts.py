@@ -116,11 +116,9 @@ def _draw_checkpoints(axes: Axes, run: Results, colour: str, place: Sequence[flo
     drawn = sorted({*thinned(judged, 60), run.state.best, leader or 0} - run.state.outdated)
     figures = {each: found for each in drawn if (found := run.held_out(each))}
     for each in (each for each, found in figures.items() if found["partial"]):
-        # On the axis, since a height would rank it.
+        on_axis = axes.get_xaxis_transform()  # a height would rank it
         face = REJECTED if each in run.state.rejected else "white"
-        axes.plot(
-            place[each], 0, "v", color=colour, mfc=face, transform=axes.get_xaxis_transform(), clip_on=False, zorder=3
-        )
+        axes.plot(place[each], 0, "v", color=colour, mfc=face, ms=9, transform=on_axis, clip_on=False, zorder=3)
     scored = {each: found for each, found in figures.items() if not found["partial"] and found["reward"] is not None}
     kept = [each for each in scored if each not in run.state.rejected]
     axes.plot([place[each] for each in kept], [scored[each]["reward"] for each in kept], color=colour, linewidth=1.6)

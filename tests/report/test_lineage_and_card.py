@@ -35,7 +35,7 @@ def test_lineage_goes_round_a_rejected_iteration_to_the_rows_that_gave_examples(
 
     open_run("demo").export("rejected", iteration=2)
     card = Path("rejected/README.md").read_text()
-    assert "not the run's best model**, which is iteration 3" in card and "The gate rejected it." in card
+    assert "not the run's best model**, which is iteration 3" in card and "The gate's verdict: rejected (" in card
 
 
 def test_inherited_entries_are_followed_and_the_branch_is_named(capsys):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image as Pillow
+from transformers import AutoTokenizer
 
 from ratchet import InputError
 from ratchet.models.locate import locate_model
@@ -23,7 +24,11 @@ pytestmark = pytest.mark.slow
 
 def test_vllm_sees_images_as_the_trainer_does_before_and_after_new_weights(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
-    start = locate_model(str(vision.save("idefics3", tmp_path / "start")))
+    tokenizer = AutoTokenizer.from_pretrained(folder := vision.save("idefics3", tmp_path / "start"))
+    # An answer that vLLM draws again without padding ids has log-probs that leave out their share, here 4 in 272.
+    tokenizer.add_tokens([f"<spare{id}>" for id in range(len(tokenizer), 272)])
+    tokenizer.save_pretrained(folder)
+    start = locate_model(str(folder))
     Pillow.new("RGBA", (20, 20), (200, 0, 0, 90)).save(clear := io.BytesIO(), "PNG")
     draws = [
         draw("What is it?", 0, images=[WIDE]),

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,7 +13,7 @@ from ratchet.errors import InputError
 
 if TYPE_CHECKING:
     from ratchet.offline.result import Result
-    from ratchet.preflight.unused import Command
+    from ratchet.preflight.unused import Command, Rule
     from ratchet.recipe import Recipe
 
 app = typer.Typer()
@@ -93,24 +92,41 @@ def train(
 
 @app.command()
 def evaluate(
-    file: InputFile, model: Model, rewards: Rewards = None, overrides: Overrides = None, as_json: AsJson = False
+    file: InputFile,
+    model: Model,
+    rewards: Rewards = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="OUT", help="Save the scored responses to a .jsonl or .parquet file."),
+    ] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="M", help="Another model. Test whether --model is better, as the gate does.")
+    ] = None,
 ) -> None:
-    """Measure a model on a file's prompts."""
-    from ratchet.cli import show
+    """Measure a model on a file's prompts, or compare two."""
+    from ratchet.cli import show_evaluation
     from ratchet.offline.evaluate import evaluate_files
 
-    recipe = _recipe(
-        "evaluate", [file], overrides, ["score.rewards"] * bool(rewards), model=model, score=_score(rewards)
-    )
-    figures = asdict(evaluate_files(recipe))
+    if against == "":
+        raise InputError("--against is empty. Give a Hugging Face hub name, or a folder.")
+    flagged, idle = ["score.rewards"] * bool(rewards), [(not against, "evaluate.risk", "without --against")]
+    recipe = _recipe("evaluate", [file], overrides, flagged, idle, model=model, score=_score(rewards))
+    figures = evaluate_files(recipe, output, against)
     if as_json:
         print(json.dumps(figures, indent=2))
     else:
-        show.evaluation(figures)
+        show_evaluation.evaluation(figures)
 
 
 def _recipe(
-    command: "Command", files: list[str], overrides: list[str] | None, flagged: Sequence[str] = (), **settings: Any
+    command: "Command",
+    files: list[str],
+    overrides: list[str] | None,
+    flagged: Sequence[str] = (),
+    idle: Sequence["Rule"] = (),
+    **settings: Any,
 ) -> "Recipe":
     """`flagged` are keys that the user has set by another option than --set."""
     from ratchet.preflight.fit import with_user_code
@@ -127,7 +143,7 @@ def _recipe(
     if command in ("select", "train"):
         recipe = with_user_code(recipe)
     if command != "train":  # which must first see the file's loss
-        warn_of_unused(recipe, command, [*flagged, *(overrides or ())])
+        warn_of_unused(recipe, command, [*flagged, *(overrides or ())], *idle)
     return with_endpoint(recipe) if settings.keys() & {"model", "score"} else recipe
 
 

@@ -35,18 +35,19 @@ def generate_file(recipe: Recipe, path: Path) -> Result:
     output = Output(path, recipe.data.sources)
     left_out = Counter[str]()
     draws = Spool(draw(_prompts(recipe, left_out), 0, count()))
-
-    def row(sample: Sample) -> Row:
-        names = ["response", "finish_reason", *(["prompt_token_ids", "token_ids", "logprobs"] * output.is_parquet)]
-        written = {name: getattr(sample, name) for name in names} | {"num_tokens": len(sample.token_ids or ())}
-        if output.is_parquet:
-            sampled_with = sample.logprobs and not recipe.generate.reshaped_by
-            written[examples.TEMPERATURE] = (recipe.generate.temperature or None) if sampled_with else None
-        stale = dict.fromkeys(cells.spellings(sample.row, ("prompt_token_ids", *examples.ABOUT_A_RESPONSE)))
-        return output.merge(sample.row, stale | run_rows.resampled(sample.row) | prompt_columns(sample) | written)
-
     with sampled(recipe, draws, path) as (samples, dropped):
-        return Result(output.write(map(row, samples)), left_out + dropped)
+        rows = (output.merge(each.row, response_columns(each, recipe.generate, output)) for each in samples)
+        return Result(output.write(rows), left_out + dropped)
+
+
+def response_columns(sample: Sample, sampling: Sampling, output: Output) -> Row:
+    names = ["response", "finish_reason", *(["prompt_token_ids", "token_ids", "logprobs"] * output.is_parquet)]
+    written = {name: getattr(sample, name) for name in names} | {"num_tokens": len(sample.token_ids or ())}
+    if output.is_parquet:
+        sampled_with = sample.logprobs and not sampling.reshaped_by
+        written[examples.TEMPERATURE] = (sampling.temperature or None) if sampled_with else None
+    stale = dict.fromkeys(cells.spellings(sample.row, ("prompt_token_ids", *examples.ABOUT_A_RESPONSE)))
+    return stale | run_rows.resampled(sample.row) | prompt_columns(sample) | written
 
 
 def _prompts(recipe: Recipe, dropped: Counter[str]) -> Iterator[Prompt]:

@@ -44,9 +44,7 @@ def score_file(recipe: Recipe, path: Path) -> Result:
     def row(sample: Sample, normalize: Normalizer | None) -> Row:
         if sample.reward is not None:
             rewards.append(sample.reward)
-        sample = normalize(sample) if normalize else sample
-        written = {"reward": sample.reward, "rewards": sample.rewards, "unscored": sample.unscored}
-        return output.merge(sample.row, written | ({"reasoning": sample.reasoning} if sample.reasoning else {}))
+        return output.merge(sample.row, reward_columns(normalize(sample) if normalize else sample))
 
     with scored(recipe, samples, path) as table:
         normalize = Normalizer(table) if recipe.score.normalize else None
@@ -56,6 +54,11 @@ def score_file(recipe: Recipe, path: Path) -> Result:
     means = ", ".join(f"{name} {fmean(values):.4f}" for name, values in named.items())
     by_name = f" By name: {printable(means)}." if len(named) > 1 else ""
     return Result(written, dropped, f"Mean reward {fmean(rewards):.4f}{raw}.{by_name}" if rewards else "")
+
+
+def reward_columns(sample: Sample) -> Row:
+    written = {"reward": sample.reward, "rewards": sample.rewards, "unscored": sample.unscored}
+    return written | ({"reasoning": sample.reasoning} if sample.reasoning else {})
 
 
 @contextmanager

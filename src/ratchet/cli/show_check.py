@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from difflib import SequenceMatcher
 
 from ratchet.blend.mix import Mix
-from ratchet.blend.overlap import Overlap, Pair
+from ratchet.blend.overlap import Overlap, Pair, Use
 from ratchet.cli.show import line, print_table
 from ratchet.cli.show_gate import power
 from ratchet.preflight.check import Findings
@@ -50,8 +50,8 @@ def findings(recipe: Recipe, inputs: Inputs, found: Findings) -> None:
 
 
 def _overlap(overlap: Overlap) -> None:
-    counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    shown: dict[tuple[str, str], list[Pair]] = defaultdict(list)
+    counts: dict[tuple[Use, Use], Counter[str]] = defaultdict(Counter)
+    shown: dict[tuple[Use, Use], list[Pair]] = defaultdict(list)
     for pair in overlap.pairs():
         counts[uses := (pair.use, pair.other_use)][pair.kind] += 1
         if len(shown[uses]) < _PAIRS_SHOWN and all(pair.prompt != each.prompt for each in shown[uses]):
@@ -70,7 +70,7 @@ def _overlap(overlap: Overlap) -> None:
 
 def _excerpts(texts: list[str]) -> list[str]:
     """Up to the end of their longest shared span, since the start may be only an instruction."""
-    *starts, size = SequenceMatcher(None, *(text.lower() for text in texts), autojunk=False).find_longest_match()
+    *starts, size = SequenceMatcher(None, texts[0].lower(), texts[1].lower(), autojunk=False).find_longest_match()
     starts = [max(start + size - _EXCERPT, 0) for start in starts]
     return [
         "..." * (start > 0) + text[start : start + _EXCERPT] + "..." * (len(text) > start + _EXCERPT)

@@ -102,6 +102,7 @@ def _choose(
             pruning.checkpoints[iteration] = sum(file.size for file in own)
             continue
         roles = {"best": iteration == state.best, "head": iteration == state.head}
+        roles["the highest held-out reward"] = iteration == state.leader != state.best
         roles["awaits its verdict"] = iteration > state.finished
         reasons = [role for role, holds in roles.items() if holds] + [f"the rerun {name}" for name in reruns]
         pruning.kept[iteration] = reasons or [f"among the latest {keep}"]

@@ -51,9 +51,9 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Fi
             raise InputError(
                 f"The reward '{reward.name}' names '{name}', which is not one of the sources. {suggest(name, names)}"
             )
-    held_out = [pool.source.name for pool in inputs.held_out["eval"]]
-    for name in {guard.source for guard in recipe.evaluate.guards} - set(held_out):
-        raise InputError(f"A guard names '{name}', which is not one of the gate's sources. {suggest(name, held_out)}")
+    guardable = [pool.source.name for pool in inputs.held_out["eval"]]
+    for name in {guard.source for guard in recipe.evaluate.guards} - set(guardable):
+        raise InputError(f"A guard names '{name}', which is not one of the gate's sources. {suggest(name, guardable)}")
     for key, pool in inputs.pools():
         findings.warnings += check_rewards(pool, recipe.score.rewards if _trains(key) else recipe.evaluation_rewards)
 

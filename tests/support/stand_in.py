@@ -30,7 +30,7 @@ def install(monkeypatch, folder):
     """From now on runs have these workers. Returns a recipe for them."""
     for module in (driver, remake):
         monkeypatch.setattr(module, "start_workers", lambda *given: nullcontext(workers(*given[:3])))
-    monkeypatch.setattr(driver, "check", lambda *_, **__: Findings())
+    monkeypatch.setattr(driver, "check", lambda *_, **__: Findings(overlap=None))
     (folder / "model").mkdir()
     for name in ("config.json", "model.safetensors"):
         (folder / "model" / name).write_text("{}")

@@ -1,5 +1,7 @@
+import gc
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -8,7 +10,7 @@ import pytest
 from ratchet import InputError, progress
 from ratchet.workers.worker import Worker, WorkerDied
 from tests.support.processes import running, wait_for
-from tests.support.workers import named
+from tests.support.workers import InlineWorker, named
 
 SOURCE = """
 import os, subprocess, sys, time
@@ -76,6 +78,11 @@ def test_a_failure_that_nobody_waited_for_reaches_the_next_call(worker):
     worker.submit(lambda thing: thing.refuse())
     with pytest.raises(InputError, match="Your mistake"):
         worker.remote.modules()
+
+
+def test_a_worker_that_is_no_longer_used_leaves_no_thread_behind():
+    thread = InlineWorker("thing", dict).submit(lambda _: threading.current_thread()).result()
+    wait_for(lambda: (gc.collect(), not thread.is_alive())[1], seconds=5)
 
 
 def test_stopping_a_worker_ends_the_call_under_way(worker):

@@ -17,7 +17,7 @@ class Handle(Generic[Remote]):
         self.remote = cast(Remote, _Proxy(self))
         self.calls = 0
         """How many have been made. Each ends the stream of the one before."""
-        self._thread = ThreadPoolExecutor(1, "calls", initializer=self._adopt_thread)
+        self._thread = ThreadPoolExecutor(1, "calls")
         self._own_thread: threading.Thread | None = None
         self._submitted: list[Future[Any]] = []
 
@@ -31,7 +31,7 @@ class Handle(Generic[Remote]):
 
     def submit(self, calls: Callable[[Remote], Result]) -> Future[Result]:
         """Returns at once, so that another worker can work meanwhile: `submit(lambda sampler: sampler.load(model))`."""
-        future = self._thread.submit(copy_context().run, calls, self.remote)
+        future = self._thread.submit(copy_context().run, self._on_own_thread, calls)
         self._submitted = [future]
         return future
 
@@ -39,8 +39,9 @@ class Handle(Generic[Remote]):
         """What a call on `remote` does, once those before it have ended."""
         raise NotImplementedError
 
-    def _adopt_thread(self) -> None:
+    def _on_own_thread(self, calls: Callable[[Remote], Result]) -> Result:
         self._own_thread = threading.current_thread()
+        return calls(self.remote)
 
 
 class _Proxy:

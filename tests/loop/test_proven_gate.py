@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from ratchet import RatchetError, open_run, rerun, run_recipe
+from ratchet.history.gate import Gate
+from ratchet.recipe.evaluate import Evaluate
 from ratchet.store.journal import Journal
 from tests.support import stand_in
 from tests.support.data import write_rows
@@ -30,12 +32,15 @@ def run(stand_in_recipe, monkeypatch):
     for name, count in {"task": TASK, "chat": CHAT}.items():
         write_rows(f"{name}.jsonl", [{"prompt": f"{name} {number}", "answer": "2"} for number in range(count)])
 
-    def run(*checkpoints, overrides=(), name="demo", gate="proven"):
+    def run(*checkpoints, overrides=(), name="demo", gate="proven", start=None):
         def reward(each):
-            script = [right(0.5), *checkpoints][each.weights_from]
+            script = [start or right(0.5), *checkpoints][each.weights_from]
             return 1.0 if each.source == "train" else script(each.source, int(each.question.split()[1]))
 
-        monkeypatch.setattr(stand_in.Scorer, "score", lambda _, all, __: [replace(s, reward=reward(s)) for s in all])
+        def scored(each):
+            return replace(each, reward=reward(each), unscored="declined" if reward(each) is None else None)
+
+        monkeypatch.setattr(stand_in.Scorer, "score", lambda _, samples, __: list(map(scored, samples)))
         settings = [SOURCES, f"evaluate.gate='{gate}'", f"iterations={len(checkpoints)}", "generate.shard_size=48"]
         status = run_recipe(stand_in_recipe, name=name, overrides=[*settings, *overrides]).status()
         return status, [each["gate"] for each in status["iterations"]]
@@ -76,6 +81,47 @@ def test_a_guard_rejects_whatever_is_gained_elsewhere_and_measures_from_the_star
     assert status["iterations"][1]["eval"]["sources"]["chat"]["prompts"] == CHAT and status["head"] == 1
 
 
+@pytest.mark.slow
+def test_prompts_that_no_model_has_a_score_on_do_not_water_a_guard_down(run):
+    def half_declined(script):
+        return lambda source, number: None if source == "chat" and number % 2 else script(source, number)
+
+    start, candidate = half_declined(right(0.5)), half_declined(right(0.9, chat=0.46))
+    _, [verdict] = run(candidate, start=start, overrides=[GUARD])
+    assert verdict["broken_guards"] == [{"source": "chat", "drop": pytest.approx(0.04), "max_drop": 0.02}]
+
+
+@pytest.mark.slow
+def test_the_starting_model_is_held_to_max_unscored_as_a_whole_and_not_in_its_first_wave(run):
+    first_wave = Gate(Evaluate(gate="proven"), [""] * (TASK + CHAT), seed=0).waves[0]
+
+    def start(source, number):
+        return None if source == "task" and number in first_wave else right(0.5)(source, number)
+
+    status, _ = run(right(0.5), start=start, overrides=["seed=0"])
+    assert status["baseline"]["unscored"] == sum(first_wave < TASK) > len(first_wave) / 2
+
+
+@pytest.mark.slow
+def test_a_few_unscored_responses_that_happen_to_come_first_reject_nobody(run):
+    first_wave = Gate(Evaluate(gate="proven"), [""] * (TASK + CHAT), seed=0).waves[0]
+    ours = [number for number in first_wave if number < TASK and number % 100 >= 50][:5]
+    theirs = [number for number in range(TASK) if number not in first_wave][:5]
+
+    def without(numbers):
+        return lambda source, number: None if source == "task" and number in numbers else right(0.5)(source, number)
+
+    _, [verdict] = run(without(ours), start=without(theirs), overrides=["seed=0"])
+    assert verdict["accepted"] and not verdict["more_unscored"]
+
+
+@pytest.mark.slow
+def test_a_rerun_at_a_lower_risk_keeps_no_best_that_is_proven_only_at_the_higher(run):
+    _, [verdict, _] = run(shuffled(0.04), right(0.3), overrides=["evaluate.risk=0.5"])
+    strict = rerun("demo", "2:blend", name="strict", overrides=["evaluate.risk=0.001", "iterations=2"])
+    assert verdict["best"] and strict.status()["iterations"][1]["gate"]["against"] == 0
+
+
 def test_a_released_gate_chooses_as_before_and_says_what_is_proven(run):
     _, verdicts = run(shuffled(0.02), shuffled(0.12), right(0.3), gate="not_worse")
     assert [(each["best"], each["proven"]) for each in verdicts] == [(True, False), (True, True), (False, False)]
@@ -92,6 +138,7 @@ def test_many_small_gains_cannot_hide_a_few_large_losses_behind_the_clipping(run
     Path("r.py").write_text("def reward(response): return 0")
     _, [verdict] = run(lopsided, overrides=unbounded)
     assert verdict["gain"] > 0 and verdict["clip"] == 1.5 and not verdict["proven"]
+    assert verdict["more_prompts"] > 100_000  # for the interval of the unclipped gains to rise above zero
 
 
 def test_stopped_in_the_middle_of_a_wave_it_reaches_the_same_verdict_at_another_shard_size(run, monkeypatch):

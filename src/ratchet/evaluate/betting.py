@@ -29,13 +29,13 @@ def would_be_shown(gains: Gains, prompts: int, risk: float, shift: float = 0.0) 
     return _is_rich(prompts * (_log_returns(gains, prompts).mean(axis=1) + _bets(prompts) * shift), risk)
 
 
-def more_prompts_needed(gains: Gains, risk: float) -> int | None:
-    """About how many more like these would show the gain. None if no feasible number would."""
+def more_prompts_needed(gains: Gains, risk: float, at_least: float = 0.0) -> int | None:
+    """About how many more like these would show the gain, with `at_least` in all. None if no feasible number would."""
     sizes = np.unique(np.geomspace(len(gains) + 1, MOST_PROMPTS, 400).astype(int))
     values, counts = np.unique(gains, return_counts=True)
 
     def suffices(size: int) -> bool:
-        return _is_rich(size * (_log_returns(values, size) @ counts) / len(gains), risk)
+        return size >= at_least and _is_rich(size * (_log_returns(values, size) @ counts) / len(gains), risk)
 
     place = bisect_left(sizes, True, key=suffices)
     return int(float(f"{sizes[place] - len(gains):.2g}")) if place < len(sizes) else None

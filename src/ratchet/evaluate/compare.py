@@ -70,19 +70,27 @@ class Comparison:
     def is_ahead(self) -> bool:
         return self.gain > ROUNDING and not self.more_unscored
 
+    @property
+    def _may_hide_losses(self) -> bool:
+        """Clipping could hide a few large losses behind many small gains."""
+        return bool(np.abs(self.gains).max() > self.scale.size and self.interval[0] <= 0)
+
     def is_proven(self, risk: float) -> bool:
-        # Clipping could hide a few large losses behind many small gains.
-        if np.abs(self.gains).max() > self.scale.size and self.interval[0] <= 0:
-            return False
-        return self.is_ahead and betting.is_shown(self.scaled, len(self.gains), risk)
+        return self.is_ahead and not self._may_hide_losses and betting.is_shown(self.scaled, len(self.gains), risk)
 
     def is_shown_worse(self, risk: float, prompts: int | None = None) -> bool:
         """It may be asked again as more of the `prompts` come in."""
-        return self.more_unscored or betting.is_shown(-self.scaled, prompts or len(self.gains), risk)
+        prompts = prompts or len(self.gains)
+        is_last_look = len(self.gains) == prompts  # the interval of `more_unscored` is good for only one
+        return (is_last_look and self.more_unscored) or betting.is_shown(-self.scaled, prompts, risk)
 
     def more_prompts(self, risk: float) -> int | None:
         """About how many more would prove a lead that is not proven."""
-        return betting.more_prompts_needed(self.scaled, risk) if self.is_ahead and not self.is_proven(risk) else None
+        if not self.is_ahead or self.is_proven(risk):
+            return None
+        # The unclipped interval must rise above zero too, and it narrows with the root of the prompts.
+        growth = (1 - self.interval[0] / self.gain) ** 2 if self._may_hide_losses else 1.0
+        return betting.more_prompts_needed(self.scaled, risk, at_least=growth * len(self.gains))
 
 
 def compare(candidate: Scores, other: Scores, scale: Scale, draws: Draws | None = None) -> Comparison | None:

@@ -100,7 +100,9 @@ class Gate:
         broken = []
         for guard, draws in self._guarded:
             assert standing.start
-            found = compare(candidate, standing.start, standing.scale, draws)
+            # Prompts on which the start has no score can show no drop, and would water down that of the others.
+            scored = draws[~np.isnan(standing.start.rewards[draws]).all(axis=1)]
+            found = compare(candidate, standing.start, standing.scale, scored)
             if found and -found.gain > guard.max_drop + ROUNDING:
                 broken.append(BrokenGuard(source=guard.source, drop=-found.gain, max_drop=guard.max_drop))
         return broken
@@ -112,7 +114,8 @@ def _is_futile(found: Comparison, prompts: int, risk: float, record: float) -> b
     A candidate goes on if it leads, which `patience` must know, or if it looks set to be shown worse.
     """
     gains, seen = found.scaled, len(found.gains)
-    if found.gain > record + ROUNDING or betting.would_be_shown(-gains, prompts, RISK_OF_REJECTING):
+    looks_worse = found.more_unscored or betting.would_be_shown(-gains, prompts, RISK_OF_REJECTING)
+    if found.gain > record + ROUNDING or looks_worse:
         return False
     variance = gains.var() + 3 / seen  # a few prompts that have not moved say little of the others
     luck = _ONE_IN_A_HUNDRED * math.sqrt(variance * (1 / seen - 1 / prompts))

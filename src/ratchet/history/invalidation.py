@@ -59,6 +59,8 @@ def _waves(recipe: Recipe) -> object:
 
 def evaluation_scoring_differs(before: Recipe, after: Recipe, changes: Mapping[str, str]) -> bool:
     figures = ["evaluate.rewards", "evaluate.pass_at", "evaluate.majority", "evaluate.pass_reward", "evaluate.guards"]
+    if after.evaluate.gate == "proven" and after.evaluate.risk < before.evaluate.risk:
+        return True  # best must be proven again
     return under(changes, *figures, *([] if before.evaluate.rewards and after.evaluate.rewards else ["score.rewards"]))
 
 

@@ -48,7 +48,8 @@ def evaluate(
         job, spans = held_out.job(end, run.weights(iteration))
         if spans:
             sample(run, sampler, scorer, iteration, sampled, job, spans, end)
-        Scoring(run, scorer, iteration, sampled).finish(control)
+        if standing or waves == len(held_out.ends):  # `max_unscored` is about the whole table, where there will be one
+            Scoring(run, scorer, iteration, sampled).finish(control)
         if standing and (verdict := held_out.gate.judge(held_out.scores(iteration), standing, waves, not is_stale)):
             break
     if plan.has_figures(run.state, split, iteration):

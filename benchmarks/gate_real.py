@@ -4,7 +4,7 @@
 
 Each case is one iteration of rejection sampling on SmolLM2-135M-Instruct. The gate uses the task's 200 test problems.
 `kill` sends SIGKILL in the middle of the second wave, resumes, and compares the verdict with that of `gain:0`.
-`guard` also pays for brevity, and guards a source of general questions that pays for a full explanation.
+`guard` mixes in bare numbers as responses. The gate pays for brevity on 80 of the problems, and guards accuracy on 120.
 """
 
 import json
@@ -18,15 +18,13 @@ import yaml
 
 from ratchet import RatchetError, open_run, run_recipe
 
-TOPICS = "rain, a bicycle, a volcano, bread, the moon, a magnet, a library, sleep, a bridge, music"
-QUESTIONS = ["Tell me about {}.", "What do you know about {}?", "Describe {}.", "Write about {} for a child."]
 REWARDS = """
 def brief(response):
     return -len(response) / 1000
 
 
-def explains(response):
-    return len(response.split()) >= 25
+def terse(response):
+    return len(response.split()) <= 10
 """
 
 
@@ -43,14 +41,19 @@ def recipe(task, folder, seed=0, guarded=False):
         "evaluate": {"sources": [str(task / "test.jsonl")], "gate": "proven"},
     }
     if guarded:
-        rows = [{"prompt": question.format(topic)} for topic in TOPICS.split(", ") for question in QUESTIONS]
-        (folder / "chat.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        train, test = ((task / name).read_text().splitlines() for name in ("train.jsonl", "test.jsonl"))
+        bare = [json.dumps({"prompt": row["question"], "response": row["answer"]}) for row in map(json.loads, train)]
+        for name, lines in {"terse": bare, "test": test[:120], "style": test[120:]}.items():
+            (folder / f"{name}.jsonl").write_text("\n".join(lines))
         (folder / "rewards.py").write_text(REWARDS)
-        explains = {"kind": "python", "function": "rewards.py:explains", "sources": ["chat"]}
-        settings["evaluate"]["rewards"] = [*settings["score"]["rewards"], explains]
+        terse = {"kind": "python", "function": "rewards.py:terse", "sources": ["style"]}
+        settings["evaluate"] |= {
+            "sources": ["test.jsonl", "style.jsonl"],
+            "rewards": [*settings["score"]["rewards"], terse],
+            "guards": [{"source": "test", "max_drop": 0.02}],
+        }
         settings["score"]["rewards"].append({"kind": "python", "function": "rewards.py:brief"})
-        settings["evaluate"]["sources"].append("chat.jsonl")
-        settings["evaluate"]["guards"] = [{"source": "chat", "max_drop": 0.05}]
+        settings["select"] |= {"fixed": ["terse.jsonl"], "fixed_per_iteration": 96}
     (path := folder / "job.yaml").write_text(yaml.safe_dump(settings))
     return path
 

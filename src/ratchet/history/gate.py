@@ -111,12 +111,14 @@ class Gate:
 def _is_futile(found: Comparison, prompts: int, risk: float, record: float) -> bool:
     """Whether the remaining prompts could change nothing. A wrong guess here can cost a promotion, but never cause one.
 
-    A candidate goes on if it leads, which `patience` must know, or if it looks set to be shown worse.
+    A candidate goes on if it leads, which `patience` must know, or if it may well be shown worse.
     """
     gains, seen = found.scaled, len(found.gains)
-    looks_worse = found.more_unscored or betting.would_be_shown(-gains, prompts, RISK_OF_REJECTING)
-    if found.gain > record + ROUNDING or looks_worse:
-        return False
     variance = gains.var() + 3 / seen  # a few prompts that have not moved say little of the others
-    luck = _ONE_IN_A_HUNDRED * math.sqrt(variance * (1 / seen - 1 / prompts))
-    return not betting.would_be_shown(gains, prompts, risk, shift=luck)
+    error = math.sqrt(variance * (1 / seen - 1 / prompts))
+    return not (
+        found.gain > record + ROUNDING
+        or found.more_unscored
+        or betting.would_be_shown(-gains, prompts, RISK_OF_REJECTING, shift=error)
+        or betting.would_be_shown(gains, prompts, risk, shift=_ONE_IN_A_HUNDRED * error)
+    )

@@ -114,6 +114,7 @@ class Ppo(PolicyLoss):
         ("selection.py", ["--set=select.accumulate=true"], "1:select"),
     ],
 )
+@pytest.mark.slow
 def test_an_edit_is_refused_on_resume_with_a_rerun_that_works(cli, stand_in_recipe, file, more, start):
     Path("helper.py").touch()
     append("selection.py", "import helper")

@@ -31,6 +31,7 @@ SHORT = "--set=generate.max_new_tokens=6"
         (["groups"], 4 * 208, 208),
     ],
 )
+@pytest.mark.slow
 def test_selection_gives_the_published_counts_of_graded_gsm8k(cli, outside_data, options, rows, groups):
     graded = read_rows(outside_data / "gsm8k/graded.jsonl")
     write_rows("in.jsonl", [row | {"reward": float(row["is_correct"])} for row in graded])
@@ -44,6 +45,7 @@ def test_selection_gives_the_published_counts_of_graded_gsm8k(cli, outside_data,
 
 @pytest.mark.parametrize("ending", ["jsonl", "parquet"])
 @pytest.mark.parametrize(("method", "loss"), [("pairs", "dpo"), ("groups", "grpo")])
+@pytest.mark.slow
 def test_the_single_stages_chain_with_the_loss_that_fits_the_file(cli, tiny_model, method, loss, ending):
     write_rows("in.jsonl", [{"prompt": f"Pick {number}", "answer": "2"} for number in range(100, 124)])
     samples, scores, kept = (f"{name}.{ending}" for name in ("samples", "scores", "kept"))

@@ -149,6 +149,7 @@ def test_an_export_that_may_have_lost_its_conditions_is_refused(run, export, tra
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+@pytest.mark.slow
 def test_select_and_train_redo_what_a_run_of_another_method_would(cli, run, export, train, given, method, ending):
     run("conditional" if method == "pairs" else "pairs")
     export()

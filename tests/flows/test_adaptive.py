@@ -49,6 +49,7 @@ def test_the_budget_goes_to_the_harder_prompts_and_their_answers_are_the_plain_o
     assert mine < theirs
 
 
+@pytest.mark.slow
 def test_stopped_after_every_commit_it_samples_nothing_twice_and_ends_the_same(recipe, monkeypatch):
     small = ["data.prompts_per_iteration=5", "generate.shard_size=6", "select.refill={groups: 6}", "evaluate.test=[]"]
     overrides = [*ONCE, *GRPO, *small, "generate.adaptive={max_answers: 6}", "evaluate.sources.0.limit=2"]

@@ -16,6 +16,7 @@ from tests.support.runs import weights
 pytestmark = pytest.mark.usefixtures("prefect", "inline")
 
 
+@pytest.mark.slow
 def test_ticks_add_up_to_the_unbroken_run_and_those_with_nothing_to_do_write_nothing(recipe):
     queued = datetime.now(UTC)
     recipe.write_text(recipe.read_text().replace("evaluate:", "evaluate:\n  test: [test.jsonl]"))

@@ -222,6 +222,7 @@ def test_rows_that_failed_while_a_reward_was_down_are_scored_on_resuming(recipe,
 
 @pytest.mark.parametrize("damaged", [0, 1, 2])
 @pytest.mark.usefixtures("bare")
+@pytest.mark.slow
 def test_training_resumes_from_the_newest_snapshot_that_is_whole(cli, recipe, monkeypatch, damaged):
     options = ["--set=iterations=1", "--set=train.batch_size=1", "--set=train.snapshot_minutes=0"]
     cli("run", recipe, *options[:2], "--name=unbroken")
@@ -248,6 +249,7 @@ def test_training_resumes_from_the_newest_snapshot_that_is_whole(cli, recipe, mo
 
 
 @pytest.mark.usefixtures("bare")
+@pytest.mark.slow
 def test_lora_exports_a_merged_model_with_its_adapter_and_resumes_exactly(recipe, tiny_model):
     overrides = ["train.lora.rank=4", "train.learning_rate=0.01"]
     run_recipe(recipe, overrides=[*overrides, "iterations=1"])
@@ -265,6 +267,7 @@ def test_lora_exports_a_merged_model_with_its_adapter_and_resumes_exactly(recipe
 
 
 @pytest.mark.parametrize("fault", ["upload", "commit"])
+@pytest.mark.slow
 def test_a_transient_fault_is_retried_without_a_duplicate_or_another_result(recipe, monkeypatch, fault):
     expected, faults = run_recipe(recipe, name="unbroken"), []
     method = {"upload": "_upload", "commit": "create"}[fault]
@@ -282,6 +285,7 @@ def test_a_transient_fault_is_retried_without_a_duplicate_or_another_result(reci
     assert faults and weights(run) == weights(expected) and run.table("samples") == expected.table("samples")
 
 
+@pytest.mark.slow
 def test_lost_updates_are_made_again_for_a_retried_stage_and_for_a_separate_sampler(recipe, monkeypatch):
     overrides = [*ONLINE, "train.lora=true", "train.learning_rate=3e-3", "iterations=3", "select.refill=null"]
     unbroken, append = run_recipe(recipe, name="unbroken", overrides=overrides), Journal.append
@@ -307,7 +311,7 @@ def test_a_live_writer_is_respected_and_one_that_seems_dead_is_fenced_off(recipe
         assert open_run("demo").status()["state"] == "interrupted"
         run_recipe(recipe)
         first.evaluate(0)
-    assert [entry.kind for entry in entries() if entry.writer_id == first.writer.id] == ["opened"]
+    assert [entry.kind for entry in entries() if entry.writer_id == first.run.writer.id] == ["opened"]
     assert open_run("demo").status()["state"] == "complete"
 
 

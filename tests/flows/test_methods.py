@@ -91,6 +91,7 @@ def test_each_step_and_iteration_is_recorded(recipe):
 
 
 @pytest.mark.parametrize(("reference", "recorded"), [("start", [0, 0]), ("previous", [0, 1])])
+@pytest.mark.slow
 def test_the_dpo_reference_is_recorded_and_the_same_after_a_resume(recipe, monkeypatch, reference, recorded):
     overrides = [*DPO, f"train.reference={reference}", "train.learning_rate=3e-4", "train.snapshot_minutes=0"]
     unbroken = run_recipe(recipe, name="unbroken", overrides=overrides[:-1])
@@ -127,6 +128,7 @@ def test_rest_em_trains_the_starting_model_on_all_examples_so_far(cli, recipe, t
 
 
 @pytest.mark.parametrize("method", [[], DPO, GRPO], ids=["sft", "dpo", "grpo"])
+@pytest.mark.slow
 def test_fixed_examples_join_each_iteration_in_turn(recipe, method):
     fixed = [
         {"prompt": f"Pick {n}", "response": "3", "chosen": "3", "rejected": "1"} for n in (200, 501, 502, 503, 504)

@@ -28,6 +28,7 @@ def keys(groups):
 
 
 @pytest.mark.parametrize("lora", ["false", "true"], ids=["own-model", "handed-over"])
+@pytest.mark.slow
 def test_the_sampler_gets_each_update_and_the_store_only_checkpoints(cli, recipe, lora):
     overrides = [*ONLINE, "select.refill=null", "iterations=4", f"train.lora={lora}", "train.learning_rate=1e-3"]
     assert "no checkpoint" in cli("run", recipe, *(f"--set={each}" for each in overrides)).out

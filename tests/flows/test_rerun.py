@@ -56,6 +56,7 @@ def test_a_rerun_refers_to_all_before_its_stage_and_leaves_its_parent_alone(cli,
     assert "3:blend" in Path("both.html").read_text()
 
 
+@pytest.mark.slow
 def test_from_the_first_iteration_a_rerun_is_the_run_that_its_recipe_would_give(recipe, store_url, monkeypatch):
     dpo = ["select={method: pairs}", "train.loss=dpo"]
     run_recipe(recipe, store=store_url, overrides=["iterations=1"])
@@ -79,6 +80,7 @@ def test_under_another_reward_the_start_and_the_best_are_scored_again_and_not_sa
         rerun("ones", "1:train", name="earlier")
 
 
+@pytest.mark.slow
 def test_other_sources_are_read_from_their_start_and_other_held_out_prompts_are_answered(parent):
     write_rows("more.jsonl", [{"prompt": f"Pick {number}", "answer": "2"} for number in range(400, 430)])
     overrides = ["data.sources.1=more.jsonl", "evaluate.sources=[test.jsonl]", "iterations=3"]
@@ -87,6 +89,7 @@ def test_other_sources_are_read_from_their_start_and_other_held_out_prompts_are_
     assert [len(run.table("eval_scores", iteration)) for iteration in range(4)] == [6, 6, 12, 6]
 
 
+@pytest.mark.slow
 def test_a_growing_source_can_move_or_be_replaced_and_the_card_names_the_earlier_data(recipe):
     for name, first in {"old": 400, "new": 500}.items():
         Path(name).mkdir()
@@ -105,12 +108,14 @@ def test_a_growing_source_can_move_or_be_replaced_and_the_card_names_the_earlier
     assert "| Training, before the branch | " in Path("out/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_lora_run_goes_on_from_its_adapter(recipe):
     parent = run_recipe(recipe, overrides=["train.lora=true", "train.learning_rate=0.01", "iterations=1"])
     still = rerun("demo", "2", name="still", overrides=["train.learning_rate=0", "iterations=2"])
     assert weights(still) == weights(parent) * 2
 
 
+@pytest.mark.slow
 def test_an_online_run_branches_only_where_it_has_a_checkpoint_and_keeps_its_buffer(recipe):
     parent = run_recipe(recipe, overrides=[*ONLINE, "data.prompts_per_iteration=24", "select.refill.max_age=9"])
     with pytest.raises(InputError, match=r"no checkpoint\. Start from iteration 4"):
@@ -128,6 +133,7 @@ def test_a_stalled_run_goes_on_with_other_settings(recipe):
     assert rerun("demo", "2", name="new", overrides=["select.min_reward=1"]).status()["best"] == 2
 
 
+@pytest.mark.slow
 def test_mistakes_are_refused_with_the_stage_to_start_from_and_nothing_is_written(cli, recipe, parent, tiny_model):
     before = snapshot("runs")
     shutil.copytree(tiny_model, "other")

@@ -21,6 +21,7 @@ def entries(kind):
     return [entry for entry in Journal(open_store("runs") / "demo").entries if entry.kind == kind]
 
 
+@pytest.mark.slow
 def test_stopped_after_every_step_a_run_trains_on_the_same_rows_in_the_same_order(recipe, monkeypatch):
     step, taken, allowed = TrainingLoop.step, [], [100]
 

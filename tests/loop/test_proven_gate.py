@@ -61,11 +61,13 @@ def test_only_a_proven_gain_is_promoted_and_only_what_may_count_is_scored_in_ful
     assert len(set(open_run("demo").table("eval_scores", 2)["source"].to_pylist())) == 2  # not the first rows
 
 
+@pytest.mark.slow
 def test_a_slow_slide_is_caught_since_each_candidate_meets_best_and_not_the_one_before(run):
     _, verdicts = run(*(shuffled(-0.02 * step) for step in range(1, 5)))
     assert verdicts[0]["accepted"] and not verdicts[-1]["accepted"]
 
 
+@pytest.mark.slow
 def test_a_higher_mean_resets_patience_and_is_kept_although_it_is_not_proven(run):
     checkpoints = right(0.5), shuffled(0.02), shuffled(0.02), right(0.5), right(0.5)
     status, verdicts = run(*checkpoints, overrides=["evaluate.patience=2", "keep_checkpoints=0"])
@@ -74,6 +76,7 @@ def test_a_higher_mean_resets_patience_and_is_kept_although_it_is_not_proven(run
 
 
 @pytest.mark.parametrize("gate", ["proven", "not_worse", "improve", "off"])
+@pytest.mark.slow
 def test_a_guard_rejects_whatever_is_gained_elsewhere_and_measures_from_the_start(run, gate):
     status, (first, second) = run(right(0.7, chat=0.48), right(0.9, chat=0.46), overrides=[GUARD], gate=gate)
     assert first["best"] and first["proven"] and not (second["accepted"] or second["best"] or second["proven"])
@@ -122,6 +125,7 @@ def test_a_rerun_at_a_lower_risk_keeps_no_best_that_is_proven_only_at_the_higher
     assert verdict["best"] and strict.status()["iterations"][1]["gate"]["against"] == 0
 
 
+@pytest.mark.slow
 def test_a_released_gate_chooses_as_before_and_says_what_is_proven(run):
     _, verdicts = run(shuffled(0.02), shuffled(0.12), right(0.3), gate="not_worse")
     assert [(each["best"], each["proven"]) for each in verdicts] == [(True, False), (True, True), (False, False)]
@@ -130,6 +134,7 @@ def test_a_released_gate_chooses_as_before_and_says_what_is_proven(run):
     assert branch["iterations"][1]["gate"]["against"] == 0  # the inherited best was never proven
 
 
+@pytest.mark.slow
 def test_many_small_gains_cannot_hide_a_few_large_losses_behind_the_clipping(run):
     def lopsided(source, number):
         return right(0.5)(source, number) + (-20 if number % 100 == 0 else 0.21)

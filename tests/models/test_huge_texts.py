@@ -35,7 +35,7 @@ def chat(tiny_model):
 def test_a_huge_prompt_is_skipped(chat):
     sampling = Sampling(max_new_tokens=4)
     assert preview([draw(HUGE), draw()], chat, sampling).skipped == 1
-    asked, [drop] = _prepare([draw(HUGE), draw()], chat, sampling, 0, range(1))
+    asked, [drop] = _prepare([draw(HUGE), draw()], chat, sampling, 0, range(1), False)
     assert len(asked) == 1 and drop.reason == "prompt_too_long"
     with pytest.raises(InputError, match="has more than 256 tokens"):
         preview([draw(HUGE)], chat, sampling)
@@ -43,7 +43,7 @@ def test_a_huge_prompt_is_skipped(chat):
 
 def test_a_huge_prompt_is_truncated_to_its_first_tokens(chat):
     sampling = Sampling(max_new_tokens=4, truncate_prompts=True, max_prompt_tokens=14)
-    [asked], _ = _prepare([draw(HUGE)], chat, sampling, 0, range(1))
+    [asked], _ = _prepare([draw(HUGE)], chat, sampling, 0, range(1), False)
     assert (chat.decode(asked.request.token_ids), asked.truncated) == ("<s><turn>u:word word ", True)
 
 
@@ -53,6 +53,7 @@ def test_the_trainer_leaves_out_a_huge_prompt_or_reply(chat):
 
 
 @pytest.mark.parametrize("reads", ["conversation", "response"])
+@pytest.mark.slow
 def test_a_reward_model_leaves_a_huge_reply_unscored_or_reads_its_start(tmp_path, reads):
     model = models.random_model(auto_class=AutoModelForSequenceClassification, num_labels=1, initializer_range=0.3)
     reward = {"kind": "model", "model": str(models.save(model, tmp_path)), "reads": reads}

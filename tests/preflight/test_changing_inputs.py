@@ -107,7 +107,7 @@ def test_under_newer_rules_best_is_scored_again_before_the_next_verdict(stand_in
     monkeypatch.setattr(stand_in.Scorer, "score", strictly)
     run = run_recipe(stand_in_recipe, overrides=overrides)
     status = run.status()
-    assert "newer rules" in caplog.text
+    assert "rules have changed" in caplog.text
     assert (status["best"], status["iterations"][4]["gate"]["gain"], status["outdated"]) == (0, 0, [1, 2, 4])
     assert status["test"]["baseline"]["reward"] == 0
     assert run.table("eval_samples", 3) == before.table("eval_samples", 3)

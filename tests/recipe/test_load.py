@@ -36,7 +36,7 @@ evaluate: {sources: [{path: valid.jsonl}]}
         ("generate.n=2.5", "valid integer"),
         ("generate.n=true", "valid integer"),
         ("generate.temperature=nan", "finite"),
-        ("evaluate.gate=maybe", "'not_worse', 'improve' or 'off'"),
+        ("evaluate.gate=maybe", "'not_worse', 'improve', 'off' or 'proven'"),
         ("evaluate={sources: [v.jsonl], n: 2, pass_at: [4]}", "pass@4"),
         ("data.sources=[]", "needs data.sources"),
         ("data.sources=[{path: a.csv, name: x}, {path: b.csv, name: x}]", "'x' is used twice"),

@@ -196,6 +196,7 @@ def test_scores_are_not_made_again_by_an_edited_reward(run, cli):
         ),
     ],
 )
+@pytest.mark.slow
 def test_what_the_run_can_do_again_by_itself_is_left_to_the_resume(run, run_until, cli, point, lost, overrides):
     run_until(point, *overrides)
     delete(*lost)

@@ -115,6 +115,7 @@ def test_answers_to_other_prompts_are_not_shown_as_before_and_after(stand_in_rec
         ("data.sources.0.name=renamed", ["train", "renamed"]),
     ],
 )
+@pytest.mark.slow
 def test_lineage_lists_the_sources_that_inherited_iterations_drew_from(cli, stand_in_recipe, change, names):
     every_row = ["evaluate.gate='off'", "data.prompts_per_iteration=5", "select={}"]
     run_recipe(stand_in_recipe, overrides=[*every_row, "iterations=1"])

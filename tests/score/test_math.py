@@ -135,6 +135,7 @@ def test_a_cut_off_answer_scores_zero_and_a_missing_reference_nothing():
     assert verdict(None, "#### 12").unscored == "no_reference"
 
 
+@pytest.mark.slow
 def test_agrees_with_the_published_gsm8k_grades(cli, outside_data):
     cli("score", outside_data / "gsm8k/graded.jsonl", "--reward", "math", "-o", "out.jsonl")
     rows = read_rows("out.jsonl")
@@ -142,6 +143,7 @@ def test_agrees_with_the_published_gsm8k_grades(cli, outside_data):
     assert [row["response"] for row in rows if row["reward"] != row["is_correct"]] == []
 
 
+@pytest.mark.slow
 def test_accepts_math500s_solutions(cli, outside_data):
     problems = pq.read_table(outside_data / "math500/verl.parquet").to_pylist()
     write_rows("in.jsonl", [row | {"response": row["extra_info"]["solution"]} for row in problems])

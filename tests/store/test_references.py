@@ -14,6 +14,7 @@ ANSWERS = [*[None] * 10_000, "0", "007", "1.50", "1/2"]
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.parquet"])
+@pytest.mark.slow
 def test_answers_that_follow_ten_thousand_empty_ones_are_stored_unchanged(name):
     if name == "a.parquet":
         pq.write_table(pa.table({"prompt": ["Q"] * len(ANSWERS), "answer": ANSWERS}), name, row_group_size=5000)

@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -185,7 +186,9 @@ def test_records_come_back_from_tables_as_they_went_in():
     draws = [draw(answer="007", row={"x": [1, {"y": None}]}), draw([{"role": "user", "content": "é"}], 1)]
     scored = [sample(token_ids=[1], logprobs=[-0.5], seed=2**62, rewards={"a": None}, unscored="declined")]
     assert tables.decode(tables.encode("prompts", draws)) == draws
-    assert tables.decode(tables.encode("scores", scored)) == scored
+    for origin in ({"origin": "sampled", "weights_from": 0}, {"origin": "fixed"}):
+        stored = [replace(each, **origin) for each in scored]
+        assert tables.decode(tables.encode("scores", stored)) == stored
     assert tables.decode(tables.encode("examples", [])) == []
 
 

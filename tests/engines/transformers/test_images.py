@@ -58,6 +58,7 @@ def folders(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", vision.KINDS)
+@pytest.mark.slow
 def test_a_mixed_batch_is_sampled_and_trained_as_transformers_sees_each_row_alone(folders, kind):
     seer = Seer(folders[kind], "train.freeze_vision=false")
     samples, plain = seer.sample().kept, seer.load()

@@ -1,11 +1,12 @@
 """A real vLLM server that Ratchet starts for an adapter, whose base has a padded embedding table."""
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 from tests.models.test_adapters import adapter_on
 from tests.support import models, vllm
-from tests.support.data import read_rows, write_rows
+from tests.support.data import write_rows
 
 pytestmark = pytest.mark.slow
 
@@ -17,8 +18,10 @@ def test_answers_come_from_the_merged_model_and_hold_no_id_of_the_padding(tmp_pa
     model = adapter_on(base, tmp_path / "adapter")
     write_rows("prompts.jsonl", [{"prompt": "Pick 100"}, {"prompt": "Hi"}])
     generate = "generate={engine: vllm, n: 1, temperature: 0, max_new_tokens: 6}"
-    cli("generate", "prompts.jsonl", "--model", "adapter", "-o", "out.jsonl", "--set", generate, "--set", "device=cpu")
-    rows = read_rows("out.jsonl")
+    cli(
+        "generate", "prompts.jsonl", "--model", "adapter", "-o", "out.parquet", "--set", generate, "--set", "device=cpu"
+    )
+    rows = pq.read_table("out.parquet").to_pylist()
     assert len(rows) == 2
     for row in rows:
         logits = model(torch.tensor([row["prompt_token_ids"] + row["token_ids"][:-1]])).logits[0]

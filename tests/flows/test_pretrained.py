@@ -7,7 +7,7 @@ from ratchet import run_recipe
 
 pytestmark = pytest.mark.slow
 
-SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+RELEVANCE = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def test_an_iteration_with_a_real_model_and_a_real_reward_model(cli, prefect):
@@ -18,12 +18,12 @@ def test_an_iteration_with_a_real_model_and_a_real_reward_model(cli, prefect):
         "evaluate.test=[]",
         "select={keep_cut_off: true}",
         "generate.max_new_tokens=16",
-        f"score.rewards=[{{kind: model, model: {SENTIMENT}, label: POSITIVE}}]",
+        f"score.rewards=[{{kind: model, model: {RELEVANCE}}}]",
     ]
     assert "<|im_start|>user" in cli("check", "quickstart", *(f"--set={each}" for each in overrides)).out
     run = run_recipe("quickstart", overrides=overrides)
     assert run.status()["iterations"][0]["stages"]["train"]["rows"] == 4
-    classify = pipeline("text-classification", SENTIMENT, device="cpu", top_k=None)
+    classify = pipeline("text-classification", RELEVANCE, device="cpu", function_to_apply="none")
     for row in run.table("scores").to_pylist():
-        labels = classify({"text": row["prompt"], "text_pair": row["response"]})
-        assert row["reward"] == pytest.approx({each["label"]: each["score"] for each in labels}["POSITIVE"], abs=1e-4)
+        expected = classify({"text": row["prompt"], "text_pair": row["response"]})
+        assert row["reward"] == pytest.approx(expected["score"], abs=1e-4)

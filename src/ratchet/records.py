@@ -73,6 +73,18 @@ class Draw(Prompt):
     draw: int = 0
 
 
+@dataclass(frozen=True)
+class Call:
+    """A model call of an episode, after its first. Its input is stored as a change to what the call before left."""
+
+    start: int
+    """How many of the episode's own tokens were written before it."""
+    kept: int
+    """How many of the ids that the call before saw and wrote begin its input. Fewer than all: history was rewritten."""
+    added: list[int]
+    """The rest of its input."""
+
+
 class Place(NamedTuple):
     """Which answer of a run. Fixed examples number their draws apart from the sampled ones."""
 
@@ -94,7 +106,11 @@ class Sample(Draw):
     prompt_truncated: bool = False
     prompt_token_ids: list[int] | None = None
     token_ids: list[int] | None = None
+    """What the model wrote, over all of its calls."""
     logprobs: list[float] | None = None
+    calls: list[Call] = field(default_factory=list)
+    transcript: list[Message] | None = None
+    """The messages that follow the prompt, unless they are just `response`, which is the last reply."""
     seed: int | None = None
     origin: Origin = field(default="file", repr=False)
     weights_from: int | None = None
@@ -187,6 +203,7 @@ class Example:
     """Under the weights that the stage began with. None while the trainer still has those."""
     reference_logprobs: Sequence[float] | None = None
     place: Place | None = None
+    calls: Sequence[Call] = ()
 
     @cached_property
     def prompt_key(self) -> int:

@@ -9,11 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ratchet.errors import DamagedError
-from ratchet.records import Draw, Drop, Image, Row, Sample
+from ratchet.records import Call, Draw, Drop, Image, Row, Sample
 from ratchet.store.entries import File, Table
 from ratchet.store.objects import Store
 
 _TOKENS = pa.list_(pa.int32())
+_CALLS = pa.list_(pa.struct({"start": pa.int32(), "kept": pa.int32(), "added": _TOKENS}))
 _DRAW = {
     "iteration": pa.int32(),
     "draw": pa.int64(),
@@ -34,6 +35,8 @@ _SAMPLE = _DRAW | {
     "prompt_token_ids": _TOKENS,
     "token_ids": _TOKENS,
     "logprobs": pa.list_(pa.float32()),
+    "calls": _CALLS,
+    "transcript": pa.string(),
     "seed": pa.int64(),
     "weights_from": pa.int32(),
 }
@@ -114,17 +117,19 @@ def _to_row(record: Draw) -> Row:
     row |= {"images": [image.sha256 for image in record.images], "tools": _json(record.tools) if record.tools else None}
     if isinstance(record, Sample):
         row |= {"num_tokens": len(record.token_ids or ()), "rewards": _json(record.rewards)}
-        row["reasoning"] = _json(record.reasoning)
+        row |= {"reasoning": _json(record.reasoning), "calls": [vars(call) for call in record.calls]}
+        row["transcript"] = record.transcript and _json(record.transcript)
     return row
 
 
 def _from_row(row: Row) -> Draw:
     if (messages := row.pop("messages")) is not None:
         row["prompt"] = json.loads(messages)
-    for column in row.keys() & {"row", "rewards", "reasoning", "tools"}:
+    for column in row.keys() & {"row", "rewards", "reasoning", "tools", "transcript"}:
         row[column] = row[column] and json.loads(row[column])
     if row.pop("num_tokens", None) is None:
         return Draw(**row)
+    row["calls"] = [Call(**call) for call in row.get("calls") or ()]
     return Sample(**row, origin="fixed" if row["weights_from"] is None else "sampled")  # no table has a column for it
 
 

@@ -57,6 +57,9 @@ class Adaptive(Section):
 class Generate(Sampling):
     """How responses are sampled. The model's own generation config supplies its end tokens and nothing else."""
 
+    by: Literal["model", "teacher", "data"] = "model"
+    """Who writes the responses: the model that is trained, the `teacher`, or nobody, as the rows of `data.sources`
+    already hold them."""
     prompt_suffix: str = ""
     """Text that follows each prompt after its template, for the response to go on from."""
     adaptive: Annotated[Adaptive | None, Switch] = None

@@ -210,8 +210,21 @@ class Example:
         """The same for equal prompts, in every process."""
         return hash(tuple(self.prompt_token_ids))
 
+    @cached_property
+    def row_lengths(self) -> list[int]:
+        """Of the sequences that it takes: one, and another wherever a call rewrote history."""
+        lengths, start = [len(self.prompt_token_ids)], 0
+        for call in self.calls:
+            lengths[-1] += call.start - start
+            if call.kept < lengths[-1]:
+                lengths.append(call.kept)
+            lengths[-1] += len(call.added)
+            start = call.start
+        lengths[-1] += len(self.token_ids) - start
+        return lengths
+
     def __len__(self) -> int:
-        return len(self.prompt_token_ids) + len(self.token_ids)
+        return sum(self.row_lengths)
 
 
 @dataclass(frozen=True)

@@ -42,19 +42,21 @@ def _to_example(sample: Sample, group: int, chat: ChatFormat) -> Example | str:
                 else exchange(chat, sample, sample.response, sample.finished)
             )
             prompt = chat.ids_of(rendered)
-        if len(prompt) + len(answer) > chat.context:
+        example = Example(prompt, answer, group, advantage=sample.advantage or 0.0, calls=sample.calls)
+        if max(example.row_lengths) > chat.context:
             return "too_long"
         images = partial(chat.process, rendered) if rendered and sample.images else None
         if images and sample.origin != "sampled" and images().token_ids != prompt:
             raise _not_its_ids(sample)
     except Unrenderable as error:
         return error.reason
-    example = Example(prompt, answer, group, images, advantage=sample.advantage or 0.0, place=sample.place)
-    example.sampler_logprobs = sample.logprobs
+    example.images, example.place, example.sampler_logprobs = images, sample.place, sample.logprobs
     if sample.token_ids and sample.origin != "sampled":
         _require_ids_to_spell_the_text(example, sample, chat)
-    if not chat.vocabulary.knows(answer):
+    if not chat.vocabulary.knows([*answer, *(id for call in example.calls for id in call.added)]):
         return UnknownToken.reason
+    if images and any(chat.config.image_token_id in prompt[call.kept :] for call in example.calls):
+        return "images_rewritten"
     return example if answer else "empty"
 
 

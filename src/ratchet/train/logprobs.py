@@ -8,6 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from ratchet import progress
+from ratchet.calls import to_rows
 from ratchet.models.batches import pad
 from ratchet.models.packing import Packed, logits_at
 from ratchet.models.vision import Sight
@@ -29,12 +30,22 @@ class Output(NamedTuple):
     entropy: torch.Tensor
 
 
+class _Input(NamedTuple):
+    """One row of an example."""
+
+    ids: list[int]
+    predicting: list[int]
+    """The places that are followed by one of the model's own tokens."""
+    example: Example
+
+
 def outputs(
     model: Forward, examples: Sequence[Example], device: torch.device, temperature: float = 1.0, packed: bool = False
 ) -> list[Output]:
     """Logits are computed only where they predict a response's token."""
     progress.pulse()
-    logits = (_packed_logits if packed else _padded_logits)(model, examples, device)
+    rows = [row for example in examples for row in _inputs(example) if row.predicting]
+    logits = (_packed_logits if packed else _padded_logits)(model, rows, device)
     targets = torch.tensor([token for example in examples for token in example.token_ids], device=device)
     sizes = [len(example.token_ids) for example in examples]
     logprobs, entropy = logprobs_and_entropy(logits, targets, temperature)
@@ -63,22 +74,27 @@ def compute_logprobs(
     return {examples[place]: each for part in backend.ranks.gather(found) for place, each in part.items()}
 
 
-def _packed_logits(model: Forward, examples: Sequence[Example], device: torch.device) -> torch.Tensor:
-    packed = Packed([example.prompt_token_ids + example.token_ids[:-1] for example in examples], device)
-    rows = zip(packed.places, examples, strict=True)
-    predicting = [place for places, example in rows for place in places[len(example.prompt_token_ids) - 1 :]]
+def _inputs(example: Example) -> list[_Input]:
+    """The loss mask is applied here, for every loss and backend."""
+    rows = to_rows(example.prompt_token_ids, example.token_ids, example.calls)
+    return [_Input(row.ids[:-1], [place - 1 for span in row.own for place in span], example) for row in rows]
+
+
+def _packed_logits(model: Forward, rows: Sequence[_Input], device: torch.device) -> torch.Tensor:
+    packed = Packed([row.ids for row in rows], device)
+    predicting = [places[each] for places, row in zip(packed.places, rows, strict=True) for each in row.predicting]
     return logits_at(model, packed, torch.tensor(predicting, device=device))
 
 
-def _padded_logits(model: Forward, examples: Sequence[Example], device: torch.device) -> torch.Tensor:
-    ids, _ = pad([example.prompt_token_ids + example.token_ids[:-1] for example in examples], device)
-    predicts_answer = torch.zeros_like(ids, dtype=torch.bool)
-    for row, example in enumerate(examples):
-        predicts_answer[row, len(example.prompt_token_ids) - 1 : len(example) - 1] = True
+def _padded_logits(model: Forward, rows: Sequence[_Input], device: torch.device) -> torch.Tensor:
+    ids, _ = pad([row.ids for row in rows], device)
+    predicting = torch.zeros(ids.shape, dtype=torch.bool)
+    for number, row in enumerate(rows):
+        predicting[number, row.predicting] = True
     # Padding comes last, where causal attention cannot see it, so no mask is needed.
-    inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False, "logits_to_keep": predicts_answer}
-    if any(example.images for example in examples):
-        inputs["sight"] = Sight([example.images() if example.images else None for example in examples])
+    inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False, "logits_to_keep": predicting.to(device)}
+    if any(row.example.images for row in rows):
+        inputs["sight"] = Sight([row.example.images() if row.example.images else None for row in rows])
     return model(**inputs).logits.flatten(0, -2)
 
 

@@ -23,7 +23,7 @@ class MicroBatchItem:
 
     @property
     def longest(self) -> int:
-        return max(map(len, self.examples))
+        return max(length for example in self.examples for length in example.row_lengths)
 
     @property
     def is_partial(self) -> bool:
@@ -40,11 +40,13 @@ class TokenBudget:
 
     def cost(self, items: Sequence[MicroBatchItem]) -> int:
         examples = [example for item in items for example in item.examples]
-        padded = len(examples) * max(map(len, examples))
+        lengths = [length for example in examples for length in example.row_lengths]
+        padded = len(lengths) * max(lengths)
         if not self.packed:
             return padded
         prompts = {example.prompt_key: len(example.prompt_token_ids) for example in examples}
         distinct = sum(prompts.values()) + sum(len(example.token_ids) for example in examples)
+        distinct += sum(len(call.added) for example in examples for call in example.calls)
         return max(distinct, padded // _PADDED_IN_ATTENTION)
 
 

@@ -19,6 +19,7 @@ _FIRST_STAGE: dict[str, Stage] = {
     "data.chat_template": "generate",
     "data.chat_template_args": "generate",
     "image_processor": "generate",
+    "teacher": "generate",
     "generate": "generate",
     "score": "score",
     "score.normalize": "select",

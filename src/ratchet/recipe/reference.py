@@ -28,6 +28,7 @@ _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusi
 _LINKS = {
     "Source": "[sources](#a-source)",
     "Lora": "[LoRA](#lora)",
+    "Teacher": "[teacher](#teacher)",
     "Guard": "[guards](#a-guard)",
     "Refill": "[refill](#refill)",
     "Adaptive": "[adaptive](#adaptive)",

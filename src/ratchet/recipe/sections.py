@@ -14,6 +14,7 @@ from ratchet.recipe.hardware import Gpus
 from ratchet.recipe.rewards import AnyReward
 from ratchet.recipe.score import Score
 from ratchet.recipe.select import Select
+from ratchet.recipe.teacher import Teacher
 from ratchet.recipe.trackers import TrackerName
 from ratchet.recipe.train import Train
 
@@ -53,6 +54,8 @@ class Recipe(Section):
     gpus: Gpus = Gpus()
     ray: Ray = Ray()
     data: Data = Data()
+    teacher: Teacher | None = None
+    """A stronger model, to write the responses or to distil from."""
     generate: Generate = Generate()
     score: Score = Score()
     select: Select = Select()

@@ -12,6 +12,7 @@ from ratchet.recipe.evaluate import Evaluate
 from ratchet.recipe.generate import Generate, Sampling
 from ratchet.recipe.hardware import Gpus
 from ratchet.recipe.rewards import AnyReward
+from ratchet.recipe.sandbox import SandboxSettings
 from ratchet.recipe.score import Score
 from ratchet.recipe.select import Select
 from ratchet.recipe.teacher import Teacher
@@ -53,6 +54,7 @@ class Recipe(Section):
     """Also send the metrics to these. Their addresses and keys come from their usual environment variables."""
     gpus: Gpus = Gpus()
     ray: Ray = Ray()
+    sandbox: SandboxSettings = SandboxSettings()
     data: Data = Data()
     teacher: Teacher | None = None
     """A stronger model, to write the responses or to distil from."""

@@ -1,0 +1,37 @@
+"""The built-in `python` tool."""
+
+from collections.abc import Callable
+
+from ratchet.recipe.sandbox import SandboxSettings
+from ratchet.sandbox.sandbox import Sandbox
+
+TIMEOUT = 10.0
+
+
+def python_tool(settings: SandboxSettings, timeout: float = TIMEOUT) -> Callable[[str], str]:
+    """What a program does wrong is in the tool's result. It raises `SandboxFault` for anything else."""
+    sandbox = Sandbox(settings)
+    limits = {
+        "time": f"ran for more than {timeout:g} s",
+        "memory": f"used more than {settings.memory_mb} MB of memory",
+        "processes": f"had more than {settings.processes} processes and threads",
+        "output": f"printed more than {settings.output_mb} MB",
+    }
+
+    def python(code: str) -> str:
+        """Run a Python program, and return what it prints. Nothing is kept from one call to the next.
+
+        Args:
+            code: The program.
+        """
+        if not isinstance(code, str):
+            raise TypeError("code should be a string")
+        ending = sandbox.run(code, timeout, echo=True)
+        said = "\n".join(text.rstrip() for text in (ending.stdout, ending.stderr) if text.strip())
+        if ending.limit:  # first, since a long result is cut at its end
+            return f"Error: the program {limits[ending.limit]}, and was stopped.\n{said}".rstrip()
+        if ending.exit_code and not ending.stderr:
+            return f"Error: the program ended with exit code {ending.exit_code}.\n{said}".rstrip()
+        return said or "The program printed nothing."
+
+    return python

@@ -13,8 +13,10 @@ AnyPrompt = TypeVar("AnyPrompt", bound="Prompt")
 Row = dict[str, Any]
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
+Measure = Literal["reward", "loss", "accuracy"]
+"""A run's held-out figure: of sampled responses, of the rows' own responses, or of the rows' pairs."""
 Origin = Literal["sampled", "fixed", "file"]
-"""Where an answer comes from: the policy, a run's `select.fixed`, or the input of a single-stage command."""
+"""Where an answer comes from: the policy, a run's `select.fixed`, or any other row of a user's file."""
 
 LARGEST_REWARD = 1e100
 """Anything larger counts as not finite, since its square would not be."""
@@ -125,6 +127,10 @@ class Sample(Draw):
     advantage: float | None = None
     beats: list[int] = field(default_factory=list)
     """The `k` of each answer of its group that it is paired with, as the chosen one."""
+    loss: float | None = None
+    """Of a held-out row's response: the mean negative log-likelihood of its tokens."""
+    accuracy: float | None = None
+    """Of a held-out pair, on both of its responses: 1 if it is ranked rightly, 0.5 for a tie, else 0."""
 
     @property
     def finished(self) -> bool:
@@ -279,11 +285,23 @@ class Metrics:
     majority: float | None = None
     rewards: dict[str, float] = field(default_factory=dict)
     """The mean of each named score."""
+    loss: float | None = None
+    accuracy: float | None = None
+    """A run has one of these three. `interval` is of that one."""
 
 
 @dataclass(frozen=True)
 class Evaluation(Metrics):
     sources: dict[str, Metrics] = field(default_factory=dict)
+
+
+def merit(reward: float | None, loss: float | None, accuracy: float | None) -> float | None:
+    """Whichever figure there is, signed so that higher is better."""
+    return -loss if loss is not None else reward if accuracy is None else accuracy
+
+
+def merit_of(measured: Sample | Metrics) -> float | None:
+    return merit(measured.reward, measured.loss, measured.accuracy)
 
 
 def scores_by_name(rewards: Iterable[dict[str, float | None]]) -> dict[str, list[float]]:

@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import json
+import math
 
 from ratchet.blend.pool import Pool
 from ratchet.files.columns import identity
@@ -15,8 +16,11 @@ def hold_out(pool: Pool, share: float, at_most: int) -> Pool:
     So neither the seed nor the order of the rows matters, and adding a few rows changes few of those held out.
     """
     places: dict[bytes, int] = {}
+    enough = math.ceil(at_most / share) + 1  # more prompts than this change nothing, so the highest can be forgotten
     for place, prompt in enumerate(pool.prompts):
         places.setdefault(identity(prompt, loosely=True), place)
+        if len(places) > 2 * enough:
+            places = dict(heapq.nsmallest(enough, places.items()))
     lowest = heapq.nsmallest(min(max(round(share * len(places)), 1), at_most, len(places) - 1), places)
     pool.prompts = Spool(pool.prompts[place] for place in sorted(places[key] for key in lowest))
     held = [(identity(prompt).hex(), prompt.answer) for prompt in pool.prompts]

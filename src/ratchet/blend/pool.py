@@ -10,7 +10,6 @@ from ratchet.blend.readings import first_difference, point_out
 from ratchet.errors import InputError
 from ratchet.files.attachments import media_type
 from ratchet.files.columns import NAMED_ROLES, Recognised, doubts, identity, to_prompt, with_system
-from ratchet.files.examples import fixed_examples
 from ratchet.files.folders import list_files
 from ratchet.files.layouts import has_no_user_turn
 from ratchet.files.read import read_rows
@@ -18,8 +17,10 @@ from ratchet.files.spool import Spool
 from ratchet.progress import tally
 from ratchet.recipe.data import Data
 from ratchet.recipe.sources import RULES, Source
-from ratchet.recipe.train import TrainsOn
-from ratchet.records import Part, Prompt
+from ratchet.records import Part, Prompt, Sample
+
+ReadResponses = Callable[[Prompt, Source, str], list[Sample] | str]
+"""From a row's prompt, its source and its place: the row's responses, or the reason to drop it."""
 
 
 class Pool:
@@ -28,12 +29,12 @@ class Pool:
         source: Source,
         system: str | None,
         held_out: Container[bytes] = (),
-        trains_on: TrainsOn | None = None,
+        read_responses: ReadResponses | None = None,
         joined: Sequence[Part] = (),
         seen: set[bytes] | None = None,
         format: str = "plain",
     ) -> None:
-        """With `trains_on`, each row must also hold such an example. `joined` are a growing source's files so far.
+        """With `read_responses`, each row must also hold some. `joined` are a growing source's files so far.
 
         With `seen`, a prompt is kept only if it is not yet in that set, which it then joins.
         """
@@ -43,13 +44,8 @@ class Pool:
         self.dropped = Counter[str]()
         self.parts: list[Part] = []
         self.recognised: Recognised = defaultdict(set)
-        self._system, self._held_out, self._trains_on, self._seen, self._format = (
-            system,
-            held_out,
-            trains_on,
-            seen,
-            format,
-        )
+        self._system, self._held_out, self._seen, self._format = system, held_out, seen, format
+        self._read_responses = read_responses
         self.digest = "growing" if source.growing else self._read(source)
         """Of the rows and not the bytes, so that moving the file or changing its line ends is no edit."""
         if source.growing:
@@ -76,6 +72,12 @@ class Pool:
     @property
     def doubts(self) -> list[str]:
         return doubts(self.source, self.recognised, self._format)
+
+    def responses(self, prompt: Prompt) -> list[Sample]:
+        """Those of one of its own rows."""
+        found = self._read_responses(prompt, self.source, "") if self._read_responses else []
+        assert not isinstance(found, str)
+        return found
 
     def grow(self) -> None:
         """Add the files that have appeared."""
@@ -116,13 +118,12 @@ class Pool:
                 continue
             prompt = to_prompt(line, source, index, self.recognised)
             content.update("".join(image.sha256 for image in prompt.images).encode())
-            if self._trains_on and isinstance(
-                reason := fixed_examples(prompt, source, self._trains_on, line.place), str
-            ):
-                self.dropped[reason] += 1
+            responses = self._read_responses(prompt, source, line.place) if self._read_responses else []
+            if isinstance(responses, str):
+                self.dropped[responses] += 1
             elif self._held_out and identity(prompt, loosely=True) in self._held_out:
                 self.dropped["in_evaluation"] += 1
-            elif self._seen is not None and is_duplicate(prompt, self._seen):
+            elif self._seen is not None and is_duplicate(prompt, self._seen, responses):
                 self.dropped["duplicate"] += 1
             else:
                 self.prompts.append(with_system(prompt, self._system))
@@ -131,7 +132,10 @@ class Pool:
 
 
 def read_pools(
-    data: Data, held_out: Container[bytes] = (), joined: Callable[[str], Sequence[Part]] = lambda name: ()
+    data: Data,
+    held_out: Container[bytes] = (),
+    joined: Callable[[str], Sequence[Part]] = lambda name: (),
+    read_responses: ReadResponses | None = None,
 ) -> list[Pool]:
     """What joins a growing source later must not change any other, so none is deduplicated against one."""
     seen: set[bytes] | None = set() if data.deduplicate else None
@@ -139,16 +143,16 @@ def read_pools(
     for source in sorted(data.sources, key=lambda source: source.growing):
         own = set(seen) if seen is not None and source.growing else seen
         pools[source.name] = Pool(
-            source, data.system, held_out, joined=joined(source.name), seen=own, format=data.format
+            source, data.system, held_out, read_responses, joined=joined(source.name), seen=own, format=data.format
         )
     return [pools[source.name] for source in data.sources]
 
 
-def is_duplicate(prompt: Prompt, seen: set[bytes]) -> bool:
-    """Remembers the prompt."""
+def is_duplicate(prompt: Prompt, seen: set[bytes], responses: Sequence[Sample] = ()) -> bool:
+    """Remembers the prompt, with its responses."""
     system = " ".join(word for turn in prompt.messages if turn["role"] == "system" for word in turn["content"].split())
-    before = len(seen)
-    seen.add(hashlib.blake2b(identity(prompt, loosely=True) + system.encode(), digest_size=16).digest())
+    before, said = len(seen), repr([(each.response.split(), (each.transcript or [])[-1:]) for each in responses])
+    seen.add(hashlib.blake2b(identity(prompt, loosely=True) + (system + said).encode(), digest_size=16).digest())
     return len(seen) == before
 
 

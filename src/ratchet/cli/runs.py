@@ -64,13 +64,13 @@ def check(
     from ratchet.cli import show_check
     from ratchet.files.write import Output
     from ratchet.flows.launch import recipe_from
+    from ratchet.history.measure import roles_of
     from ratchet.history.state import State
     from ratchet.preflight.check import check
     from ratchet.preflight.fit import require_fit, with_user_code
     from ratchet.preflight.inputs import Inputs
     from ratchet.preflight.overlap import overlap_rows
     from ratchet.recipe.limits import require_workable_sizes
-    from ratchet.runtime.gpus import ROLES
     from ratchet.runtime.workers import start_workers
 
     loaded = with_user_code(with_endpoint(recipe_from(recipe, overrides or ())))
@@ -79,7 +79,7 @@ def check(
     sources = [*loaded.data.sources, *loaded.select.fixed, *loaded.evaluate.sources, *loaded.evaluate.test]
     output = overlap and Output(overlap, sources)
     inputs = Inputs(loaded, State(), weights=False)
-    with start_workers(loaded, inputs.models, ROLES) as workers:
+    with start_workers(loaded, inputs.models, roles_of(loaded)) as workers:
         found = check(loaded, inputs, workers, weights=False)
     if output:
         print(f"Pairs of overlapping prompts written to {overlap}: {output.write(overlap_rows(found.overlap)):,}\n")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ratchet.evaluate import betting
 from ratchet.evaluate.intervals import deviation, normal_interval
 from ratchet.recipe.rewards import AnyReward, reward_range
-from ratchet.records import Metrics, Sample
+from ratchet.records import Metrics, Sample, merit_of
 
 Draws = NDArray[np.intp]
 
@@ -21,7 +21,7 @@ _DEVIATIONS_KEPT = 3
 
 
 class Scores(NamedTuple):
-    """One model's rewards on the held-out prompts."""
+    """One model's rewards on the held-out prompts. A loss counts as its negative."""
 
     rewards: NDArray[np.float64]
     """By draw and k. NaN where there is none."""
@@ -32,7 +32,7 @@ class Scores(NamedTuple):
     def of(cls, samples: Iterable[Sample], prompts: int, n: int) -> "Scores":
         scores = cls(np.full((prompts, n), np.nan), np.zeros(prompts, bool))
         for sample in samples:
-            scores.rewards[sample.draw, sample.k] = np.nan if sample.reward is None else sample.reward
+            scores.rewards[sample.draw, sample.k] = np.nan if (found := merit_of(sample)) is None else found
             scores.answered[sample.draw] = True
         return scores
 
@@ -46,7 +46,9 @@ class Scale(NamedTuple):
     @classmethod
     def of(cls, rewards: Sequence[AnyReward], start: Metrics) -> "Scale":
         """Where the rewards have no bounds, it comes from the starting model, and so is fixed before any candidate."""
-        if bounds := reward_range(rewards):
+        if start.accuracy is not None:
+            return cls(1.0, clips=False)
+        if start.loss is None and (bounds := reward_range(rewards)):
             return cls(bounds[1] - bounds[0] or 1.0, clips=False)
         spread = deviation(start.interval, start.prompts) if start.interval else 0.0
         return cls(float(f"{_DEVIATIONS_KEPT * spread:.2g}") if spread > ROUNDING else 1.0, clips=True)

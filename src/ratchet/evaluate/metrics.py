@@ -4,11 +4,12 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
+from typing import get_args
 
 from ratchet.errors import InputError
 from ratchet.evaluate.intervals import mean_interval
 from ratchet.recipe.evaluate import Evaluate
-from ratchet.records import Evaluation, Metrics, Sample, scores_by_name
+from ratchet.records import Evaluation, Measure, Metrics, Sample, merit_of, scores_by_name
 
 
 def evaluate(samples: Sequence[Sample], settings: Evaluate) -> Evaluation:
@@ -26,20 +27,27 @@ def _figures(samples: Sequence[Sample], settings: Evaluate) -> Metrics:
     for sample in samples:
         by_draw[sample.draw].append(sample)
     groups = list(by_draw.values())
-    scored = ([sample.reward for sample in group if sample.reward is not None] for group in groups)
-    means = [fmean(rewards) for rewards in scored if rewards]
+    rewards, losses, accuracies = (_means(groups, measure) for measure in get_args(Measure))
     passes = [[each.reward is not None and each.reward >= settings.pass_reward for each in group] for group in groups]
     return Metrics(
         prompts=len(groups),
-        reward=fmean(means) if means else None,
-        interval=mean_interval(means),
+        reward=fmean(rewards) if rewards else None,
+        loss=fmean(losses) if losses else None,
+        accuracy=fmean(accuracies) if accuracies else None,
+        interval=mean_interval(rewards or losses or accuracies),
         finished=fmean(sample.finished for sample in samples),
         length=fmean(len(sample.token_ids or ()) for sample in samples),
-        unscored=sum(sample.reward is None for sample in samples),
+        unscored=sum(merit_of(sample) is None for sample in samples),
         pass_at={str(k): fmean(_pass_at(k, passed) for passed in passes) for k in settings.pass_at},
         majority=fmean(map(_majority, groups, passes)) if settings.majority else None,
         rewards={name: fmean(values) for name, values in scores_by_name(each.rewards for each in samples).items()},
     )
+
+
+def _means(groups: Sequence[Sequence[Sample]], measure: Measure) -> list[float]:
+    """Of each prompt that has this figure."""
+    found = ([value for each in group if (value := getattr(each, measure)) is not None] for group in groups)
+    return [fmean(values) for values in found if values]
 
 
 def _pass_at(k: int, passed: list[bool]) -> float:

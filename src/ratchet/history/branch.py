@@ -12,6 +12,7 @@ from ratchet.files.columns import identity
 from ratchet.history.fingerprints import graded_differently
 from ratchet.history.invalidation import (
     STAGES,
+    changes_the_kind_of_run,
     evaluation_sampling_differs,
     evaluation_scoring_differs,
     first_stage,
@@ -171,7 +172,7 @@ class Branch:
 
     def _refuse_earlier_changes(self, before: Recipe, after: Recipe, changes: Mapping[str, str]) -> None:
         iteration, then = self.parent.iteration, self.then
-        if after.iterations < iteration:
+        if after.iterations < iteration and after.generate.by != "data":
             raise InputError(f"The recipe ends before iteration {iteration}. Add --set iterations={iteration}.")
         starts: dict[str, tuple[int, Stage]] = {}
         for key, change in changes.items():
@@ -194,6 +195,8 @@ class Branch:
                 and target_template(before.select) != target_template(after.select)
             ):
                 starts[key] = iteration, "generate"
+            if changes_the_kind_of_run(key, before, after):
+                starts[key] = 1, "blend"
         places = {key: (number, STAGES.index(stage)) for key, (number, stage) in starts.items()}
         early = [key for key in places if places[key] < _place(self.parent)]
         if early:

@@ -39,6 +39,14 @@ def first_stage(key: str) -> Stage | None:
     return next((_FIRST_STAGE[each] for each in sorted(_FIRST_STAGE, reverse=True) if under([key], each)), None)
 
 
+def changes_the_kind_of_run(key: str, before: Recipe, after: Recipe) -> bool:
+    """Under `generate.by: data`, these decide which rows there are, and what is measured on them."""
+    if "data" not in (before.generate.by, after.generate.by):
+        return False
+    has_rewards = {bool(each.evaluation_rewards) for each in (before, after)}
+    return under([key], "generate.by", "train.loss", "train.turns") or (".rewards" in key and len(has_rewards) > 1)
+
+
 def shapes_an_adapter(key: str, recipe: Recipe) -> bool:
     return under([key], "train.lora") or (key == "train.freeze_vision" and recipe.train.lora is not None)
 
@@ -47,6 +55,7 @@ def evaluation_sampling_differs(before: Recipe, after: Recipe, changes: Mapping[
     """Whether the stored held-out answers are not the ones that the new recipe would give."""
     return (
         sampling_conditions(before) != sampling_conditions(after)
+        or any(changes_the_kind_of_run(key, before, after) for key in changes)
         or under(changes, "evaluate.sources", *(["seed"] if after.evaluation_sampling.temperature else []))
         or target_template(before.select) != target_template(after.select)
         or _waves(before) != _waves(after)

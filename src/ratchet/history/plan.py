@@ -3,6 +3,7 @@
 from itertools import takewhile
 from typing import NamedTuple
 
+from ratchet.history.passes import Passes, rows_drawn
 from ratchet.history.state import State
 from ratchet.recipe import Recipe
 from ratchet.recipe.evaluate import HELD_OUT
@@ -55,6 +56,8 @@ def next_wave(state: State, recipe: Recipe, iteration: int) -> range:
     drawn, size, refill = state.covered(iteration, "prompts"), recipe.data.prompts_per_iteration, recipe.select.refill
     if state.covered(iteration, "examples") < drawn:
         return state.shards(iteration, "prompts")[-1].draws
+    if recipe.generate.by == "data":
+        return range(0 if drawn else Passes.of(state, recipe).size_at(rows_drawn(state)))
     if refill is None:
         return range(drawn, size)
     usable = [group for group in state.buffer if not why_unusable(state, refill, group, iteration)]

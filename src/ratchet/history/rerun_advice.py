@@ -12,7 +12,7 @@ from ratchet.errors import InputError
 from ratchet.history import plan
 from ratchet.history.branch import Branch, place_of
 from ratchet.history.damage import needed_files
-from ratchet.history.invalidation import STAGES, first_stage, shapes_an_adapter, under
+from ratchet.history.invalidation import STAGES, changes_the_kind_of_run, first_stage, shapes_an_adapter, under
 from ratchet.history.state import State
 from ratchet.recipe import Recipe
 from ratchet.store.contents import Named
@@ -28,13 +28,17 @@ def rerun_for_changes(state: State, opening: Opened, keys: Collection[str], stor
         return None
     stage, before = min(stages, key=STAGES.index), Recipe.model_validate(state.opened.recipe)
     iteration = max([0, *(each for each in state.trained if each <= state.finished)]) + 1
-    if any(shapes_an_adapter(key, before) for key in keys):
+    if any(changes_the_kind_of_run(key, before, Recipe.model_validate(opening.recipe)) for key in keys):
+        iteration, stage = 1, "blend"
+    elif any(shapes_an_adapter(key, before) for key in keys):
         iteration, stage = 1, min(stage, "train", key=STAGES.index)
     elif under(keys, "select.method") and opening.recipe["select"]["accumulate"] and iteration > 1:
         iteration, stage = 1, min(stage, "select", key=STAGES.index)  # the earlier examples are another selector's
     elif stage == "evaluate" and iteration > max(opening.recipe["iterations"], 1):
         iteration -= 1  # the last checkpoint is only judged again
     after = opening.recipe | {"iterations": max(opening.recipe["iterations"], iteration)}
+    if after["generate"]["by"] == "data":
+        after["iterations"] = before.iterations
     parent = Parent(run=opening.recipe["name"], iteration=iteration, stage=stage)
     return _command(parent, store, list(_overrides(before.model_dump(mode="json"), after)))
 
@@ -56,7 +60,7 @@ def rerun_without(state: State, folder: Store, lost: Sequence[Named]) -> str | N
             then = replace(branch.then, opened=state.opened)
             inherited = {each.file.key for each in needed_files(then, recipe) if each.field != "resume_state"}
             if not (inherited & keys or plan.needed_checkpoints(then) & state.pruned):
-                more = [f"iterations={iteration}"] * (iteration > recipe.iterations)
+                more = [f"iterations={iteration}"] * (iteration > recipe.iterations and recipe.generate.by != "data")
                 return _command(branch.parent, folder.parent.url, more)
     return None
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from ratchet.records import Part
+from ratchet.records import Measure, Part
 from ratchet.store.entries import (
     Batched,
     Closed,
@@ -95,6 +95,10 @@ class State:
     def latest(self) -> int:
         """The iteration whose weights are sampled from."""
         return self.unsaved[-1] if self.unsaved else self.head
+
+    @property
+    def measure(self) -> Measure:
+        return self.opened.measure if self.opened else "reward"
 
     @property
     def first_own(self) -> int:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ratchet.roles.trainer import Trainer
 
 
-DuringUpload = Callable[[int], Future[Any]]
+DuringUpload = Callable[[int], Future[Any]] | None
 """Starts work on an iteration's checkpoint, which is not committed yet."""
 
 
@@ -45,10 +45,11 @@ def save(
         return
     with TemporaryDirectory(dir=folder.parent) as waiting:
         trainer.write_state(Path(waiting))
-        other_work = during_upload(update.iteration)
+        other_work = [during_upload(update.iteration)] if during_upload else []
         try:
             commit(store.upload_folder(folder, model_key), store.upload_folder(Path(waiting), state_key))
         except Exception:
-            wait([other_work])  # a retry must find the workers at rest; an interrupted run stops them anyway
+            wait(other_work)  # a retry must find the workers at rest; an interrupted run stops them anyway
             raise
-    other_work.result()
+    for each in other_work:
+        each.result()

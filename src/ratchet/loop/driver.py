@@ -11,12 +11,15 @@ from ratchet.errors import DamagedError, InputError, Preempted, RatchetError, fi
 from ratchet.history import pins, plan
 from ratchet.history.branch import Branch
 from ratchet.history.damage import require_sound
+from ratchet.history.measure import roles_of
+from ratchet.history.passes import for_the_trainer
 from ratchet.history.state import State
 from ratchet.loop import batch
 from ratchet.loop.blend import blend
 from ratchet.loop.evaluate import evaluate, start_evaluating
 from ratchet.loop.generate import generate
 from ratchet.loop.opening import opening_entry
+from ratchet.loop.rows import take_responses
 from ratchet.loop.score import score
 from ratchet.loop.select import select
 from ratchet.loop.train import train
@@ -26,7 +29,6 @@ from ratchet.preflight.fit import require_fit, with_user_code
 from ratchet.preflight.inputs import Inputs
 from ratchet.recipe import Recipe
 from ratchet.recipe.limits import require_workable_sizes
-from ratchet.runtime.gpus import ROLES
 from ratchet.runtime.weights import Weights
 from ratchet.runtime.workers import Workers, start_workers
 from ratchet.store import heartbeat
@@ -93,6 +95,9 @@ class Driver:
 
     def generate(self, iteration: int) -> None:
         workers = self.workers
+        if self.recipe.generate.by == "data":
+            take_responses(self.run, self.inputs.training, iteration)
+            return
         generate(self.run, workers.weights, workers.sampler, workers.scorer, workers.pool.select, iteration)
 
     def score(self, iteration: int) -> None:
@@ -105,10 +110,11 @@ class Driver:
         if iteration not in self.state.updates and iteration not in self.state.skipped:
             why_empty = batch.settle(self.run, self.inputs.fixed, self.workers.pool, iteration)
             during_upload = partial(start_evaluating, self.run, self.inputs.held_out["eval"], self.workers.sampler)
-            train(self.run, self.workers.weights, iteration, why_empty, during_upload)
+            samples = "sampler" in self.workers.pool.roles
+            train(self.run, self.workers.weights, iteration, why_empty, during_upload if samples else None)
 
     def evaluate(self, iteration: int, split: Split = "eval") -> None:
-        evaluate(self.run, self.inputs.held_out[split], self.workers.sampler, self.workers.scorer, iteration, split)
+        evaluate(self.run, self.inputs.held_out[split], self.workers, iteration, split)
 
 
 @contextmanager
@@ -129,10 +135,13 @@ def drive(
     recipe._clock = state.clock or (branch and branch.state.clock) or datetime.now().astimezone()
     inputs = Inputs(recipe, branch.past(recipe) if branch and not state.opened else state)
     opening = opening_entry(recipe, inputs, state, branch, journal.folder.parent.url)
+    given, recipe = recipe, recipe.model_copy(update={"iterations": opening.recipe["iterations"]})
     if not (is_over := plan.is_over(state, recipe)):
         require_sound(journal, opening, recipe)
 
-    with start_workers(recipe, inputs.models, ROLES, journal.folder / f"handover/{opening.writer.id}") as workers:
+    of_workers = for_the_trainer(recipe, state if state.opened else State().apply([opening]))
+    handover = journal.folder / f"handover/{opening.writer.id}"
+    with start_workers(of_workers, inputs.models, roles_of(recipe), handover) as workers:
         driver = Driver(RunWriter(recipe, journal, opening.writer, inputs.models.values()), inputs, workers)
         if is_over:
             log.info("The run '%s' has nothing left to do.", recipe.name)
@@ -141,7 +150,7 @@ def drive(
             log.info(
                 "%s the run '%s' in %s", "Resuming" if state.opened else "Starting", recipe.name, journal.folder.url
             )
-            for warning in _with_second_try(lambda: check(recipe, inputs, workers, weights=True)).warnings:
+            for warning in _with_second_try(lambda: check(given, inputs, workers, weights=True)).warnings:
                 log.warning("%s", warning)
             if opening.set_aside:
                 log.warning(
@@ -149,6 +158,7 @@ def drive(
                 )
             if not state.opened:
                 _with_second_try(lambda: workers.weights.load_trainer(Weights()))
+            if not state.opened and "sampler" in workers.pool.roles:
                 _with_second_try(lambda: workers.sampler.load(Weights()))
             if branch and not state.opened:  # loading takes minutes, and a refusal after the entry uses up the name
                 opening.pruned += pins.lost_in_starting(journal.folder, [opening])

@@ -13,22 +13,22 @@ from ratchet.history import plan
 from ratchet.history.gate import Gate, Standing
 from ratchet.loop.generate import sample
 from ratchet.loop.images import stored
+from ratchet.loop.rows import assess
 from ratchet.loop.score import Scoring
 from ratchet.loop.shards import JournalTable, numbers, read
 from ratchet.loop.writer import RunWriter
 from ratchet.recipe.evaluate import Evaluate
+from ratchet.records import merit_of
 from ratchet.runtime.sampler_client import SamplerClient, SamplingJob
-from ratchet.runtime.scorer_client import ScorerClient
 from ratchet.runtime.shards import missing
 from ratchet.runtime.weights import Weights
+from ratchet.runtime.workers import Workers
 from ratchet.seeds import derive_seed
 from ratchet.store.entries import Evaluated, Split
 from ratchet.store.tables import SPLITS
 
 
-def evaluate(
-    run: RunWriter, pools: Sequence[Pool], sampler: SamplerClient, scorer: ScorerClient, iteration: int, split: Split
-) -> None:
+def evaluate(run: RunWriter, pools: Sequence[Pool], workers: Workers, iteration: int, split: Split) -> None:
     """Measure an iteration's checkpoint. On the `eval` split, the gate decides after each wave whether that is enough.
 
     A resume goes through the committed waves again without sampling, and so stops where the first attempt would have.
@@ -45,11 +45,14 @@ def evaluate(
     is_judged = is_candidate and not plan.has_figures(state, split, iteration)
     standing, verdict = _standing(run, held_out, iteration, best) if is_judged else None, None
     for waves, end in enumerate(held_out.ends, 1):
-        job, spans = held_out.job(end, run.weights(iteration))
-        if spans:
-            sample(run, sampler, scorer, iteration, sampled, job, spans, end)
-        if standing or waves == len(held_out.ends):  # `max_unscored` is about the whole table, where there will be one
-            Scoring(run, scorer, iteration, sampled).finish(control)
+        if state.measure == "reward":
+            job, spans = held_out.job(end, run.weights(iteration))
+            if spans:
+                sample(run, workers.sampler, workers.scorer, iteration, sampled, job, spans, end)
+            if standing or waves == len(held_out.ends):  # `max_unscored` is about the whole table, if there is one
+                Scoring(run, workers.scorer, iteration, sampled).finish(control)
+        else:
+            assess(run, workers.weights, pools, iteration, split, held_out.draws[:end])
         if standing and (verdict := held_out.gate.judge(held_out.scores(iteration), standing, waves, not is_stale)):
             break
     if plan.has_figures(run.state, split, iteration):
@@ -61,6 +64,7 @@ def evaluate(
     entry.again, entry.verdict = is_stale, verdict
     if verdict:
         verdict.accepted |= is_stale  # training has built on it
+        verdict.accepted |= run.recipe.generate.by == "data"  # to undo it would skip its rows, or repeat them for ever
         entry.inputs.append(state.evaluated[split, best].number)
     run.commit(entry)
     run.release_unneeded()
@@ -82,7 +86,7 @@ class _HeldOut:
         sources = [pool.source.name for pool in pools for _ in pool.prompts]
         self.gate = Gate(run.recipe.evaluate if split == "eval" else Evaluate(), sources, run.recipe.seed)
         self.ends = list(accumulate(map(len, self.gate.waves)))
-        self._draws = [draws[number] for wave in self.gate.waves for number in wave]
+        self.draws = [draws[number] for wave in self.gate.waves for number in wave]
 
     def job(self, end: int, weights: Weights) -> tuple[SamplingJob, list[range]]:
         """For those of the first so many prompts that have no response yet."""
@@ -90,14 +94,15 @@ class _HeldOut:
         assert run.state.opened
         table = JournalTable(run, self._iteration, SPLITS[self._split][0])
         spans = missing(table, range(end), recipe.generate.draws_in_a_shard(sampling))
-        shards, seed = [self._draws[span.start : span.stop] for span in spans], derive_seed(recipe.seed, self._split)
+        shards, seed = [self.draws[span.start : span.stop] for span in spans], derive_seed(recipe.seed, self._split)
         conditioning = recipe.select if self._iteration else None
         return SamplingJob(shards, sampling, seed, weights, 0, conditioning, run.state.opened.same_seeds), spans
 
     def scores(self, iteration: int) -> Scores:
         shards = self._run.state.shards(iteration, "eval_scores")
         samples = (sample for shard in shards for sample in read(self._run, [shard]))
-        return Scores.of(samples, len(self._draws), self._run.recipe.evaluate.answers)
+        answers = {"loss": 1, "accuracy": 2}.get(self._run.state.measure, self._run.recipe.evaluate.answers)
+        return Scores.of(samples, len(self.draws), answers)
 
 
 def _standing(run: RunWriter, held_out: _HeldOut, iteration: int, best: int) -> Standing:
@@ -109,5 +114,5 @@ def _standing(run: RunWriter, held_out: _HeldOut, iteration: int, best: int) -> 
         scale=Scale.of(recipe.evaluation_rewards, start),
         against=best,
         number=sum(each <= iteration for each in state.trained),
-        record=max((leader.reward or 0.0) - (incumbent.reward or 0.0), 0.0),
+        record=max((merit_of(leader) or 0.0) - (merit_of(incumbent) or 0.0), 0.0),
     )

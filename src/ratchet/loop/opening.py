@@ -7,6 +7,7 @@ from ratchet.history import pins
 from ratchet.history.branch import Branch
 from ratchet.history.fingerprints import graded_differently
 from ratchet.history.invalidation import under
+from ratchet.history.passes import steps_shape_the_rate, with_iterations
 from ratchet.history.rerun_advice import rerun_for_changes
 from ratchet.history.state import State
 from ratchet.preflight.inputs import Inputs
@@ -25,6 +26,7 @@ def opening_entry(recipe: Recipe, inputs: Inputs, state: State, branch: Branch |
         recipe=recipe.model_dump(mode="json"),
         fingerprints=inputs.fingerprints(),
         clock=recipe._clock,
+        measure=inputs.measure,
         same_seeds=earlier.same_seeds if (earlier := state.opened or (branch and branch.state.opened)) else True,
     )
     if state.opened:
@@ -36,7 +38,19 @@ def opening_entry(recipe: Recipe, inputs: Inputs, state: State, branch: Branch |
         branch.begin(opening, _changes(branch.state.opened, opening), inputs.reserved)
         opening.pruned = sorted(branch.state.pruned & State().apply([opening]).trained.keys())
         pins.require_checkpoints(State().apply([opening]), branch.state)
+    if recipe.generate.by == "data":
+        opening.recipe["iterations"] = _iterations(recipe, state, opening)
     return opening
+
+
+def _iterations(recipe: Recipe, state: State, opening: Opened) -> int:
+    """As many as the passes over the data take."""
+    iterations = with_iterations(recipe, state if state.opened else State().apply([opening])).iterations
+    if not state.opened and opening.parent and iterations < opening.parent.iteration:
+        raise InputError(
+            f"The passes over the data end before iteration {opening.parent.iteration}. Raise train.epochs."
+        )
+    return iterations
 
 
 def _changes(old: Opened, new: Opened) -> dict[str, str]:
@@ -76,7 +90,11 @@ def _unused_classes(state: State, opening: Opened) -> list[str]:
 def _refuse_changes(state: State, opening: Opened, changes: dict[str, str], store: str) -> None:
     if not (state.evaluated or state.shards(0, "eval_scores") or state.shards(1, "scores")):
         # Nothing has been scored, so a broken reward can still be mended.
-        changes = {key: change for key, change in changes.items() if ".rewards" not in key}
+        assert state.opened
+        is_mendable = opening.measure == state.opened.measure
+        changes = {key: change for key, change in changes.items() if not (is_mendable and ".rewards" in key)}
+    if opening.recipe["generate"]["by"] == "data" and not steps_shape_the_rate(Recipe.model_validate(opening.recipe)):
+        changes = {key: change for key, change in changes.items() if key != "train.epochs"}
     for key in _unused_classes(state, opening):
         changes = {each: change for each, change in changes.items() if not under([each], key, f"{key}_args")}
     if changes:

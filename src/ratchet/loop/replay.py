@@ -42,7 +42,7 @@ def recover(run: RunWriter, weights: WeightSync) -> None:
     for iteration in replayed:
         trainer = weights.load_trainer(run.weights(base), to_change=True)
         work, _ = begin(run, trainer, iteration, base)
-        with progress.track(f"iteration {iteration} train", work.examples * run.recipe.train.epochs):
+        with progress.track(f"iteration {iteration} train", work.examples * run.recipe.epochs_in_an_iteration):
             for index in range(work.steps):
                 trainer.step(index)
                 preemption.stop_if_noticed()

@@ -109,7 +109,8 @@ class Scoring:
         for shard in shards:
             together.append(shard)
             if rows(together) >= self._at_once or shard is shards[-1]:
-                scored = iter(self._scorer.score(read(self._run, together), self._rewards))
+                samples = read(self._run, together)
+                scored = iter(self._scorer.score(samples, self._rewards) if self._rewards else samples)
                 yield from (
                     scored_draft(self._run, each, list(islice(scored, each.rows)), self._select) for each in together
                 )

@@ -12,6 +12,7 @@ from ratchet.loop.shards import Draft, JournalTable, StoredRun, numbers, read
 from ratchet.loop.writer import RunWriter
 from ratchet.runtime.shards import run_shards
 from ratchet.select.normalize import Normalizer
+from ratchet.select.rows import select_rows
 from ratchet.select.stage import SelectSamples
 from ratchet.store.entries import Group, Shard
 
@@ -39,7 +40,7 @@ def selected(run: StoredRun, select_samples: SelectSamples, iteration: int, scor
         samples, sources = whole_groups(run, shard)
         if recipe.score.normalize:
             samples = list(map(normalizer(next(wave for wave in waves if shard.start in wave)), samples))
-        outcome = select_samples(samples)
+        outcome = select_rows(samples, recipe.select) if recipe.generate.by == "data" else select_samples(samples)
         progress.advance(len(samples))
         sizes = Counter(sample.draw for sample in outcome.kept) if recipe.select.refill else {}
         weights = run.state.latest

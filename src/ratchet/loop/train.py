@@ -66,7 +66,7 @@ def _take_steps(run: RunWriter, weights: WeightSync, iteration: int) -> tuple["T
         return {"iteration": iteration, "inputs": inputs, "seconds": seconds, **where}
 
     done = sum(step["examples"] for step in steps)
-    with progress.track(f"iteration {iteration} train", work.examples * settings.epochs, done):
+    with progress.track(f"iteration {iteration} train", work.examples * run.recipe.epochs_in_an_iteration, done):
         while len(steps) < work.steps:
             steps.append(trainer.step(len(steps)).row)
             is_due = len(steps) < work.steps and time.monotonic() - last_saved >= 60 * settings.snapshot_minutes

@@ -10,7 +10,7 @@ from ratchet.errors import InputError, suggest
 from ratchet.files.columns import identity
 from ratchet.preflight.inputs import Inputs
 from ratchet.preflight.overlap import find_overlap, overlap_warnings
-from ratchet.preflight.preview import previewed
+from ratchet.preflight.preview import first_responses, previewed
 from ratchet.preflight.trial import try_functions
 from ratchet.preflight.unused import unused_settings
 from ratchet.progress import tally
@@ -55,12 +55,18 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Fi
     for name in {guard.source for guard in recipe.evaluate.guards} - set(guardable):
         raise InputError(f"A guard names '{name}', which is not one of the gate's sources. {suggest(name, guardable)}")
     for key, pool in inputs.pools():
-        findings.warnings += check_rewards(pool, recipe.score.rewards if _trains(key) else recipe.evaluation_rewards)
+        if own := recipe.score.rewards if _trains(key) else recipe.evaluation_rewards * (inputs.measure == "reward"):
+            findings.warnings += check_rewards(pool, own)
 
     workers.prepare(rewards, weights)
     for key, pool in inputs.pools():
         sampling = recipe.generate if _trains(key) else recipe.evaluation_sampling
-        preview = findings.previews[key] = workers.pool.sampler.remote.preview(previewed(pool.prompts), sampling)
+        if recipe.generate.by == "data" and (_trains(key) or inputs.measure != "reward"):
+            preview = workers.pool.trainer.remote.survey(first_responses(pool))
+            findings.warnings += [] if key.startswith(HELD_OUT) else _left_out(pool)
+        else:
+            preview = workers.pool.sampler.remote.preview(previewed(pool.prompts), sampling)
+        findings.previews[key] = preview
         findings.warnings += preview.warnings
         if preview.skipped:
             findings.warnings.append(
@@ -84,9 +90,7 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Fi
                 "left out of training."
             )
     for pool in inputs.fixed:
-        findings.warnings += pool.doubts
-        if useless := pool.dropped - Counter(in_evaluation=pool.dropped["in_evaluation"]):
-            findings.warnings.append(f"Rows of '{pool.source.name}' are left out: {tally(useless)}.")
+        findings.warnings += [*pool.doubts, *_left_out(pool)]
         findings.warnings += workers.pool.sampler.remote.preview(
             previewed(pool.prompts), Sampling(max_new_tokens=1)
         ).warnings
@@ -101,6 +105,11 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Fi
     threats = [*_out_of_reach(recipe), *(() if weights else try_functions(recipe, inputs, workers))]
     findings.warnings, findings.may_fail = list(dict.fromkeys(findings.warnings + threats)), bool(threats)
     return findings
+
+
+def _left_out(pool: Pool) -> list[str]:
+    useless = pool.dropped - Counter(in_evaluation=pool.dropped["in_evaluation"])
+    return [f"Rows of '{pool.source.name}' are left out: {tally(useless)}."] if useless else []
 
 
 def _about_the_gate(recipe: Recipe, inputs: Inputs) -> Iterator[str]:
@@ -121,10 +130,11 @@ def _about_the_gate(recipe: Recipe, inputs: Inputs) -> Iterator[str]:
 
 def _out_of_reach(recipe: Recipe) -> Iterator[str]:
     """Thresholds that no answer can pass, where the rewards have known bounds."""
-    if recipe.score.normalize or not (bounds := reward_range(recipe.score.rewards)):
+    if recipe.score.normalize or not recipe.score.rewards or not (bounds := reward_range(recipe.score.rewards)):
         return
     select, (lowest, highest) = recipe.select, bounds
-    if select.method in ("best_of_n", "pairs") and select.min_reward is not None and select.min_reward > highest:
+    has_floor = select.method in ("best_of_n", "pairs") or recipe.generate.by == "data"
+    if has_floor and select.min_reward is not None and select.min_reward > highest:
         yield f"select.min_reward is above the highest possible reward, {highest:g}, so no response will be kept."
     if select.method == "pairs" and select.min_margin > highest - lowest:
         yield f"select.min_margin is above the widest possible gap, {highest - lowest:g}, so no response will be kept."
@@ -146,6 +156,10 @@ def idle_rewards(rewards: list[AnyReward], sources: list[str]) -> list[str]:
 
 def _doubts(recipe: Recipe) -> Iterator[str]:
     select, rewards = recipe.select, recipe.score.rewards
+    if recipe.generate.by == "data":
+        if rewards and select.min_reward is None and not select.min_margin:
+            yield "The rows are scored, but none is dropped for it. Set select.min_reward, or use evaluate.rewards."
+        return
     right_or_wrong = all(isinstance(reward, RuleReward) for reward in rewards)
     if select.method == "best_of_n" and select.min_reward is None and right_or_wrong:
         yield "With no select.min_reward, a wrong response is kept where a prompt has no right one."

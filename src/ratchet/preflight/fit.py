@@ -44,6 +44,13 @@ def with_user_code(recipe: Recipe) -> Recipe:
 def require_fit(recipe: Recipe) -> None:
     method, loss, sampling = recipe.select.method, recipe.train.loss, recipe.generate
     selector, needs = traits_of(recipe.select), needs_of(recipe.train)
+    if sampling.by == "data":
+        if needs.trains_on == "advantages":
+            raise InputError(
+                f"train.loss {loss} learns from the model's own samples, and generate.by: data gives responses or "
+                "pairs. Choose a loss such as sft or dpo, or remove generate.by."
+            )
+        return
     if selector.gives != needs.trains_on:
         losses = " or ".join(name for name, each in LOSSES.items() if each.trains_on == selector.gives)
         methods = " or ".join(name for name, each in SELECTORS.items() if each.gives == needs.trains_on)

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 from ratchet.blend.hold_out import hold_out
-from ratchet.blend.pool import Pool, identities, read_pools
+from ratchet.blend.pool import Pool, ReadResponses, identities, read_pools
 from ratchet.errors import InputError
+from ratchet.files.examples import fixed_examples
 from ratchet.files.hub import commit_of
 from ratchet.history.fingerprints import class_fingerprints, function_fingerprints, reward_fingerprints, rewards_by_key
+from ratchet.history.measure import measure_of
 from ratchet.history.state import State
 from ratchet.models.locate import ModelFolder, locate_model
 from ratchet.preflight.readings import sources_at
@@ -25,17 +27,24 @@ class Inputs:
         self._recipe = recipe
         system, listed = recipe.data.system, partial(sources_at, recipe=recipe, past=past)
         data = recipe.data.model_copy(update={"sources": listed("data.sources")})
-        test = [Pool(source, system) for source in listed("evaluate.test")]
-        gate = [Pool(source, system) for source in listed("evaluate.sources")] or _hold_out(data, recipe.evaluate, test)
+        self.measure = measure_of(recipe)
+        own = _responses(recipe) if recipe.generate.by == "data" else None
+        held = None if self.measure == "reward" else own
+        test = [Pool(source, system, (), held) for source in listed("evaluate.test")]
+        gate = [Pool(source, system, (), held) for source in listed("evaluate.sources")]
+        gate = gate or _hold_out(data, recipe.evaluate, test, own)
         self.held_out: dict[Split, list[Pool]] = {"eval": gate, "test": test}
         self.reserved = identities([*gate, *test])
-        self.training = read_pools(data, self.reserved, past.parts)
-        self.fixed = [
-            Pool(source, system, self.reserved, needs_of(recipe.train).trains_on) for source in listed("select.fixed")
-        ]
+        self.training = read_pools(data, self.reserved, past.parts, own)
+        self.fixed = [Pool(source, system, self.reserved, _responses(recipe)) for source in listed("select.fixed")]
         known = past.opened.fingerprints if past.opened else {}
         commits = {fingerprint.location: fingerprint.digest for fingerprint in known.values()}
         self.models = locate_models(recipe.model, rewards_by_key(recipe).values(), commits, weights)
+
+    @property
+    def rows(self) -> int:
+        """That can be drawn for training."""
+        return sum(len(pool.prompts) for pool in self.training)
 
     def pools(self) -> Iterator[tuple[str, Pool]]:
         """Each pool of prompts to answer, with its key in the recipe."""
@@ -68,10 +77,16 @@ def locate_models(
     return {name: locate_model(name, commits.get(name), weights) for name in names if name}
 
 
-def _hold_out(data: Data, evaluate: Evaluate, test: list[Pool]) -> list[Pool]:
+def _responses(recipe: Recipe) -> ReadResponses:
+    trains_on = needs_of(recipe.train).trains_on
+    return lambda prompt, source, place: fixed_examples(prompt, source, trains_on, place)
+
+
+def _hold_out(data: Data, evaluate: Evaluate, test: list[Pool], responses: ReadResponses | None) -> list[Pool]:
     steady = data.model_copy(update={"sources": [source for source in data.sources if not source.growing]})
     pools = [
-        hold_out(pool, evaluate.hold_out, evaluate.hold_out_at_most) for pool in read_pools(steady, identities(test))
+        hold_out(pool, evaluate.hold_out, evaluate.hold_out_at_most)
+        for pool in read_pools(steady, identities(test), read_responses=responses)
     ]
     if not any(pool.prompts for pool in pools):
         raise InputError(

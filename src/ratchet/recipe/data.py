@@ -15,8 +15,12 @@ class Data(Section):
     """The training prompts."""
     prompts_per_iteration: PositiveInt = 256
     """Each iteration takes the next prompts. A source that runs out is reshuffled and starts again."""
+    rows_per_iteration: PositiveInt | None = None
+    """Under `generate.by: data`, the rows from one iteration's start to the next. Defaults to a quarter of a pass in
+    whole batches, and at most 16,384."""
     deduplicate: bool = False
-    """Keep only the first of the prompts that differ in no more than spacing, within and across sources."""
+    """Keep only the first of the prompts that differ in no more than spacing, within and across sources. Under
+    `generate.by: data` their responses must be the same too."""
     system: str | None = None
     """A system message, for every prompt that has none of its own."""
     format: Literal["auto", "chat", "plain"] = "auto"

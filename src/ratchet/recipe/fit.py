@@ -18,3 +18,25 @@ def require_growth_to_fit(recipe: Recipe) -> None:
             raise InputError(
                 f"The source '{source.name}' is growing, so its size cannot be its share. Give it a weight."
             )
+
+
+def refused_with_data(recipe: Recipe) -> dict[str, str]:
+    """The keys in use that `generate.by: data` cannot do with, each with the reason."""
+    select = recipe.select
+    rules = {
+        "generate.adaptive": (recipe.generate.adaptive, "nothing is sampled for training"),
+        "select.refill": (select.refill, "each row is drawn once in a pass"),
+        "select.accumulate": (select.accumulate, "train.epochs says how often a row is trained on"),
+        "select.fixed": (select.fixed, "such rows belong in data.sources"),
+        "select.method": (select.method == "conditional", "conditional would rewrite the rows' prompts"),
+        "train.restart": (recipe.train.restart, "each checkpoint would know only its own iteration's rows"),
+    }
+    return {key: why for key, (is_set, why) in rules.items() if is_set and recipe.generate.by == "data"}
+
+
+def require_data_to_fit(recipe: Recipe) -> None:
+    for key, why in refused_with_data(recipe).items():
+        raise InputError(f"Remove {key}. Under generate.by: data, {why}.")
+    for source in recipe.data.sources if recipe.generate.by == "data" else ():
+        if source.growing:
+            raise InputError(f"Under generate.by: data the source '{source.name}' cannot grow, since a pass must end.")

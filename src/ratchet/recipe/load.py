@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 
 from ratchet.errors import InputError, first_line, suggest
 from ratchet.recipe.base import LOCATION, NEEDED_BY_LOOP, OR_BUILT_IN, file_of, is_code
-from ratchet.recipe.fit import require_growth_to_fit
+from ratchet.recipe.fit import require_data_to_fit, require_growth_to_fit
 from ratchet.recipe.sections import Recipe
 from ratchet.recipe.text import LONGEST, apply_override, key_steps, parse_yaml
 from ratchet.urls import is_url, refuse_credentials
@@ -41,7 +41,10 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *
 
 def stored_recipe(settings: dict[str, Any], overrides: Sequence[str]) -> Recipe:
     """A recipe as a journal holds it, with changes."""
-    return _for_the_loop(load_settings(deepcopy(settings), overrides))
+    settings = deepcopy(settings)
+    if settings["generate"].get("by") == "data":
+        del settings["iterations"]  # they follow from the passes
+    return _for_the_loop(load_settings(settings, overrides))
 
 
 def load_settings(settings: dict[str, Any], overrides: Sequence[str], folder: str | None = None) -> Recipe:
@@ -66,13 +69,15 @@ def load_settings(settings: dict[str, Any], overrides: Sequence[str], folder: st
 
 def _for_the_loop(recipe: Recipe) -> Recipe:
     for key, section, setting, declared in recipe.walk():
-        if NEEDED_BY_LOOP in declared.metadata and not getattr(section, setting):
+        is_optional = key == "score.rewards" and recipe.generate.by == "data"
+        if NEEDED_BY_LOOP in declared.metadata and not (is_optional or getattr(section, setting)):
             raise InputError(f"The recipe needs {key}. {declared.description}")
     if recipe.generate.adaptive and recipe.score.normalize:
         raise InputError(
             "generate.adaptive decides from rewards as they come, and score.normalize needs them all. Remove one."
         )
     require_growth_to_fit(recipe)
+    require_data_to_fit(recipe)
     return recipe
 
 

@@ -13,7 +13,7 @@ class Score(Section):
     """How responses are scored."""
 
     rewards: Annotated[list[AnyReward], NEEDED_BY_LOOP] = []
-    """The rewards whose weighted sum scores a response."""
+    """The rewards whose weighted sum scores a response. Optional under `generate.by: data`."""
     normalize: bool = False
     """Before selection, shift and scale an iteration's rewards to a mean of 0 and a standard deviation of 1."""
     max_unscored: Annotated[Share, HOW_TO_RUN] = 0.5

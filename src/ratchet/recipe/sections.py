@@ -68,6 +68,10 @@ class Recipe(Section):
     """What a chat template takes for the present. A run sets it to its own start, so that its prompts stay the same."""
 
     @property
+    def epochs_in_an_iteration(self) -> int:
+        return 1 if self.generate.by == "data" else self.train.epochs
+
+    @property
     def evaluation_rewards(self) -> list[AnyReward]:
         return self.evaluate.rewards or self.score.rewards
 

@@ -108,7 +108,7 @@ class Train(Section):
     batch_size: PositiveInt = 32
     """Examples in one optimizer step, over all ranks: responses, or for `dpo` pairs."""
     epochs: PositiveInt = 1
-    """Passes over an iteration's examples."""
+    """Passes over an iteration's examples, or under `generate.by: data` over all of the data."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     """Applied to matrices, not to biases and norms."""
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0

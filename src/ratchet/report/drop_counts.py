@@ -17,6 +17,7 @@ REASONS = {
     "unscored": "a reward gave no score",
     "cut_off": "it hit the length limit",
     "below_min_reward": "its reward was too low",
+    "below_min_margin": "its pair's rewards were too close, or the wrong way round",
     "duplicate": "the same text was already kept",
     "not_top_k": "good enough, but another was kept",
     "tied": "all responses to its prompt scored the same",

@@ -19,8 +19,8 @@ from ratchet.store.entries import File, Shard
 from ratchet.store.objects import Store
 from ratchet.store.tables import SPLITS, TABLE_SPECS
 
-_BULKY = ("prompt_token_ids", "token_ids", "logprobs")
-_STORED = {name: kind for name, kind in TABLE_SPECS["scores"].columns.items() if name not in _BULKY}
+_NOT_SHOWN = ("prompt_token_ids", "token_ids", "logprobs", "origin", "beats")
+_STORED = {name: kind for name, kind in TABLE_SPECS["eval_scores"].columns.items() if name not in _NOT_SHOWN}
 _ADDED = {
     "outcome": pa.string(),
     "reason": pa.string(),

@@ -52,6 +52,8 @@ def run_status(name: str, state: State, alive: bool) -> Status:
         "state": state.closed.state if state.closed else "running" if alive else "interrupted",
         "message": state.closed.message if state.closed else None,
         "model": state.opened.recipe["model"],
+        "by": recipe.generate.by,
+        "measure": state.measure,
         "planned_iterations": state.opened.recipe["iterations"],
         "condition": target_template(recipe.select),
         "parent": branch(state),
@@ -117,6 +119,8 @@ def _stages(state: State, index: int) -> Status:
     assert state.opened
     recipe = state.opened.recipe
     wanted = math.inf if recipe["select"].get("refill") else recipe["data"]["prompts_per_iteration"]
+    if recipe["generate"].get("by") == "data":
+        wanted = state.covered(index, "prompts") or math.inf
     stages = {}
     for stage, table in _TABLES.items():
         # How many rounds adaptive sampling takes is known only when they are over.

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -128,6 +129,18 @@ class Trainer:
         for example, row in zip(examples, measured, strict=True):
             example.old_logprobs, example.reference_logprobs = row["old"], row["reference"]
         return True
+
+    def survey(self, samples: Sequence[Sample]) -> Preview:
+        """How the responses that some rows hold would reach the model."""
+        examples, left_out = to_examples(samples, self._chat)
+        reasons = {reason: len({place.draw for place in places}) for reason, places in left_out.items()}
+        if not examples:
+            raise InputError(
+                f"{self._start.name} can take none of the first rows of '{samples[0].source}': {tally(reasons)}."
+            )
+        first, rows = self._chat.decode(examples[0].prompt_token_ids), len({each.draw for each in samples})
+        skipped = len({place.draw for places in left_out.values() for place in places})
+        return Preview(first, fmean(map(len, examples)), rows, skipped, self.notices(samples))
 
     def step(self, index: int) -> Step:
         try:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, field_validator
 
-from ratchet.records import Evaluation, Part, Place
+from ratchet.records import Evaluation, Measure, Part, Place
 
 FORMAT = 3
 PRUNER = "prune"
@@ -74,6 +74,7 @@ class Verdict(BaseModel):
 
     against: int
     gain: float
+    """Above 0 is better, so of a loss it is the fall."""
     interval: tuple[float, float]
     more_unscored: bool
     """Whether a paired interval shows that it leaves more answers unscored."""
@@ -294,6 +295,7 @@ class Opened(_Entry):
     """What chat templates take for the present."""
     same_seeds: bool = False
     """Whether every checkpoint answers the held-out prompts with the same seeds. Before format 3 each had its own."""
+    measure: Measure = "reward"
     earlier_data: list[Fingerprint] = []
     """What the inherited iterations drew from, and the rerun's recipe no longer names."""
     pruned: list[int] = []

@@ -39,6 +39,8 @@ _SAMPLE = _DRAW | {
     "transcript": pa.string(),
     "seed": pa.int64(),
     "weights_from": pa.int32(),
+    "origin": pa.string(),
+    "beats": _TOKENS,
 }
 _SCORED = _SAMPLE | {
     "reward": pa.float64(),
@@ -47,7 +49,8 @@ _SCORED = _SAMPLE | {
     "final_answer": pa.string(),
     "reasoning": pa.string(),
 }
-_EXAMPLE = _SCORED | {"advantage": pa.float64(), "beats": _TOKENS}
+_EXAMPLE = _SCORED | {"advantage": pa.float64()}
+_HELD_OUT = _SCORED | {"loss": pa.float64(), "accuracy": pa.float64()}
 MEASURED = dict.fromkeys(["old", "reference"], pa.list_(pa.float32()))
 _DROP = {"prompt_id": pa.string(), "draw": pa.int64(), "k": pa.int32(), "reason": pa.string()}
 
@@ -64,9 +67,9 @@ TABLE_SPECS: dict[Table, TableSpec] = {
     "examples": TableSpec("select", _EXAMPLE),
     "fixed": TableSpec("train", _EXAMPLE),
     "eval_samples": TableSpec("evaluate", _SAMPLE),
-    "eval_scores": TableSpec("evaluate", _SCORED),
+    "eval_scores": TableSpec("evaluate", _HELD_OUT),
     "test_samples": TableSpec("test", _SAMPLE),
-    "test_scores": TableSpec("test", _SCORED),
+    "test_scores": TableSpec("test", _HELD_OUT),
 }
 SPLITS: dict[str, tuple[Table, Table]] = {
     "train": ("samples", "scores"),
@@ -130,7 +133,8 @@ def _from_row(row: Row) -> Draw:
     if row.pop("num_tokens", None) is None:
         return Draw(**row)
     row["calls"] = [Call(**call) for call in row.get("calls") or ()]
-    return Sample(**row, origin="fixed" if row["weights_from"] is None else "sampled")  # no table has a column for it
+    row["origin"] = row.get("origin", "fixed") if row["weights_from"] is None else "sampled"  # new in format 3
+    return Sample(**row)
 
 
 def _json(value: Any) -> str:

@@ -21,7 +21,7 @@ from ratchet.loop.shards import read
 from ratchet.report import words
 from ratchet.report.falls import fall_on_test
 from ratchet.report.overview import Results
-from ratchet.report.status import Status, run_status, with_gain
+from ratchet.report.status import Status, figure, run_status, with_gain
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def publish(driver: Driver, iteration: int, stage: str) -> None:
             _emit(status, judged, store=driver.folder.url.rpartition("/")[0])
         status = with_gain(status, driver.folder, driver.state)
         if judged:
-            about = f"The gate's verdict on iteration {iteration}, and the reward curve"
+            about = f"The gate's verdict on iteration {iteration}, and the {status['measure']} curve"
             artifacts.create_markdown_artifact(
                 _verdict(Results(status, driver.state), judged), _key(status, "verdict"), about
             )
@@ -81,26 +81,27 @@ def _emit(status: Status, iteration: Status, store: str) -> None:
     outcome = "promoted" if gate["best"] else "accepted" if gate["accepted"] else "rejected"
     resource = {"prefect.resource.id": f"ratchet.run.{status['run']}", "prefect.resource.name": status["run"]}
     about = {"run": status["run"], "store": store, "iteration": index, "weights": iteration["weights"]}
-    emit_event(
-        f"ratchet.checkpoint.{outcome}", resource, payload=about | gate | {"reward": iteration["eval"]["reward"]}
-    )
+    about[status["measure"]] = figure(iteration["eval"])
+    emit_event(f"ratchet.checkpoint.{outcome}", resource, payload=about | gate)
 
 
 def _verdict(run: Results, iteration: Status) -> str:
     from ratchet.report import charts  # matplotlib takes long to import
 
-    gate, curve = iteration["gate"], charts.reward([run], [range(run.state.started + 1)], "iteration")
+    gate, measure = iteration["gate"], run.state.measure
+    curve = charts.reward([run], [range(run.state.started + 1)], "iteration", measure)
     gain = words.with_interval({"mean": gate["gain"], "interval": gate["interval"]})
     export = " ".join(words.leader_export(run.status))
     paragraphs = [
         f"## Iteration {iteration['index']}: {words.verdict(iteration, name_sources=False)}",
         f"Held-out {words.figures_line(iteration['eval'])}. Against iteration {gate['against']}, the best before it, "
         f"the gain is {gain}{' on some of the prompts' * gate['partial']}. {words.clipping(run.status)}",
+        words.MEANINGS[measure],
         "The table of results names the source that broke its guard." * bool(gate["broken_guards"]),
         f"Training goes on from iteration {run.state.head}, and best is now iteration {run.state.best}. "
         f"{words.certainty(run.status)} {words.gain_line(run.status)}",
         words.lead(run.status) + f" To export it: `ratchet {export}`" * bool(export),
-        f"![Held-out reward by checkpoint]({curve})",
+        f"![Held-out {measure} by checkpoint]({curve})",
         "The star is the best checkpoint, a diamond one that leads but is not proven, and a cross a rejected one. "
         "A triangle on the axis is one whose evaluation stopped early.",
     ]
@@ -120,15 +121,20 @@ def _results(status: Status) -> list[dict[str, str]]:
     return [
         {
             "iteration": index,
-            "reward": words.number(figures["reward"]) + " (partial)" * figures["partial"],
+            status["measure"]: words.number(figure(figures)) + " (partial)" * figures["partial"],
             "95% interval": words.interval(figures),
-            "finished": f"{figures['finished']:.0%}",
-            "tokens": f"{figures['length']:.1f}",
+            **_of_sampling(figures),
             "gate": verdict,
         }
         for index, figures, verdict in rows
         if figures
     ]
+
+
+def _of_sampling(figures: Status) -> dict[str, str]:
+    if figures["length"] is None:
+        return {}
+    return {"finished": f"{figures['finished']:.0%}", "tokens": f"{figures['length']:.1f}"}
 
 
 def _answers(driver: Driver, iteration: int) -> list[dict[str, str]]:
@@ -138,7 +144,7 @@ def _answers(driver: Driver, iteration: int) -> list[dict[str, str]]:
             "prompt": sample.question[:CHARACTERS_SHOWN],
             "response": sample.response[:CHARACTERS_SHOWN],
             "reference": (sample.answer or "")[:CHARACTERS_SHOWN],
-            "reward": words.number(sample.reward),
+            driver.state.measure: words.number(getattr(sample, driver.state.measure)),
         }
         for sample in [sample for sample in samples if sample.k == 0][:SAMPLES_SHOWN]
     ]

@@ -279,7 +279,8 @@ class Metrics:
     reward: float | None
     interval: tuple[float, float] | None
     finished: float
-    length: float
+    length: float | None
+    """None where nothing was sampled."""
     unscored: int
     pass_at: dict[str, float] = field(default_factory=dict)
     majority: float | None = None

@@ -13,13 +13,12 @@ from rich.table import Table
 from ratchet.records import batched
 from ratchet.report import words
 from ratchet.report.falls import falls
-from ratchet.report.status import Status, held_out
+from ratchet.report.status import Status, figure, held_out, measure_in
 from ratchet.report.text import one_line
 from ratchet.terminal import printable
 
 _MOST_ITERATIONS, _LATEST = 100, 20
 _NAMES_IN_A_TABLE = 5
-_FIGURES = ["reward", "95% interval", "finished", "tokens"]
 
 
 def line(text: str = "") -> None:
@@ -40,11 +39,16 @@ def runs(statuses: Sequence[Status], store: str) -> None:
         return
     readable = [status for status in statuses if "iterations" in status]
     rows = [[each["run"], each["state"], *(_summary(each) if "iterations" in each else "----")] for each in statuses]
-    print_table(["run", "state", "iterations", "best", "reward at start", "best reward"], rows)
+    measures = {each["measure"] for each in readable} or {"reward"}
+    name = measures.pop() if len(measures) == 1 else "figure"
+    for row, status in zip(rows, statuses, strict=True):
+        if name == "figure" and "iterations" in status:
+            row[4:] = [f"{status['measure']} {cell}" for cell in row[4:]]
+    print_table(["run", "state", "iterations", "best", f"{name} at start", f"best {name}"], rows)
     if any({0, status["best"]} & set(status["outdated"]) for status in readable):
         line(words.OUTDATED)
     if len(readable) > 1:
-        line(f"Each run measures its rewards in its own way. To compare runs: {program()} report A B -o all.html")
+        line(f"Each run measures its {name}s in its own way. To compare runs: {program()} report A B -o all.html")
     for status in statuses:
         if "iterations" not in status:
             line(f"{status['run']}: {status['message']}")
@@ -54,8 +58,8 @@ def run(status: Status, store: str | None = None, stages: bool = False) -> None:
     line(f"Run {status['run']}: {status['state']}" + (f". {status['message']}" if status["message"] else ""))
     if status["parent"]:
         line("Branched from {run} at {iteration}:{stage}.".format(**status["parent"]))
-    extras = list(_extras(status["baseline"]))
-    rows = [["0", *_cells(status["baseline"], extras, words.mark(status, 0)), "", "starting model"]]
+    names = _names(status["measure"], status["baseline"])
+    rows = [["0", *_cells(status["baseline"], names, words.mark(status, 0)), "", "starting model"]]
     shown = iterations = status["iterations"]
     if len(iterations) > _MOST_ITERATIONS:
         notable = status["best"], status["leader"]
@@ -63,9 +67,11 @@ def run(status: Status, store: str | None = None, stages: bool = False) -> None:
         line(f"Of {len(iterations):,} iterations, here are the best and the last {_LATEST}. status --json has all.")
     for each in shown:
         kept = f"{each['stages']['select']['rows']:,}/{each['stages']['generate']['rows']:,}"
-        cells = _cells(each["eval"], extras, words.mark(status, each["index"]))
+        cells = _cells(each["eval"], names, words.mark(status, each["index"]))
         rows.append([str(each["index"]), *cells, kept, words.verdict(each)])
-    print_table(["iteration", *_FIGURES, *extras, "kept", "gate"], rows)
+    print_table(["iteration", *names, "kept", "gate"], rows)
+    if status["by"] == "data":
+        line("\n".join(filter(None, [words.MEANINGS[status["measure"]], words.NOT_UNDONE])) + "\n")
     if status["outdated"]:
         line(words.OUTDATED + "\n")
     if any(each["eval"] and each["eval"]["partial"] for each in shown):
@@ -136,8 +142,7 @@ def _command(store: str | None, *arguments: str) -> str:
 def _summary(status: Status) -> list[str]:
     done = sum(each["stages"]["evaluate"]["state"] in ("complete", "skipped") for each in status["iterations"])
     start, best = (
-        words.number((held_out(status, each) or {}).get("reward")) + words.mark(status, each)
-        for each in (0, status["best"])
+        words.number(figure(held_out(status, each))) + words.mark(status, each) for each in (0, status["best"])
     )
     gate, leads = words.gate_of(status, status["best"]), words.unproven_leader(status)
     doubt = f" (last gain {words.proof(gate)})" if gate and words.is_doubtful(gate) else ""
@@ -156,13 +161,21 @@ def _extras(figures: Status | None) -> dict[str, float]:
     return {f"pass@{k}": value for k, value in figures["pass_at"].items()} | majority
 
 
-def _cells(figures: Status | None, extras: list[str], mark: str = "") -> list[str]:
+def _names(measure: str, figures: Status | None) -> list[str]:
+    return [measure, "95% interval", *(["finished", "tokens", *_extras(figures)] if measure == "reward" else [])]
+
+
+def _cells(figures: Status | None, names: list[str], mark: str = "") -> list[str]:
     if figures is None:
-        return ["-"] * (len(_FIGURES) + len(extras))
+        return ["-"] * len(names)
     unscored = f" ({figures['unscored']:,} unscored)" if figures["unscored"] else ""
-    reward = words.number(figures["reward"]) + mark + unscored
-    main = [reward, words.interval(figures), f"{figures['finished']:.0%}", f"{figures['length']:.1f}"]
-    return main + [words.number(_extras(figures).get(name)) for name in extras]
+    cells = {
+        names[0]: words.number(figure(figures)) + mark + unscored,
+        "95% interval": words.interval(figures),
+        "finished": f"{figures['finished']:.0%}",
+        "tokens": words.number(figures["length"], ".1f"),
+    }
+    return [cells.get(name) or words.number(_extras(figures).get(name)) for name in names]
 
 
 def _by_name(title: str, means: Mapping[str, Mapping[str, float] | None]) -> None:
@@ -178,9 +191,9 @@ def _sources(figures: Status) -> list[tuple[str, Status]]:
 
 
 def _by_source(figures: Status, title: str) -> None:
-    extras = list(_extras(figures))
-    rows = [[name, f"{each['prompts']:,}", *_cells(each, extras)] for name, each in _sources(figures)]
-    print_table([title, "prompts", *_FIGURES, *extras], rows)
+    names = _names(measure_in(figures), figures)
+    rows = [[name, f"{each['prompts']:,}", *_cells(each, names)] for name, each in _sources(figures)]
+    print_table([title, "prompts", *names], rows)
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -8,10 +8,13 @@ from ratchet.blend.mix import Mix
 from ratchet.blend.overlap import Overlap, Pair, Use
 from ratchet.cli.show import line, print_table
 from ratchet.cli.show_gate import power
+from ratchet.history.passes import Passes
 from ratchet.preflight.check import Findings
 from ratchet.preflight.inputs import Inputs
 from ratchet.recipe import Recipe
 from ratchet.recipe.evaluate import HELD_OUT
+from ratchet.report.text import counted
+from ratchet.report.words import NOT_UNDONE
 from ratchet.select.stage import traits_of
 
 _WHY_LEFT_OUT = {
@@ -39,8 +42,13 @@ def findings(recipe: Recipe, inputs: Inputs, found: Findings) -> None:
     print_table(["source", "use", "prompts", "with a reference", "mean tokens"], rows)
     for pool in [*(pool for key, pool in inputs.pools() if not key.startswith(HELD_OUT)), *inputs.fixed]:
         line(" ".join([f"'{pool.source.name}': {pool.read_as}.", *map(_left_out, pool.dropped.items())]))
-    line(_size(recipe, held_out := sum(len(pool.prompts) for pool in inputs.held_out["eval"])))
-    line(power(recipe, held_out, math.ceil(recipe.iterations / recipe.checkpoint_every)))
+    held_out, iterations = sum(len(pool.prompts) for pool in inputs.held_out["eval"]), recipe.iterations
+    if recipe.generate.by == "data":
+        iterations = len(list((passes := Passes(recipe, inputs.rows)).sizes()))
+        line(_passes(passes))
+    else:
+        line(_size(recipe, held_out))
+    line(power(recipe, held_out, math.ceil(iterations / recipe.checkpoint_every)))
     _overlap(found.overlap)
     for warning in found.warnings:
         line(f"Warning: {warning}")
@@ -100,6 +108,16 @@ def _size(recipe: Recipe, held_out: int) -> str:
         f"most {steps:,} steps{' and those on earlier examples' if select.accumulate else ''}. "
         f"{_each(math.ceil(recipe.iterations / recipe.checkpoint_every), 'checkpoint')} is evaluated on "
         f"{held_out * recipe.evaluate.answers:,} responses."
+    )
+
+
+def _passes(passes: Passes) -> str:
+    recipe, sizes = passes.recipe, list(passes.sizes())
+    checkpoints = math.ceil(len(sizes) / recipe.checkpoint_every)
+    return (
+        f"The run trains on the responses in {counted(passes.rows, 'row')} for {counted(recipe.train.epochs, 'epoch')}"
+        f", which is at most {counted(passes.steps(sizes), 'step')}. That makes {counted(len(sizes), 'iteration')} of "
+        f"up to {counted(max(sizes), 'row')}, with {counted(checkpoints, 'checkpoint')}. {NOT_UNDONE}"
     )
 
 

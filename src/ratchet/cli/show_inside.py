@@ -67,6 +67,7 @@ def _score(row: Row) -> str | None:
         parts.append(f"reward {row['reward']:z.4g}" + (f" ({shares})" if len(each) > 1 else ""))
     elif row["unscored"]:
         parts.append(f"unscored ({row['unscored']})")
+    parts += [f"{name} {row[name]:.4g}" for name in ("loss", "accuracy") if row[name] is not None]
     if row["final_answer"]:
         parts.append(f"final answer {row['final_answer']}")
     if row["num_tokens"]:

@@ -36,7 +36,7 @@ def _figures(samples: Sequence[Sample], settings: Evaluate) -> Metrics:
         accuracy=fmean(accuracies) if accuracies else None,
         interval=mean_interval(rewards or losses or accuracies),
         finished=fmean(sample.finished for sample in samples),
-        length=fmean(len(sample.token_ids or ()) for sample in samples),
+        length=None if losses or accuracies else fmean(len(sample.token_ids or ()) for sample in samples),
         unscored=sum(merit_of(sample) is None for sample in samples),
         pass_at={str(k): fmean(_pass_at(k, passed) for passed in passes) for k in settings.pass_at},
         majority=fmean(map(_majority, groups, passes)) if settings.majority else None,

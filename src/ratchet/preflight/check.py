@@ -98,7 +98,7 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Fi
         workers.pool.select([])  # it may not import where it is to run
     if recipe.select.refill and recipe.select.refill.order:
         workers.pool.order.remote.priorities([], 0)
-    findings.warnings += overlap_warnings(findings.overlap)
+    findings.warnings += overlap_warnings(findings.overlap, inputs.measure)
     findings.warnings += [*_about_the_gate(recipe, inputs), *_doubts(recipe), *unused_settings(recipe)]
     findings.warnings += idle_rewards(recipe.score.rewards, _sources_scored(recipe, inputs, "score"))
     findings.warnings += idle_rewards(recipe.evaluate.rewards or [], _sources_scored(recipe, inputs, "evaluate"))
@@ -118,7 +118,8 @@ def _about_the_gate(recipe: Recipe, inputs: Inputs) -> Iterator[str]:
     if recipe.evaluate.gate == "proven" and repeats:
         yield (
             f"{repeats:,} of the gate's prompts repeat an earlier one. The test counts each as new evidence, so "
-            "evaluate.risk no longer holds. Remove them, and set evaluate.n for several responses to a prompt."
+            "evaluate.risk no longer holds. Remove them"
+            + (", and set evaluate.n for several responses to a prompt." if inputs.measure == "reward" else ".")
         )
     if len(different) < FEW_PROMPTS:
         harm = "make a worse model the best" if recipe.evaluate.gate != "proven" else "hide all but the largest gains"

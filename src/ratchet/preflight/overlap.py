@@ -17,16 +17,17 @@ def find_overlap(inputs: Inputs) -> Overlap:
     )
 
 
-def overlap_warnings(overlap: Overlap) -> Iterator[str]:
+def overlap_warnings(overlap: Overlap, measure: str = "reward") -> Iterator[str]:
+    distort = "lower" if measure == "loss" else "inflate"
     for (use, source, other_use), count in overlap.counts().items():
         where, effect = (
-            ("evaluate.sources", "The gate chooses on them, so they inflate")
+            ("evaluate.sources", f"The gate chooses on them, so they {distort}")
             if other_use == "gate"
-            else ("the training data", "They are still trained on, which can inflate")
+            else ("the training data", f"They are still trained on, which can {distort}")
         )
         yield (
             f"{count:,} of the {use} prompts of '{source}' are also in {where}, or nearly so. {effect} the "
-            f"{'test' if use == 'test' else 'held-out'} reward. `ratchet check --overlap FILE` lists the pairs."
+            f"{'test' if use == 'test' else 'held-out'} {measure}. `ratchet check --overlap FILE` lists the pairs."
         )
 
 

@@ -8,9 +8,12 @@ from typing import Literal
 from ratchet.errors import InputError
 from ratchet.files.hub import is_hub_dataset
 from ratchet.files.read import quietly, read_rows
+from ratchet.history.measure import measure_of
 from ratchet.recipe import Recipe
 from ratchet.recipe.base import Section, is_code
+from ratchet.recipe.generate import Sampling
 from ratchet.recipe.rewards import JudgeReward, ModelReward, NeuralReward, PythonReward
+from ratchet.recipe.select import Select
 from ratchet.recipe.sources import Columns, Source
 from ratchet.recipe.text import key_steps
 from ratchet.runtime.gpus import visible_gpus
@@ -49,6 +52,10 @@ _OF_THE_LOOP = """
     train.restart train.snapshot_minutes evaluate.sources evaluate.hold_out evaluate.hold_out_at_most evaluate.test
     evaluate.gate evaluate.guards evaluate.patience
 """
+_OF_SAMPLING = """
+    generate.engine generate.vllm generate.batch_size generate.shard_size gpus.sampler ray.samplers score.max_unscored
+    evaluate.n evaluate.temperature evaluate.max_new_tokens evaluate.pass_at evaluate.majority evaluate.pass_reward
+"""
 _OF_ANY_STARTED_SERVER = ("command", "start_timeout", "gpu_memory_utilization")
 _OF_A_STARTED_SERVER = (
     "command",
@@ -77,7 +84,8 @@ def unused_settings(
     """
     chosen = list(_chosen(recipe, typed))
     read = f"data.sources {_READS[command]} {_read_by_rewards(recipe, command)} {reads}".split()
-    rules = [*_by_command(recipe, command), *_idle(recipe, command), *_of_sources(recipe, command, chosen), *more]
+    rules = [*_by_command(recipe, command), *_of_data(recipe, command)]
+    rules += [*_idle(recipe, command), *_of_sources(recipe, command, chosen), *more]
     idle = [(key, why) for applies, keys, why in rules if applies for key in keys.split()]
     notices: dict[str, str] = {}
     for key in chosen:
@@ -163,11 +171,30 @@ def _by_command(recipe: Recipe, command: Command) -> Iterator[Rule]:
         yield not (evaluate.pass_at or evaluate.majority), "evaluate.pass_reward", "without pass_at or majority"
 
 
+def _of_data(recipe: Recipe, command: Command) -> Iterator[Rule]:
+    """Of a run on the rows' own responses."""
+    if not (command == "run" and recipe.generate.by == "data"):
+        yield True, "data.rows_per_iteration", "without generate.by: data"
+        return
+    why, measure = "under generate.by: data", measure_of(recipe)
+    of_selectors = (f"select.{name}" for name in Select.model_fields if name not in ("min_reward", "min_margin"))
+    of_sampling = (f"generate.{name}" for name in Sampling.model_fields)
+    yield True, "iterations", f"{why}, where train.epochs says how long to train"
+    yield True, "data.prompts_per_iteration", f"{why}, which takes data.rows_per_iteration"
+    yield True, f"generate.n {' '.join(of_selectors)}", f"{why}, where nothing is sampled to choose from"
+    yield recipe.evaluate.gate == "improve", "evaluate.gate", f"{why}, where the gate undoes no training"
+    yield not recipe.score.rewards, "select.min_reward select.min_margin score.normalize", "without score.rewards"
+    yield needs_of(recipe.train).trains_on != "pairs", "select.min_margin", f"with the loss {recipe.train.loss}"
+    yield recipe.evaluate.temperature is not None or recipe.evaluate.answers == 1, "generate.temperature", why
+    yield measure != "reward", f"{' '.join(of_sampling)} {_OF_SAMPLING}", f"where the gate compares the {measure}"
+
+
 def _idle(recipe: Recipe, command: Command) -> Iterator[Rule]:
     select, train = recipe.select, recipe.train
     selects, why = command in ("run", "select"), f"with the method {select.method}"
     selector = traits_of(select) if selects else SELECTORS.get(select.method, Selector)
-    yield True, _unread("select", SELECTORS.values(), selector.reads), why
+    from_data = command == "run" and recipe.generate.by == "data"
+    yield not from_data, _unread("select", SELECTORS.values(), selector.reads), why
     yield not is_code(select.method), "select.method_args", why
     yield not select.fixed, "select.fixed_per_iteration", "without select.fixed"
     yield select.keep_cut_off, "select.max_cut_off", "with select.keep_cut_off"
@@ -236,6 +263,12 @@ def _of_sources(recipe: Recipe, command: Command, chosen: Collection[str]) -> It
         its = key.removesuffix("path")
         is_example = its.startswith("select.") or command in ("score", "select", "train")
         is_trained_on = (its.startswith("select.") and command == "run") or command == "train"
+        if (
+            command == "run"
+            and recipe.generate.by == "data"
+            and (its.startswith("data.") or measure_of(recipe) != "reward")
+        ):
+            is_example = is_trained_on = True
         has_pairs = is_trained_on and needs_of(recipe.train).trains_on == "pairs"
         yield its.startswith("evaluate."), f"{its}weight", "here, where every evaluation prompt counts once"
         yield command not in ("run", "blend"), f"{its}weight", "by this command"

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from ratchet.blend.mix import draw
+from ratchet.blend.responses import responses_of
 from ratchet.errors import RatchetError
 from ratchet.history.fingerprints import class_fingerprints, reward_fingerprints, rewards_by_key, with_frozen_functions
 from ratchet.history.state import State
@@ -77,7 +78,8 @@ class Remaker:
 
         if shard.table in _SCORED_AS and (scores := beside(_SCORED_AS[shard.table])):
             yield "from their scores", scores, lambda: Outcome(read(self, scores))
-        if shard.table in _SAMPLED_AS and (samples := beside(_SAMPLED_AS[shard.table])):
+        is_scored = shard.table == "scores" or self.state.measure == "reward"  # a loss would take the model
+        if shard.table in _SAMPLED_AS and is_scored and (samples := beside(_SAMPLED_AS[shard.table])):
             yield "by scoring their responses", samples, partial(self._scored, shard, samples)
         if shard.table == "examples" and (first := beside("scores")):
             everything = self.state.shards(shard.iteration, "scores")
@@ -87,7 +89,11 @@ class Remaker:
                 sources,
                 lambda: _as_before(shard, *selected(self, self._select, shard.iteration, first)),
             )
-        if shard.table == "prompts":
+        is_from_data = self.recipe.generate.by == "data"
+        if shard.table == "samples" and is_from_data:
+            prompts = self.state.shards(shard.iteration, "prompts")
+            yield "from the data", prompts, partial(self._taken, shard, prompts)
+        if shard.table == "prompts" and not is_from_data:  # a conversation's sample has only its first turns as prompt
             answered = [each for each in self.state.shards(shard.iteration, "samples") if not each.first_k]
             yield "from their responses", answered, partial(self._asked, shard, answered)
         if shard.table in ("prompts", "fixed"):
@@ -98,6 +104,10 @@ class Remaker:
         if not draws.keys() >= set(shard.draws):
             raise RatchetError("Some of its prompts have no response.")
         return Outcome([draws[number] for number in shard.draws])
+
+    def _taken(self, shard: Shard, prompts: Sequence[Shard]) -> Outcome[Any]:
+        draws = read(self, prompts)[shard.start : shard.stop]
+        return _as_before(shard, Draft(shard.draws, Outcome(responses_of(draws, self._inputs.training))))
 
     def _drawn(self, shard: Shard) -> Draft:
         shards = [each for each in self.state.counting if isinstance(each, Shard) and each.table == shard.table]
@@ -110,7 +120,7 @@ class Remaker:
     def _scored(self, shard: Shard, samples: Sequence[Shard]) -> Outcome[Any]:
         recipe, workers = self._scorers
         rewards = recipe.score.rewards if shard.table == "scores" else recipe.evaluation_rewards
-        scored = workers.scorer.score(read(self, samples), rewards)
+        scored = workers.scorer.score(read(self, samples), rewards) if rewards else read(self, samples)
         if sums_of(scored).get("unscored", 0) > shard.counts.get("unscored", 0):
             Failures().add(scored).require_at_most(recipe.score.max_unscored)
         return Outcome(scored)
@@ -124,7 +134,8 @@ class Remaker:
 
     @cached_property
     def _inputs(self) -> Inputs:
-        inputs = Inputs(self._with_classes if self.recipe.select.fixed else self.recipe, self.state, weights=False)
+        reads_responses = self.recipe.select.fixed or self.recipe.generate.by == "data"
+        inputs = Inputs(self._with_classes if reads_responses else self.recipe, self.state, weights=False)
         self._require_unchanged({key: each for key, each in inputs.fingerprints().items() if each.rows is not None})
         return inputs
 

@@ -53,14 +53,18 @@ def thinned(items: Sequence[Item], most: int) -> list[Item]:
     return [items[round(index * (len(items) - 1) / (most - 1))] for index in range(most)]
 
 
-def reward(runs: Sequence[Results], places: Sequence[Sequence[int]], x_label: str) -> str:
-    """Held-out reward with intervals and verdicts. `places` has each run's position on the x axis, by iteration."""
+def reward(runs: Sequence[Results], places: Sequence[Sequence[int]], x_label: str, measure: str = "reward") -> str:
+    """The held-out figures of the runs that have this measure, with intervals and verdicts.
+
+    `places` has each run's position on the x axis, by iteration.
+    """
     with _axes(x_label, width=11.2, height=3.1) as axes:
-        axes.set_ylabel("held-out reward")
+        axes.set_ylabel(f"held-out {measure}{' (lower is better)' * (measure == 'loss')}")
         # Side by side, so that runs with the same start or the same schedule do not hide each other's intervals.
         nudge = max(each[-1] for each in places) * 0.004
         for index, (run, colour, place) in enumerate(zip(runs, COLOURS, places, strict=False)):
-            _draw_checkpoints(axes, run, colour, [x + nudge * (index - (len(runs) - 1) / 2) for x in place])
+            if run.state.measure == measure:
+                _draw_checkpoints(axes, run, colour, [x + nudge * (index - (len(runs) - 1) / 2) for x in place])
         return _image(axes)
 
 
@@ -112,16 +116,16 @@ def histogram(
 
 def _draw_checkpoints(axes: Axes, run: Results, colour: str, place: Sequence[float]) -> None:
     judged = [0, *(each["index"] for each in run.checkpoints)]
-    leader = unproven_leader(run.status)
+    leader, name = unproven_leader(run.status), run.state.measure
     drawn = sorted({*thinned(judged, 60), run.state.best, leader or 0} - run.state.outdated)
     figures = {each: found for each in drawn if (found := run.held_out(each))}
     for each in (each for each, found in figures.items() if found["partial"]):
         on_axis = axes.get_xaxis_transform()  # a height would rank it
         face = REJECTED if each in run.state.rejected else "white"
         axes.plot(place[each], 0, "v", color=colour, mfc=face, ms=9, transform=on_axis, clip_on=False, zorder=3)
-    scored = {each: found for each, found in figures.items() if not found["partial"] and found["reward"] is not None}
+    scored = {each: found for each, found in figures.items() if not found["partial"] and found[name] is not None}
     kept = [each for each in scored if each not in run.state.rejected]
-    axes.plot([place[each] for each in kept], [scored[each]["reward"] for each in kept], color=colour, linewidth=1.6)
+    axes.plot([place[each] for each in kept], [scored[each][name] for each in kept], color=colour, linewidth=1.6)
     for each, found in scored.items():
         if found["interval"]:
             axes.vlines(place[each], *found["interval"], color=colour, alpha=0.35, linewidth=2.5)
@@ -137,9 +141,9 @@ def _draw_checkpoints(axes: Axes, run: Results, colour: str, place: Sequence[flo
             mark["markerfacecolor"] = "white"
         if (gate := gate_of(run.status, each)) and is_doubtful(gate):
             mark |= {"fillstyle": "left", "markerfacecoloralt": "white"}
-        axes.plot(place[each], found["reward"], **mark)
+        axes.plot(place[each], found[name], **mark)
     if 0 in scored:
-        axes.axhline(scored[0]["reward"], color=colour, alpha=0.5, linewidth=0.8, linestyle=(0, (4, 4)))
+        axes.axhline(scored[0][name], color=colour, alpha=0.5, linewidth=0.8, linestyle=(0, (4, 4)))
 
 
 @contextmanager

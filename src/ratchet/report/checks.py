@@ -12,7 +12,7 @@ from ratchet.report.drop_counts import REASONS
 from ratchet.report.falls import falls_by_source
 from ratchet.report.overview import Overview
 from ratchet.report.periods import mean
-from ratchet.report.status import Status
+from ratchet.report.status import Status, figure
 from ratchet.report.text import counted
 from ratchet.train.losses import LOSSES
 
@@ -46,6 +46,7 @@ def check(run: Overview) -> list[Check]:
         _cut_off,
         _unscored,
         _gate,
+        _overfitting,
         _guards,
         _gain,
         _sources,
@@ -66,7 +67,7 @@ def _damage(run: Overview) -> Check | None:
 def _length(run: Overview) -> Check | None:
     early, late, start, end = run.periods.early, run.periods.late, run.held_out(0), run.held_out(run.shown)
     changes = []
-    if run.shown and start and end:
+    if run.shown and start and end and run.state.measure == "reward":
         changes.append(("Held-out", start["length"], end["length"], start["reward"], end["reward"]))
     if early and late and min(early.rewards.total(), late.rewards.total()) >= ENOUGH:
         changes.append(("Sampled", mean(early.lengths), mean(late.lengths), mean(early.rewards), mean(late.rewards)))
@@ -91,7 +92,7 @@ def _length(run: Overview) -> Check | None:
 
 def _entropy(run: Overview) -> Check | None:
     values = run.curves["entropy"][0] if "entropy" in run.curves else []
-    if len(values) < 4:
+    if len(values) < 4 or run.recipe.generate.by == "data":
         return None
     # A single step can be far off, so the end is at least two. The start is few, as a collapse can come at once.
     first, last = fmean(values[: min(max(len(values) // 10, 1), 10)]), fmean(values[-max(len(values) // 10, 2) :])
@@ -173,6 +174,8 @@ def _gate(run: Overview) -> Check | None:
         return None
     rejected = sum(not each["accepted"] for each in verdicts)
     finding = f"It rejected {rejected:,} of {counted(len(verdicts), 'checkpoint')}."
+    if run.recipe.generate.by == "data":
+        finding = f"It judged {counted(len(verdicts), 'checkpoint')}. {words.NOT_UNDONE}"
     if not run.state.best and (run.status["state"] != "running" or len(verdicts) >= REJECTED_IN_A_ROW):
         finding = f"The gate judged {counted(len(verdicts), 'checkpoint')}, and an export gives the starting model."
         if words.unproven_leader(run.status):
@@ -188,6 +191,18 @@ def _gate(run: Overview) -> Check | None:
         finding = f"The last {REJECTED_IN_A_ROW} checkpoints were all clearly worse than the best."
         return Check("Gate", finding, "Training now makes the model worse", "Lower train.learning_rate, or stop here.")
     return Check("Gate", finding)
+
+
+def _overfitting(run: Overview) -> Check | None:
+    """No training is undone under `generate.by: data`, so the last checkpoint may be far from the best."""
+    if not (run.recipe.generate.by == "data" and run.state.best and run.checkpoints):
+        return None
+    last = run.checkpoints[-1]
+    if last["gate"]["gain"] >= 0 or last["gate"]["within_noise"]:
+        return None
+    finding = f"The held-out {run.state.measure} of iteration {last['index']} is clearly worse than the best's."
+    advice = "An export gives the best, not the last. Lower train.epochs or train.learning_rate, or add data."
+    return Check("Overfitting", finding, "Later training made the model worse", advice)
 
 
 def _is_worse(gate: Status) -> bool:
@@ -234,11 +249,11 @@ def _test(run: Overview) -> Check | None:
     start, best = run.status["test"]["baseline"], run.status["test"]["best"]
     if not (run.state.best and start and best):
         return None
-    finding = (
-        f"On the test prompts, the reward went from {words.number(start['reward'])} to {words.number(best['reward'])}."
-    )
+    before, after = (words.number(figure(each)) for each in (start, best))
+    finding = f"On the test prompts, the {run.state.measure} went from {before} to {after}."
     if gain := run.gains["test"]:
-        finding += f" The difference is {words.with_interval(gain)}{', which is within noise' * gain['within_noise']}."
+        finding += " The fall is" if run.state.measure == "loss" else " The difference is"
+        finding += f" {words.with_interval(gain)}{', which is within noise' * gain['within_noise']}."
     if not words.is_unconfirmed(run.status):
         return Check("Test", finding)
     advice = "The best checkpoint may have won by chance, or by fitting the gate's prompts. Use more prompts for both."
@@ -248,7 +263,8 @@ def _test(run: Overview) -> Check | None:
 def _overlap(run: Overview) -> Check | None:
     if not (run.overlap and run.overlap.shared):
         return None
-    advice = "The best checkpoint was chosen on those, so they flatter its test reward. Test on other prompts."
+    advice = f"The best checkpoint was chosen on those, so they flatter its test {run.state.measure}. "
+    advice += "Test on other prompts."
     return Check("Test prompts", f"{run.overlap}.", "The test is not independent of the gate", advice)
 
 

@@ -23,6 +23,10 @@ def conditions(run: Overview, split: Split) -> dict[str, str]:
     found = {
         f"{name} prompts": f"{counted(len(prompts), 'prompt')} ({digest(sorted(each.prompt for each in prompts))})"
     }
+    if run.state.measure != "reward":  # of the rows' own responses, as the template renders them
+        shown = {key: each for key, each in sampling_conditions(run.recipe).items() if key.startswith("data.")}
+        found |= {"measure": run.state.measure, f"{name} rows": digest(sorted(each.row for each in prompts))}
+        return found | _as_text(shown | {"train.turns": run.recipe.turns})
     if any(reward.kind == "python" for reward in run.recipe.evaluation_rewards):  # it may read any column
         found[f"{name} rows"] = digest(sorted(each.row for each in prompts))
     rewards = grading(run, "evaluate" if run.recipe.evaluate.rewards else "score")

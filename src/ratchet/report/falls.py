@@ -1,8 +1,8 @@
 """The figures in which a checkpoint is below the starting model, told in sentences."""
 
-from ratchet.report.status import Status, held_out, is_comparable
+from ratchet.report.status import Status, figure, held_out, is_comparable, measure_in, merit_in
 from ratchet.report.text import counted
-from ratchet.report.words import SPLIT_NAMES
+from ratchet.report.words import SPLIT_NAMES, fell
 from ratchet.store.entries import Split
 
 MOST_SOURCES = 5
@@ -16,7 +16,9 @@ def falls(status: Status, iteration: int) -> list[str]:
 
 def fall_on_test(status: Status) -> list[str]:
     start, best = status["test"]["baseline"], status["test"]["best"]
-    return [f"The test reward {_told(start, best)}."] if start and best and _is_below(best, start["reward"]) else []
+    if not (start and best and _is_below(best, merit_in(start))):
+        return []
+    return [f"The test {status['measure']} {_told(start, best)}."]
 
 
 def falls_by_source(status: Status, iteration: int) -> list[str]:
@@ -27,7 +29,7 @@ def falls_by_source(status: Status, iteration: int) -> list[str]:
     if iteration == status["best"]:
         pairs["test"] = status["test"]["baseline"], status["test"]["best"]
     found = [
-        f"The {SPLIT_NAMES[split]} reward on the source '{name}' {_told(start, after['sources'][name])}."
+        f"The {SPLIT_NAMES[split]} {status['measure']} on the source '{name}' {_told(start, after['sources'][name])}."
         for split, (before, after) in pairs.items()
         if iteration and before and after and len(before["sources"]) > 1
         for name, start in before["sources"].items()
@@ -35,7 +37,7 @@ def falls_by_source(status: Status, iteration: int) -> list[str]:
         if not (split == "eval" and _is_allowed(start, after["sources"][name], status["guards"].get(name)))
     ]
     more = len(found) - MOST_SOURCES
-    return found[:MOST_SOURCES] + [f"It also fell on {counted(more, 'more source')}."] * (more > 0)
+    return found[:MOST_SOURCES] + [f"It also {fell(status['measure'])} on {counted(more, 'more source')}."] * (more > 0)
 
 
 def _gains(status: Status, split: str) -> Status:
@@ -45,17 +47,20 @@ def _gains(status: Status, split: str) -> Status:
 def _is_clear(before: Status, after: Status, gain: Status | None) -> bool:
     """Pairing finds a steady fall among prompts whose rewards differ widely, but needs more than a few of them."""
     if gain and gain["mean"] < 0 and not gain["within_noise"]:
-        return _is_below(after, before["reward"])
-    return _is_below(after, (before["interval"] or [before["reward"]])[0])
+        return _is_below(after, merit_in(before))
+    if not before["interval"]:
+        return _is_below(after, merit_in(before))
+    return _is_below(after, -before["interval"][1] if measure_in(before) == "loss" else before["interval"][0])
 
 
 def _is_allowed(before: Status, after: Status, max_drop: float | None) -> bool:
-    return max_drop is not None and not _is_below(after, before["reward"] - max_drop)
+    return max_drop is not None and not _is_below(after, (merit_in(before) or 0.0) - max_drop)
 
 
 def _is_below(figures: Status, limit: float | None) -> bool:
-    return limit is not None and figures["reward"] is not None and figures["reward"] < limit - _ROUNDING
+    return limit is not None and (found := merit_in(figures)) is not None and found < limit - _ROUNDING
 
 
 def _told(before: Status, after: Status) -> str:
-    return f"fell from {before['reward']:.3f} to {after['reward']:.3f}, over {counted(before['prompts'], 'prompt')}"
+    prompts = counted(before["prompts"], "prompt")
+    return f"{fell(measure_in(before))} from {figure(before):.3f} to {figure(after):.3f}, over {prompts}"

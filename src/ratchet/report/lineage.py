@@ -9,7 +9,7 @@ import pyarrow as pa
 from ratchet.history.state import State
 from ratchet.report.ancestry import Ancestry
 from ratchet.report.drop_counts import left_out, was_rejected
-from ratchet.report.origin import branch
+from ratchet.report.origin import branch, recipe_of
 from ratchet.report.samples import read_columns
 from ratchet.store.entries import Batched, Shard, Trained, Update
 from ratchet.store.objects import Store
@@ -48,6 +48,7 @@ class Lineage:
     def __init__(self, state: State, iteration: int) -> None:
         self._state = state
         self._iteration = iteration
+        self._is_sampled = recipe_of(state).generate.by != "data"
         self._uses: dict[int, list[_Use]] = {}
         todo = {iteration} - {0}
         while todo:
@@ -131,7 +132,7 @@ class Lineage:
             "examples": sum(use.rows for use in sampled),
             "fixed": sum(use.rows for use in uses if use.sampled_by is None),
             "sampled_in": sorted({use.shard.iteration for use in sampled}),
-            "sampled_by": sorted({use.sampled_by or 0 for use in sampled}),
+            "sampled_by": sorted({use.sampled_by or 0 for use in sampled if self._is_sampled}),
         }
 
     def _examples(self, update: Update) -> list[_Use]:

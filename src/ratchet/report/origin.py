@@ -74,7 +74,8 @@ def without_folders(message: str, locations: Iterable[str]) -> str:
 
 def recipe_text(recipe: Recipe) -> str:
     """The settings that shape results and are not the defaults, as a recipe."""
-    settings = {"model": shareable(recipe.model), "iterations": recipe.iterations} | _chosen(recipe)
+    length = {} if recipe.generate.by == "data" else {"iterations": recipe.iterations}
+    settings = {"model": shareable(recipe.model)} | length | _chosen(recipe)
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, width=100)
 
 

@@ -16,7 +16,7 @@ from ratchet.history.sums import drops, rows, total
 from ratchet.records import Row, scores_by_name
 from ratchet.report import prompts, words
 from ratchet.report.origin import recipe_of, without_folders
-from ratchet.report.periods import read_periods
+from ratchet.report.periods import Periods, read_periods
 from ratchet.report.samples import Samples
 from ratchet.report.status import Status, held_out, is_comparable
 from ratchet.store.entries import Shard, Split, Table
@@ -72,7 +72,8 @@ class Overview(Results):
         for iteration in status["iterations"]:
             self.sampled.append(self.sampled[-1] + iteration["stages"]["generate"]["rows"])
         with progress.track(f"reading {self.name}", self.sampled[-1]):
-            self.periods = read_periods(state, self.samples)
+            is_sampled = self.recipe.generate.by != "data"
+            self.periods = read_periods(state, self.samples) if is_sampled else Periods(None, None, {})
         self.curves = self._read_curves(folder)
         """For each recorded figure, its values and the steps that they are of, counted over the whole run."""
         self.named = {split: self._named_means(split) for split in ("train", "eval")}

@@ -41,9 +41,10 @@ class Chart(NamedTuple):
 
 def render(runs: Sequence[Overview]) -> str:
     # An iteration is no common measure: one method takes 3 large ones, and another 200 small ones.
-    x_label = "iteration" if len(runs) == 1 else "responses sampled"
+    responses = "responses" if any(run.recipe.generate.by == "data" for run in runs) else "responses sampled"
+    x_label = "iteration" if len(runs) == 1 else responses
     places = [range(len(run.sampled)) if len(runs) == 1 else run.sampled for run in runs]
-    evaluated = any(run.status["baseline"] for run in runs)
+    evaluated = dict.fromkeys(run.state.measure for run in runs if run.status["baseline"])
     unlike, conditions = comparable.unlike(runs)
     names = list(dict.fromkeys(name for run in runs for name in run.score_names))
     comparisons = changes.compare(runs)  # before the checks, since it may find damage
@@ -55,7 +56,9 @@ def render(runs: Sequence[Overview]) -> str:
         unlike=unlike,
         unlike_conditions=conditions,
         differences=comparable.differences([_inputs(run) for run in runs]),
-        reward_chart=charts.reward(runs, places, x_label) if evaluated else None,
+        held_out_charts={measure: charts.reward(runs, places, x_label, measure) for measure in evaluated},
+        measure=" or ".join(dict.fromkeys(run.state.measure for run in runs)),
+        from_data=all(run.recipe.generate.by == "data" for run in runs),
         sampling_charts=list(_sampling_charts(runs, places, x_label)),
         score_names=names,
         score_charts=list(_score_charts(names[:_MOST_SCORES], runs, places, x_label)),

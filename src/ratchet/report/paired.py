@@ -9,13 +9,13 @@ import pyarrow as pa
 
 from ratchet.evaluate.intervals import normal_interval, within_noise
 from ratchet.history.state import State
-from ratchet.records import Row
+from ratchet.records import Row, merit
 from ratchet.report.samples import read_columns
 from ratchet.store.entries import Split
 from ratchet.store.objects import Store
 from ratchet.store.tables import SPLITS
 
-COLUMNS = ["draw", "source", "reward", "finish_reason"]
+COLUMNS = ["draw", "source", "reward", "loss", "accuracy", "finish_reason"]
 
 
 class Result(NamedTuple):
@@ -54,10 +54,11 @@ def results(tables: Iterable[pa.Table]) -> dict[int, Result]:
 
 
 def scored_by_draw(table: pa.Table) -> dict[int, list[Row]]:
+    """A loss or an accuracy stands in for the reward, signed so that higher is better."""
     groups = defaultdict(list)
     for row in table.to_pylist():
-        if row["reward"] is not None:
-            groups[row["draw"]].append(row)
+        if (found := merit(row["reward"], row.get("loss"), row.get("accuracy"))) is not None:
+            groups[row["draw"]].append(row | {"reward": found})
     return groups
 
 

@@ -11,6 +11,7 @@ from ratchet.errors import DamagedError
 from ratchet.evaluate.intervals import within_noise
 from ratchet.history.state import State
 from ratchet.history.sums import drops, rows, total
+from ratchet.records import Measure, merit
 from ratchet.report.origin import branch, recipe_of
 from ratchet.select.conditional import target_template
 from ratchet.store import heartbeat
@@ -94,9 +95,24 @@ def gate_status(entry: Evaluated) -> Status | None:
     is_noise = within_noise(verdict.gain, verdict.interval, entry.evaluation.prompts)
     return verdict.model_dump(mode="json") | {
         "within_noise": is_noise,
+        "measure": measure_in(vars(entry.evaluation)),
         "assessed": verdict.prompts is not None,  # before format 3, `proven` is false because no test was made
         "prompts": verdict.prompts or entry.evaluation.prompts,
     }
+
+
+def measure_in(figures: Status) -> Measure:
+    return next((each for each in get_args(Measure) if figures.get(each) is not None), "reward")
+
+
+def figure(figures: Status | None) -> float | None:
+    """The held-out reward, loss or accuracy."""
+    return figures.get(measure_in(figures)) if figures else None
+
+
+def merit_in(figures: Status | None) -> float | None:
+    """That figure, signed so that higher is better."""
+    return merit(*map((figures or {}).get, get_args(Measure)))
 
 
 def held_out(status: Status, iteration: int) -> Status | None:
@@ -133,6 +149,8 @@ def _stages(state: State, index: int) -> Status:
         "length": _mean(samples, "tokens", rows(samples)),
         "finished": _mean(samples, "finished", rows(samples)),
     }
+    if recipe["generate"].get("by") == "data":  # only the trainer tokenizes them
+        stages["generate"] |= {"tokens": None, "length": None}
     stages["score"] |= _rewards(state.shards(index, "scores"), recipe["score"]["rewards"])
     stages["select"]["pairs"] = int(total(state.shards(index, "examples"), "pairs"))
     stages["train"] = _training(state, index)
@@ -146,7 +164,9 @@ def _stages(state: State, index: int) -> Status:
 
 def _rewards(scores: Sequence[Shard], settings: Sequence[Status]) -> Status:
     unscored = int(total(scores, "unscored"))
-    mean, square = (_mean(scores, name, rows(scores) - unscored) for name in ("reward", "reward_squared"))
+    has_rewards = settings or any(key.startswith("scored/") for shard in scores for key in shard.counts)
+    scored = rows(scores) - unscored if has_rewards else 0
+    mean, square = (_mean(scores, name, scored) for name in ("reward", "reward_squared"))
     groups = {kind: total(scores, kind) for kind in ("all_right", "all_wrong", "mixed")}
     counted = sum(groups.values())
     return {
@@ -163,7 +183,9 @@ def _rewards(scores: Sequence[Shard], settings: Sequence[Status]) -> Status:
 def _named_means(scores: Sequence[Shard], settings: Sequence[Status], mean: float | None) -> dict[str, float] | None:
     """None if the journal does not say. Before format 3 it has only the sum, which tells of a lone reward."""
     names = [[key.removeprefix("scored/") for key in shard.counts if key.startswith("scored/")] for shard in scores]
-    if all(own or shard.rows == total([shard], "unscored") for own, shard in zip(names, scores, strict=True)):
+    if not settings or all(
+        own or shard.rows == total([shard], "unscored") for own, shard in zip(names, scores, strict=True)
+    ):
         return {
             name: total(scores, f"rewards/{name}") / total(scores, f"scored/{name}")
             for name in dict.fromkeys(chain.from_iterable(names))

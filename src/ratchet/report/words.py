@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ratchet.progress import tally
-from ratchet.report.status import Status, held_out
+from ratchet.report.status import Status, figure, held_out, measure_in, merit_in
 from ratchet.report.text import counted, one_line
 from ratchet.store.entries import Split
 
@@ -17,6 +17,21 @@ PARTIAL = (
     "~ Partial: evaluation stopped as soon as the verdict was clear. "
     "These figures cover only some of the prompts, so do not compare them with the others."
 )
+NOT_UNDONE = "Training goes on through all of the data, whatever the gate says. The gate only chooses the best."
+MEANINGS = {
+    "reward": "",
+    "loss": "The held-out loss is the mean over rows of each one's loss a token. Lower is better: a gain is a fall in it.",
+    "accuracy": "The held-out accuracy is the share of pairs that are ranked rightly. A tie counts as half.",
+}
+
+
+def highest(status: Status) -> str:
+    return "lowest held-out loss" if status["measure"] == "loss" else f"highest held-out {status['measure']}"
+
+
+def fell(measure: str) -> str:
+    """Got worse."""
+    return "rose" if measure == "loss" else "fell"
 
 
 def number(value: float | None, form: str = ".3f") -> str:
@@ -73,7 +88,7 @@ def lead(status: Status) -> str:
     if not ((leader := unproven_leader(status)) and (gate := gate_of(status, leader))):
         return ""
     gain = f"its gain over {model(gate['against'])} ({gate['gain']:+.3f})"
-    return f"Iteration {leader} has the highest held-out reward, but {gain} is not proven.{_to_settle(gate)}"
+    return f"Iteration {leader} has the {highest(status)}, but {gain} is not proven.{_to_settle(gate)}"
 
 
 def leader_export(status: Status) -> list[str]:
@@ -92,12 +107,16 @@ def clipping(status: Status) -> str:
     clips = [each["gate"]["clip"] for each in status["iterations"] if each["gate"]]
     if not (clips and clips[-1]):
         return ""
-    return f"The reward has no known bounds, so the gate's test clips each prompt's difference at {clips[-1]:g}."
+    return (
+        f"The {status['measure']} has no known bounds, so the gate's test clips each prompt's difference at "
+        f"{clips[-1]:g}."
+    )
 
 
 def broken_guards(gate: Status) -> str:
     return ", ".join(
-        f"'{one_line(each['source'])}' fell by {each['drop']:.3f}, over its limit of {each['max_drop']:g}"
+        f"{'the loss on ' * (gate['measure'] == 'loss')}'{one_line(each['source'])}' {fell(gate['measure'])} by "
+        f"{each['drop']:.3f}, over its limit of {each['max_drop']:g}"
         for each in gate["broken_guards"]
     )
 
@@ -115,7 +134,8 @@ def gain_line(status: Status) -> str:
             prompts = counted(gain["prompts"], f"{name} prompt")
             noise = ", which is within noise" * gain["within_noise"]
             lost = " Other stored scores are damaged." * gains["damaged"]
-            return f"The gain over the starting model is {with_interval(gain)} on {prompts}{noise}.{lost}"
+            of = {"loss": ", as a fall in loss,", "accuracy": ", in accuracy,"}.get(status["measure"], "")
+            return f"The gain over the starting model{of} is {with_interval(gain)} on {prompts}{noise}.{lost}"
     return "The gain over the starting model is unknown: its stored scores are damaged." if gains.get("damaged") else ""
 
 
@@ -123,7 +143,7 @@ def is_unconfirmed(status: Status) -> bool:
     """Whether best has been tested, and was not clearly better than the starting model."""
     if gain := status["gain"] and status["gain"]["test"]:
         return bool(gain["mean"] <= 0 or gain["within_noise"])
-    start, best = ((status["test"][each] or {}).get("reward") for each in ("baseline", "best"))
+    start, best = (merit_in(status["test"][each]) for each in ("baseline", "best"))
     has_both = status["best"] and status["test"]["baseline"] and status["test"]["best"]
     return bool(has_both and (start is None or best is None or best <= start))
 
@@ -135,6 +155,8 @@ def model(iteration: int) -> str:
 def outcome(gate: Status) -> str:
     if gate["broken_guards"] and not gate["accepted"]:
         return "rejected by a guard"
+    if gate["measure"] != "reward" and not (gate["best"] or gate["leads"]):
+        return "held back by a guard" if gate["broken_guards"] else "not best"
     return "new best" if gate["best"] else "leads" if gate["leads"] else "accepted" if gate["accepted"] else "rejected"
 
 
@@ -156,8 +178,10 @@ def verdict(iteration: Status, name_sources: bool = True) -> str:
 
 def figures_line(figures: Status) -> str:
     unscored = f", {figures['unscored']:,} unscored" if figures["unscored"] else ""
-    name = "partial reward" if figures.get("partial") else "reward"
-    return f"{name} {number(figures['reward'])} ({interval(figures)}), {figures['finished']:.0%} finished{unscored}"
+    measure = measure_in(figures)
+    finished = f", {figures['finished']:.0%} finished" * (measure == "reward")
+    name = f"partial {measure}" if figures.get("partial") else measure
+    return f"{name} {number(figure(figures))} ({interval(figures)}){finished}{unscored}"
 
 
 def worth_showing(rewards: Mapping[str, float] | None) -> Mapping[str, float]:
@@ -180,6 +204,10 @@ def stage_line(iteration: Status, name: str) -> str:
     match name:
         case "blend":
             return f"{rows} prompts"
+        case "generate" if stage["tokens"] is None:
+            return f"{rows} responses from the rows"
+        case "score" if stage["reward"] is None and not stage["unscored"] and stage["rows"]:
+            return "no rewards to score them with"
         case "generate":
             return f"{rows} responses, {stage['tokens']:,} tokens, {number(stage['finished'], '.0%')} finished{dropped}"
         case "score":

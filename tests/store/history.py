@@ -18,6 +18,7 @@ from ratchet.repair.command import repair
 from ratchet.report.verify import verify
 from ratchet.store.journal import Journal, TakenOver, entry_key
 from tests.store.world import Killed, World
+from tests.support.stand_in import FROM_DATA
 
 SMALL = ["iterations=3", "data.prompts_per_iteration=2", "generate={n: 3, shard_size: 16}", "train.batch_size=2"]
 GRPO = "train={loss: grpo, grpo: {kl_weight: 0.01}, batch_size: 3, snapshot_minutes: 0}"
@@ -37,6 +38,7 @@ RECIPES = [
     ("evaluate.gate=proven", "evaluate.n=2", "evaluate.patience=3", "generate.shard_size=2", "iterations=4"),
     ("evaluate.gate=proven", "evaluate.guards=[{source: valid, max_drop: 0.1}]", "checkpoint_every=2", "iterations=4"),
     ("generate={n: 2, shard_size: 1, adaptive: {step: 1}}", "iterations=2"),
+    (*FROM_DATA, "train.epochs=2", "checkpoint_every=2", "train.snapshot_minutes=0", "evaluate.test=[test.jsonl]"),
 ]
 CHANGES = ["train.learning_rate=0.5", "evaluate.max_new_tokens=5"]
 FAULTS = {

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ratchet.loop import driver
 from ratchet.preflight.check import Findings
-from ratchet.records import Outcome, Sample, Step, Workload
+from ratchet.records import Assessed, Outcome, Sample, Step, Workload
 from ratchet.repair import remake
 from ratchet.runtime.gpus import ROLES, GpuAssignment
 from ratchet.runtime.launcher import LocalLauncher
@@ -24,6 +24,8 @@ from tests.support.workers import InlineWorker
 START = "start"
 BEST_THIRD_OF_FIVE = ["iterations=5", "evaluate.gate='off'", "data.prompts_per_iteration=4"]
 """Overrides under which head is the fifth checkpoint, and best the third."""
+FROM_DATA = ["generate={by: data}", "score.rewards=[]", "select.min_reward=null", "data.rows_per_iteration=2"]
+"""Overrides under which it trains on the rows' own responses, in two iterations a pass."""
 
 
 def install(monkeypatch, folder):
@@ -36,7 +38,8 @@ def install(monkeypatch, folder):
         (folder / "model" / name).write_text("{}")
     recipe = write_recipe(folder, folder / "model")
     for name, numbers in {"train": range(5), "valid": range(10, 13), "test": [20]}.items():
-        write_rows(folder / f"{name}.jsonl", [{"prompt": f"Pick {number}", "answer": "2"} for number in numbers])
+        rows = [{"prompt": f"Pick {number}", "answer": "2", "response": "right"} for number in numbers]
+        write_rows(folder / f"{name}.jsonl", rows)
     return recipe
 
 
@@ -144,6 +147,10 @@ class Trainer(Sampler):
 
     def measure(self, span, at_start):
         return [{"old": [float(int(mixed(self.weights)[:4], 16))], "reference": None}]
+
+    def assess(self, samples, at_start):
+        assert not self.is_parked
+        return [Assessed(each.place, None, int(mixed(self.weights, each.draw)[:2], 16) / 64, 1) for each in samples]
 
     def recall(self, start, measured):
         self._reference = measured

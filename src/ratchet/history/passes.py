@@ -56,7 +56,7 @@ def rows_drawn(state: State) -> int:
 
 def with_iterations(recipe: Recipe, state: State) -> Recipe:
     """The recipe with as many iterations as its passes take. Any other is left as it is."""
-    if recipe.generate.by != "data":
+    if recipe.generate.by != "data" or not state.opened:
         return recipe
     begun = max(state.finished, 0)
     begun += bool(state.covered(begun + 1, "prompts"))

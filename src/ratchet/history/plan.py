@@ -3,7 +3,7 @@
 from itertools import takewhile
 from typing import NamedTuple
 
-from ratchet.history.passes import Passes, rows_drawn
+from ratchet.history.passes import Passes, rows_drawn, with_iterations
 from ratchet.history.state import State
 from ratchet.recipe import Recipe
 from ratchet.recipe.evaluate import HELD_OUT
@@ -34,6 +34,7 @@ def ending(state: State, recipe: Recipe) -> Ending | None:
 
 def is_over(state: State, recipe: Recipe) -> bool:
     """Whether a new writer would have nothing to do, not even to say how the run ended."""
+    recipe = with_iterations(recipe, state)
     has_ended = bool(state.closed and state.closed.state == ending(state, recipe))
     return has_ended and not (unevaluated(state) or untested(state, recipe))
 

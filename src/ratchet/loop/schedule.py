@@ -3,7 +3,6 @@
 from datetime import datetime
 
 from ratchet.history import plan
-from ratchet.history.passes import with_iterations
 from ratchet.history.state import State
 from ratchet.loop.driver import Busy, require_no_writer
 from ratchet.recipe import Recipe
@@ -31,7 +30,7 @@ def recipe_to_advance(journal: Journal, given: Recipe | None, due: datetime | No
         require_no_writer(journal, state)
     except Busy:
         raise NothingToDo(f"The run '{run}' is being written by another process.") from None
-    if state.closed and plan.is_over(state, with_iterations(recipe, state)):
+    if state.closed and plan.is_over(state, recipe):
         raise NothingToDo(f"The run '{run}' is {state.closed.state}, after iteration {state.finished}.")
     if due and due < next(
         entry.time for entry in reversed(journal.entries) if not isinstance(entry, Pruned | Repaired | Broken)

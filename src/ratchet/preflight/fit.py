@@ -9,6 +9,7 @@ from ratchet.functions import Frozen
 from ratchet.history.fingerprints import with_frozen_functions
 from ratchet.recipe import Recipe, load
 from ratchet.recipe.base import is_code
+from ratchet.recipe.fit import require_data_to_fit
 from ratchet.roles import build
 from ratchet.select.stage import SELECTORS, traits_of
 from ratchet.train.losses import LOSSES, needs_of
@@ -45,6 +46,7 @@ def require_fit(recipe: Recipe) -> None:
     method, loss, sampling = recipe.select.method, recipe.train.loss, recipe.generate
     selector, needs = traits_of(recipe.select), needs_of(recipe.train)
     if sampling.by == "data":
+        require_data_to_fit(recipe)
         if needs.trains_on == "advantages":
             raise InputError(
                 f"train.loss {loss} learns from the model's own samples, and generate.by: data gives responses or "

@@ -181,7 +181,11 @@ def _of_data(recipe: Recipe, command: Command) -> Iterator[Rule]:
     of_sampling = (f"generate.{name}" for name in Sampling.model_fields)
     yield True, "iterations", f"{why}, where train.epochs says how long to train"
     yield True, "data.prompts_per_iteration", f"{why}, which takes data.rows_per_iteration"
-    yield True, f"generate.n {' '.join(of_selectors)}", f"{why}, where nothing is sampled to choose from"
+    yield (
+        True,
+        f"generate.n generate.adaptive train.restart {' '.join(of_selectors)}",
+        f"{why}, where nothing is sampled to choose from",
+    )
     yield recipe.evaluate.gate == "improve", "evaluate.gate", f"{why}, where the gate undoes no training"
     yield not recipe.score.rewards, "select.min_reward select.min_margin score.normalize", "without score.rewards"
     yield needs_of(recipe.train).trains_on != "pairs", "select.min_margin", f"with the loss {recipe.train.loss}"

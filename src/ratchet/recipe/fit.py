@@ -20,8 +20,8 @@ def require_growth_to_fit(recipe: Recipe) -> None:
             )
 
 
-def refused_with_data(recipe: Recipe) -> dict[str, str]:
-    """The keys in use that `generate.by: data` cannot do with, each with the reason."""
+def require_data_to_fit(recipe: Recipe) -> None:
+    """Under `generate.by: data`. These would change what is trained on, so a notice is not enough."""
     select = recipe.select
     rules = {
         "generate.adaptive": (recipe.generate.adaptive, "nothing is sampled for training"),
@@ -31,12 +31,9 @@ def refused_with_data(recipe: Recipe) -> dict[str, str]:
         "select.method": (select.method == "conditional", "conditional would rewrite the rows' prompts"),
         "train.restart": (recipe.train.restart, "each checkpoint would know only its own iteration's rows"),
     }
-    return {key: why for key, (is_set, why) in rules.items() if is_set and recipe.generate.by == "data"}
-
-
-def require_data_to_fit(recipe: Recipe) -> None:
-    for key, why in refused_with_data(recipe).items():
-        raise InputError(f"Remove {key}. Under generate.by: data, {why}.")
-    for source in recipe.data.sources if recipe.generate.by == "data" else ():
+    for key, (is_set, why) in rules.items():
+        if is_set:
+            raise InputError(f"Remove {key}. Under generate.by: data, {why}.")
+    for source in recipe.data.sources:
         if source.growing:
             raise InputError(f"Under generate.by: data the source '{source.name}' cannot grow, since a pass must end.")

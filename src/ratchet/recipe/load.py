@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 
 from ratchet.errors import InputError, first_line, suggest
 from ratchet.recipe.base import LOCATION, NEEDED_BY_LOOP, OR_BUILT_IN, file_of, is_code
-from ratchet.recipe.fit import require_data_to_fit, require_growth_to_fit
+from ratchet.recipe.fit import require_growth_to_fit
 from ratchet.recipe.sections import Recipe
 from ratchet.recipe.text import LONGEST, apply_override, key_steps, parse_yaml
 from ratchet.urls import is_url, refuse_credentials
@@ -77,7 +77,6 @@ def _for_the_loop(recipe: Recipe) -> Recipe:
             "generate.adaptive decides from rewards as they come, and score.normalize needs them all. Remove one."
         )
     require_growth_to_fit(recipe)
-    require_data_to_fit(recipe)
     return recipe
 
 

@@ -20,7 +20,7 @@ PARTIAL = (
 NOT_UNDONE = "Training goes on through all of the data, whatever the gate says. The gate only chooses the best."
 MEANINGS = {
     "reward": "",
-    "loss": "The held-out loss is the mean over rows of each one's loss a token. Lower is better: a gain is a fall in it.",
+    "loss": "The held-out loss is the mean of the rows' losses per token. Lower is better: a gain is a fall in it.",
     "accuracy": "The held-out accuracy is the share of pairs that are ranked rightly. A tie counts as half.",
 }
 

@@ -272,6 +272,19 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Assessed:
+    """How a model did on one held-out response, or pair."""
+
+    place: Place
+    """Of a pair, the chosen response's."""
+    against: int | None
+    """The rejected response's `k`."""
+    value: float
+    """A response's mean loss a token, or a pair's margin."""
+    tokens: int
+
+
+@dataclass(frozen=True)
 class Metrics:
     """How one model did on some held-out prompts."""
 

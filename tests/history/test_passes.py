@@ -25,7 +25,7 @@ def test_iterations_end_with_each_pass_and_waste_no_step(rows, batch, epochs):
 
 
 def run(recipe, *overrides, name="sft"):
-    return ratchet.run(recipe, overrides=[*FROM_DATA, *overrides], name=name)
+    return ratchet.run_recipe(recipe, overrides=[*FROM_DATA, *overrides], name=name)
 
 
 def trained_on(done):

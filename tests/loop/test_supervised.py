@@ -42,7 +42,7 @@ def recipe(tmp_path, tiny_model):
 
 
 def run(recipe, *overrides, name="sft"):
-    return ratchet.run(recipe, overrides=overrides, name=name)
+    return ratchet.run_recipe(recipe, overrides=overrides, name=name)
 
 
 def direct_loss(folder, numbers):

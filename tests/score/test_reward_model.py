@@ -7,8 +7,8 @@ from transformers import AutoModelForSequenceClassification
 
 from ratchet import InputError
 from ratchet.models.locate import ModelFolder
+from ratchet.models.reward_checkpoint import Checkpoint
 from ratchet.models.spread import Spread
-from ratchet.score.reward_model.checkpoint import Checkpoint
 from tests.support import models
 from tests.support.data import sample
 from tests.support.rewards import ATHENE, OPENRLHF, build, value_model

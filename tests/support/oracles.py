@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from datasets import Dataset
 from safetensors.torch import load
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from ratchet.models.locate import locate_model
 from tests.support import models
@@ -129,6 +129,20 @@ def trl_dpo(three, **options):
     return _result(trainer, trainer.data_collator(rows))
 
 
+def trl_reward(folder, rows, **options):
+    """From text, so that TRL's own tokenization is compared too."""
+    from trl import RewardConfig, RewardTrainer
+
+    trainer = RewardTrainer(
+        # As in the starting model, that token's embedding gets no gradient. TRL then pads with the tokenizer's.
+        AutoModelForSequenceClassification.from_pretrained(folder, pad_token_id=models.END),
+        RewardConfig(**_plain(), **options),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=AutoTokenizer.from_pretrained(folder),
+    )
+    return _result(trainer, trainer.data_collator(list(trainer.train_dataset)))
+
+
 def trl_grpo(three, cap=None, **options):
     from trl import GRPOConfig, GRPOTrainer
 
@@ -203,7 +217,10 @@ def first_step(trainer, three, store, answers=ANSWERS):
     if work.to_measure:
         trainer.recall(0, trainer.measure(range(work.to_measure)))
     trainer.reset(three.current)
-    step = trainer.step(0)
+    return with_gradient(trainer.step(0), trainer, store)
+
+
+def with_gradient(step, trainer, store):
     state = {}
     for file in trainer.save_state(store, "gradient"):
         state |= load(store.read_checked(file))

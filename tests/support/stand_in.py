@@ -139,7 +139,7 @@ class Trainer(Sampler):
     def notices(self, prompts):
         return []
 
-    def begin(self, samples, seed, steps_before):
+    def begin(self, samples, seed, steps_before, earlier_steps=0):
         self._batch = mixed([(each.iteration, each.draw, each.k, each.response) for each in samples], seed)
         self._steps_before, self._reference = steps_before, None
         steps = ceil(len(samples) / self._settings.batch_size)

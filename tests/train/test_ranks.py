@@ -18,7 +18,7 @@ from ratchet.runtime.workers import start_workers
 from ratchet.store.location import open_store
 from ratchet.train import export
 from ratchet.workers.worker import WorkerDied
-from tests.support import expert, models, oracles, vision
+from tests.support import expert, models, oracles, preferences, vision
 from tests.support.data import sample, settings
 from tests.support.processes import running, workers
 from tests.support.ranks import shared_ranks
@@ -182,6 +182,37 @@ def test_on_two_ranks_the_variants_of_grpo_agree_with_trl(shared, three, loss):
     recipe = settings(device="cpu", **oracles.sections(mine | FSDP | {"loss": loss, "micro_batch_tokens": 60}))
     found = oracles.first_step(shared(recipe, three.start), three, open_store("store"))
     oracles.assert_agree(found, oracles.trl_grpo(three, **theirs))
+
+
+@pytest.mark.parametrize("tokens", [2048, 70])
+@pytest.mark.parametrize("backend", [FSDP, ZERO[2], ZERO[3]], ids=["fsdp", "zero2", "zero3"])
+def test_on_two_ranks_a_reward_models_loss_and_gradient_agree_with_trl(shared, start, tmp_path, backend, tokens):
+    together = shared(preferences.recipe(**backend, micro_batch_tokens=tokens), start)
+    preferences.assert_agrees_with_trl(together, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("train", "precision"),
+    [(FSDP | FRUGAL, "float32"), (ZERO[2], "float32"), (ZERO[3] | FRUGAL, "float32"), (FSDP, "bfloat16")],
+    ids=["fsdp-lora", "zero2", "zero3-lora", "fsdp-bfloat16"],
+)
+def test_two_ranks_train_assess_and_resume_a_reward_model_as_one_process_does(
+    shared, start, tmp_path, train, precision
+):
+    store, rows, reward = open_store("store"), preferences.SAMPLES, {"loss": "reward", "batch_size": 2}
+    tolerance = 1e-4 if precision == "float32" else 0.01
+    alone = Trainer(recipe_for(start, reward | {"lora": train.get("lora")}, precision), start, tmp_path)
+    together = shared(recipe_for(start, reward | train, precision), start)
+    assert_same_steps(stage(together, rows), stage(alone, rows), tolerance)
+    margins = [each.value for each in together.assess(rows)]
+    assert margins == pytest.approx([each.value for each in alone.assess(rows)], abs=10 * tolerance)
+    together.save_model(tmp_path / "out")
+    assert preferences.margins_of(tmp_path / "out") == pytest.approx(margins, abs=tolerance)
+
+    state = together.save_state(store, "state")
+    second = stage(together, rows, steps_before=3)
+    together.restore(store, state, 3)
+    assert stage(together, rows, steps_before=3) == second
 
 
 SKIPS_THE_LONG = """

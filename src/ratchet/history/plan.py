@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ratchet.history.passes import Passes, rows_drawn, with_iterations
 from ratchet.history.state import State
+from ratchet.history.steps import schedule_is_over
 from ratchet.recipe import Recipe
 from ratchet.recipe.evaluate import HELD_OUT
 from ratchet.recipe.select import Refill
@@ -22,7 +23,7 @@ def ending(state: State, recipe: Recipe) -> Ending | None:
         return None
     if _empty_in_a_row(state) >= recipe.stall_after:
         return "stalled"
-    if state.finished >= recipe.iterations:
+    if state.finished >= recipe.iterations or schedule_is_over(state, recipe.train):
         return "complete" if state.trained else "stalled"
     without_new_best = sum(
         max(state.best, state.leader, state.first_own - 1) < iteration <= state.finished for iteration in state.trained

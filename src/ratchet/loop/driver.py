@@ -14,6 +14,7 @@ from ratchet.history.damage import require_sound
 from ratchet.history.measure import roles_of
 from ratchet.history.passes import for_the_trainer
 from ratchet.history.state import State
+from ratchet.history.steps import ended_early
 from ratchet.loop import batch
 from ratchet.loop.blend import blend
 from ratchet.loop.evaluate import evaluate, start_evaluating
@@ -167,6 +168,8 @@ def drive(
                 yield driver
     if plan.ending(driver.state, recipe) == "stalled":
         raise Stalled(_why_stalled(driver.state))
+    if remark := ended_early(driver.state, recipe):
+        log.warning("%s", remark)
 
 
 def _with_second_try(step: Callable[[], Result]) -> Result:
@@ -227,7 +230,8 @@ def _writing(run: RunWriter, opening: Opened, branch: Branch | None) -> Iterator
         if ending is None:
             run.commit(Closed(state="interrupted", message="It waits to be advanced."))
         else:
-            run.commit(Closed(state=ending, message=_why_stalled(run.state) if ending == "stalled" else None))
+            message = _why_stalled(run.state) if ending == "stalled" else ended_early(run.state, run.recipe)
+            run.commit(Closed(state=ending, message=message))
 
 
 def _closed_by(error: BaseException) -> Closed:

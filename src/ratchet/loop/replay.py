@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from ratchet import progress
 from ratchet.errors import DamagedError, TransientError
 from ratchet.history import plan
+from ratchet.history.steps import steps_behind
 from ratchet.loop import batch, preemption
 from ratchet.loop.shards import fresh_key
 from ratchet.loop.writer import RunWriter
@@ -69,7 +70,8 @@ def begin(run: RunWriter, trainer: "Trainer", iteration: int, base: int) -> tupl
     """Hand over the batch, and the log-probs that its loss needs. Also returns the entries that the steps rest on."""
     samples, sources = batch.gather(run, iteration)
     inputs = [run.weights_entry(base), *sources]
-    work = trainer.begin(samples, derive_seed(run.recipe.seed, "train", iteration), run.weights(base).steps)
+    seed, steps = derive_seed(run.recipe.seed, "train", iteration), run.weights(base).steps
+    work = trainer.begin(samples, seed, steps, steps_behind(run.state, base) - steps)
     stored = dict(run.state.measured.get(iteration, {}))
     with progress.track(f"iteration {iteration} log-probs", work.to_measure):
         for span in work.spans_to_measure():

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ratchet import progress
 from ratchet.history import plan
+from ratchet.history.steps import schedule_is_over
 from ratchet.loop import checkpoints, preemption
 from ratchet.loop.replay import begin, load_snapshot, recover, save_state, save_steps
 from ratchet.loop.shards import numbers
@@ -45,6 +46,7 @@ def train(
     else:
         trainer, update = _take_steps(run, weights, iteration)
         update.fixed_only = fixed_only
+        is_due |= schedule_is_over(state, run.recipe.train, update.own_steps or 0)
     if is_due:
         checkpoints.save(run, weights, trainer, update, reason, during_upload)
     else:

@@ -15,9 +15,9 @@ def suit_to_cpu(model: Any) -> None:
     for module in model.modules():
         if type(module) is torch.nn.Linear:
             module.__class__ = _Linear
-    embeddings = model.get_input_embeddings()
+    embeddings, output = model.get_input_embeddings(), model.get_output_embeddings()
     # The output layer has made their gradient by then, and a few rows are added to it.
-    embeddings.sparse = embeddings.weight is model.get_output_embeddings().weight
+    embeddings.sparse = output is not None and embeddings.weight is output.weight
 
 
 class _Linear(torch.nn.Linear):

@@ -45,6 +45,12 @@ def with_user_code(recipe: Recipe) -> Recipe:
 def require_fit(recipe: Recipe) -> None:
     method, loss, sampling = recipe.select.method, recipe.train.loss, recipe.generate
     selector, needs = traits_of(recipe.select), needs_of(recipe.train)
+    require_a_total(recipe)
+    if needs.trains_reward_model and (sampling.by != "data" or recipe.score.rewards or recipe.evaluate.rewards):
+        raise InputError(
+            f"train.loss {loss} trains a reward model, which cannot write responses to be scored. Give it rows that "
+            "hold pairs, with generate.by set to data and no rewards."
+        )
     if sampling.by == "data":
         require_data_to_fit(recipe)
         if needs.trains_on == "advantages":
@@ -54,7 +60,8 @@ def require_fit(recipe: Recipe) -> None:
             )
         return
     if selector.gives != needs.trains_on:
-        losses = " or ".join(name for name, each in LOSSES.items() if each.trains_on == selector.gives)
+        policies = {name: each for name, each in LOSSES.items() if not each.trains_reward_model}
+        losses = " or ".join(name for name, each in policies.items() if each.trains_on == selector.gives)
         methods = " or ".join(name for name, each in SELECTORS.items() if each.gives == needs.trains_on)
         raise InputError(
             f"train.loss {loss} trains on {needs.trains_on}, and select.method {method} gives {selector.gives}. "
@@ -76,6 +83,18 @@ def require_fit(recipe: Recipe) -> None:
             f"The loss {loss} divides by the sampler's probabilities, and with generate.{sampling.reshaped_by[0]} "
             "tokens are drawn with others than those recorded. "
             f"Remove that setting{way_out * 'train.grpo.importance_cap'.startswith(needs.reads)}."
+        )
+
+
+def require_a_total(recipe: Recipe) -> None:
+    """With one iteration, or one start, a stage's examples give it. So do the rows, if they hold the responses."""
+    train = recipe.train
+    is_known = train.total_steps or train.restart or recipe.iterations == 1 or recipe.generate.by == "data"
+    if train.schedule != "constant" and not is_known:
+        raise InputError(
+            f"train.schedule {train.schedule} needs train.total_steps, because the steps of {recipe.iterations:,} "
+            "iterations depend on what is sampled and kept. Each takes its examples times train.epochs over "
+            "train.batch_size."
         )
 
 

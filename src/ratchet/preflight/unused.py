@@ -208,6 +208,8 @@ def _idle(recipe: Recipe, command: Command) -> Iterator[Rule]:
         yield True, _unread("train", LOSSES.values(), needs.reads), why
         yield not is_code(train.loss), "train.loss_args", why
         yield not needs.needs_reference or train.restart, "train.reference", "with these settings of train"
+        yield needs.trains_reward_model, TEMPLATES, "for a reward model, which reads what a model reward will show it"
+    yield train.schedule == "constant", "train.total_steps", "with a constant train.schedule"
     yield train.backend != "deepspeed", "train.zero_stage", "with this backend"
     yield train.backend == "single", "train.offload", "with this backend"
 

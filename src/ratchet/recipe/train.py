@@ -16,7 +16,7 @@ from ratchet.recipe.base import (
     one_of_or_class,
 )
 
-LossName = Literal["sft", "dpo", "grpo", "dr_grpo", "gspo", "cispo"]
+LossName = Literal["sft", "dpo", "grpo", "dr_grpo", "gspo", "cispo", "reward"]
 TrainsOn = Literal["responses", "pairs", "advantages"]
 """What a selector gives, and a loss takes."""
 
@@ -72,18 +72,24 @@ class Cispo(Section):
     """A token is weighted by its probability now over that at the start of the iteration, up to this."""
 
 
+class RewardLoss(Section):
+    center_weight: Annotated[float, Field(ge=0)] = 0.0
+    """Of a penalty that keeps the scores around 0, which the pairs alone do not. 0.01 is usual."""
+
+
 class Train(Section):
     """How the model is updated. The optimizer is AdamW, and its state carries over from one iteration to the next."""
 
     loss: Annotated[LossName | Function, one_of_or_class(LossName), LOCATION, OR_BUILT_IN] = "sft"
-    """`sft` imitates responses, `dpo` learns from pairs, and the others from advantages. It must fit `select.method`.
-    `file.py:Class` is [a loss of your own](extending.md)."""
+    """`sft` imitates responses, `dpo` learns from pairs, `reward` trains a reward model on pairs, and the others learn
+    from advantages. It must fit `select.method`. `file.py:Class` is [a loss of your own](extending.md)."""
     loss_args: Keywords = {}
     """Keyword arguments for the class of a loss of your own."""
     dpo: Dpo = Dpo()
     grpo: Grpo = Grpo()
     gspo: Gspo = Gspo()
     cispo: Cispo = Cispo()
+    reward: RewardLoss = RewardLoss()
     reference: Literal["start", "previous"] = "start"
     """What `dpo` and `grpo.kl_weight` hold the model near: the starting model, or the weights that each iteration's
     training begins with."""
@@ -102,11 +108,16 @@ class Train(Section):
     freeze_vision: bool = True
     """In a vision-language model, train only the language model, and not the vision encoder and its projector."""
     learning_rate: Annotated[float, Field(ge=0)] = 1e-5
-    """Constant after the warm-up."""
+    """The highest rate, which the warm-up ends at."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """After the warm-up, the rate stays, or falls towards 0 at `total_steps`."""
+    total_steps: PositiveInt | None = None
+    """The step at which a `linear` or `cosine` schedule ends, and training with it. Defaults to the steps that the data
+    gives, where those are known: see [Schedules](training.md#schedules)."""
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     """The rate rises linearly over this many of the run's first steps."""
     batch_size: PositiveInt = 32
-    """Examples in one optimizer step, over all ranks: responses, or for `dpo` pairs."""
+    """Examples in one optimizer step, over all ranks: responses, or for `dpo` and `reward` pairs."""
     epochs: PositiveInt = 1
     """Passes over an iteration's examples, or under `generate.by: data` over all of the data."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0

@@ -30,6 +30,7 @@ REASONS = {
     "too_long": "it and its prompt exceed the model's context",
     "empty": "it has no tokens",
     "lost_its_pair": "the trainer left out the other response of its pair",
+    "past_total_steps": "the schedule ended before its turn",
 }
 
 

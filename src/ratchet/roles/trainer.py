@@ -23,10 +23,10 @@ from ratchet.progress import tally
 from ratchet.recipe import Recipe
 from ratchet.recipe.base import is_code
 from ratchet.recipe.generate import Sampling
-from ratchet.records import Draw, Outcome, Preview, Prompt, Row, Sample, Step, Workload
+from ratchet.records import Assessed, Draw, Example, Outcome, Place, Preview, Prompt, Row, Sample, Step, Workload
 from ratchet.store.entries import File
 from ratchet.store.objects import Store
-from ratchet.train import export, lora, state
+from ratchet.train import assess, export, lora, state
 from ratchet.train.backend import SHARD_MORE, Backend
 from ratchet.train.choose_backend import backend_class
 from ratchet.train.divergence import Diverged, blame_reward, require_finite, with_huge_reward
@@ -39,6 +39,8 @@ from ratchet.train.losses.user import UserLoss
 from ratchet.train.model import for_training
 from ratchet.train.ranks import join_ranks
 from ratchet.train.reference import ReferenceModel
+from ratchet.train.reward_model import RewardTraining
+from ratchet.train.scores import compute_scores
 from ratchet.train.shared_copy import shared_copy
 
 
@@ -50,11 +52,13 @@ class Trainer:
         self._start = start
         self._scratch = scratch
         self._chat = ChatFormat(start, recipe)
-        require_language_model(start, self._chat.config)
         self._placement = choose_placement(recipe)
         self._backend_class = backend_class(recipe.train.backend, self._placement)
         self._loss = UserLoss(recipe.train) if is_code(recipe.train.loss) else built_in_loss(recipe.train)
         self._needs = Needs.model_validate(self._loss)
+        self._reward = RewardTraining(self._chat) if self._needs.trains_reward_model else None
+        if not self._reward:
+            require_language_model(start, self._chat.config)
 
     def check(self, given_gpus: bool) -> None:
         self._placement.warn_if_unplanned(given_gpus)
@@ -86,13 +90,20 @@ class Trainer:
                 store.download_folder(mine, Path(folder))
             state.load(self._backend, Path(folder), steps)
 
-    def begin(self, samples: Sequence[Sample], seed: int, steps_before: int) -> Workload:
-        """Take a stage's samples."""
-        examples, left_out = to_examples(samples, self._chat)
+    def begin(self, samples: Sequence[Sample], seed: int, steps_before: int, earlier_steps: int = 0) -> Workload:
+        """Take a stage's samples. `steps_before` are this optimizer's, and `earlier_steps` those of any before it."""
+        examples, left_out = self._to_examples(samples)
         self._suspect = with_huge_reward(samples) if self._needs.trains_on == "advantages" else None
-        loop = self._loop = TrainingLoop(examples, self._loss, self._backend, seed, steps_before, self._recipe.generate)
-        if unpaired := set(examples) - set(loop.examples):
-            left_out["lost_its_pair"] = sorted(each.place for each in unpaired if each.place)
+        sampling = self._recipe.generate
+        loop = self._loop = TrainingLoop(
+            examples, self._loss, self._backend, seed, steps_before, sampling, earlier_steps
+        )
+        unpaired = set(examples) - set(loop.examples) - loop.unreached
+        for reason, unused in (("lost_its_pair", unpaired), ("past_total_steps", loop.unreached)):
+            if unused:
+                left_out[reason] = sorted(each.place for each in unused if each.place)
+        if not self._backend.ranks.rank:
+            loop.schedule.warn(steps_before, loop.steps_cut)
         to_measure = len(loop.examples) if loop.needs_old or self._needs.needs_reference else 0
         work = Workload(len(loop.batches), len(loop.items), to_measure, left_out)
         if not work.steps:
@@ -132,7 +143,7 @@ class Trainer:
 
     def survey(self, samples: Sequence[Sample]) -> Preview:
         """How the responses that some rows hold would reach the model."""
-        examples, left_out = to_examples(samples, self._chat)
+        examples, left_out = self._to_examples(samples)
         reasons = {reason: len({place.draw for place in places}) for reason, places in left_out.items()}
         if not examples:
             raise InputError(
@@ -141,6 +152,26 @@ class Trainer:
         first, rows = self._chat.decode(examples[0].prompt_token_ids), len({each.draw for each in samples})
         skipped = len({place.draw for places in left_out.values() for place in places})
         return Preview(first, fmean(map(len, examples)), rows, skipped, self.notices(samples))
+
+    @out_of_memory_advice(SMALLER_MICRO_BATCHES)
+    def assess(self, samples: Sequence[Sample], at_start: bool = False) -> list[Assessed]:
+        """Each held-out response's loss, or each pair's margin. What could not be trained on is absent.
+
+        A language model's margins are DPO's, against the starting model. `at_start` says that it has those weights.
+        """
+        examples, backend = self._to_examples(samples)[0], self._backend
+        if not examples:
+            return []
+        if self._reward:
+            return list(assess.margins(examples, compute_scores(backend, examples)))
+        if self._needs.trains_on == "pairs" and at_start:
+            return list(assess.margins(examples, dict.fromkeys(examples, 0.0)))
+        own = compute_logprobs(backend.forward, backend, examples, 1.0)
+        if self._needs.trains_on != "pairs":
+            return list(assess.losses(examples, own))
+        with self._reference.on_device() as forward:
+            start = compute_logprobs(forward, backend, examples, 1.0)
+        return list(assess.margins(examples, assess.implicit_rewards(own, start, self._recipe.train.dpo)))
 
     def step(self, index: int) -> Step:
         try:
@@ -162,6 +193,8 @@ class Trainer:
         export.replace_weights(model, trained)
         if self._recipe.train.lora:
             model = lora.merge(model, folder / "adapter", self._start.name)
+        if self._reward:
+            self._reward.prepare_export(model)
         export.save(model, self._chat, folder)
         try:
             return export.seal(folder) if seal else ""
@@ -214,15 +247,23 @@ class Trainer:
     def _reference(self) -> ReferenceModel:
         return ReferenceModel(self._backend, lambda: self._load(self._start))
 
+    def _to_examples(self, samples: Sequence[Sample]) -> tuple[list[Example], dict[str, list[Place]]]:
+        return self._reward.to_examples(samples) if self._reward else to_examples(samples, self._chat)
+
     def _load(self, folder: ModelFolder) -> Any:
         """On the CPU, with a fresh adapter if the recipe asks for one."""
         dtype, trusted = self._placement.dtype, self._recipe.trust_remote_code
         if folder == self._start:
             folder = shared_copy(folder, self._chat, dtype, self._scratch, trusted)
-        model = load_weights(self._chat.auto_class, folder, dtype, trusted)
+        if self._reward:
+            model = self._reward.load(folder, dtype)
+        else:
+            model = load_weights(self._chat.auto_class, folder, dtype, trusted)
         return for_training(model, self._chat, self._recipe)
 
     def _empty_model(self) -> Any:
+        if self._reward:
+            return self._reward.empty_model()
         return self._chat.auto_class.from_config(self._chat.config, trust_remote_code=self._recipe.trust_remote_code)
 
 

@@ -23,6 +23,7 @@ AFTER_SELECTION = (
     "too_long",
     "empty",
     "lost_its_pair",
+    "past_total_steps",
 )
 """The reasons for which later stages drop what a selector kept."""
 

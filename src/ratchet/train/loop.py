@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -20,10 +21,13 @@ from ratchet.train.divergence import Diverged, cause
 from ratchet.train.logprobs import DUMMY, compute_logprobs, outputs, response_logprobs
 from ratchet.train.losses.base import Batch, Loss, Needs, Response
 from ratchet.train.micro_batches import BatchItem, MicroBatchItem, TokenBudget, assign_to_ranks, split_batch
+from ratchet.train.schedule import Schedule
+from ratchet.train.scores import compute_scores, is_reward_model, scores
 
 SMALLER_MICRO_BATCHES = "Lower train.micro_batch_tokens or set train.gradient_checkpointing"
 
 Metrics = dict[str, list[torch.Tensor]]
+_NOTHING = torch.empty(0)
 
 
 class TrainingLoop:
@@ -37,6 +41,7 @@ class TrainingLoop:
         seed: int,
         steps_before: int,
         sampling: Sampling,
+        earlier_steps: int = 0,
     ) -> None:
         self._backend = backend
         self._settings = backend.settings
@@ -44,9 +49,15 @@ class TrainingLoop:
         self._loss = loss
         self.needs = Needs.model_validate(loss)
         blocks = _blocks(examples, self.needs)
-        self.items = [item for block in blocks for item in block]
+        batches = list(_batches(blocks, self._settings, seed))
+        self.schedule = Schedule.of_stage(self._settings, len(batches), steps_before, earlier_steps)
+        self.batches = batches[: self.schedule.steps_left(steps_before)]
+        self.steps_cut = len(batches) - len(self.batches)
+        """Those that would come after the schedule's end."""
+        reached = {item for batch in self.batches for item in batch}
+        self.items = [item for block in blocks for item in block if item in reached]
         self.examples = list(dict.fromkeys(example for item in self.items for example in item))
-        self.batches = list(_batches(blocks, self._settings, seed))
+        self.unreached = {example for block in blocks for item in block for example in item} - set(self.examples)
         self._steps_before = steps_before
         self._max_new_tokens = sampling.max_new_tokens
         is_policy_gradient = self.needs.trains_on == "advantages"
@@ -57,7 +68,7 @@ class TrainingLoop:
         batch_items, number = self.batches[index], self._steps_before + index + 1
         tokens = sum(len(item[0].token_ids) for item in batch_items)
         batch = Batch(number, len(batch_items), tokens, self._max_new_tokens)
-        learning_rate = self._settings.learning_rate * min(1.0, number / max(self._settings.warmup_steps, 1))
+        learning_rate = self.schedule.rate(number)
         items = list(split_batch(batch_items, self._budget))
         with out_of_memory_advice(SMALLER_MICRO_BATCHES):
             loss, metrics = self._accumulate(batch, items)
@@ -75,25 +86,38 @@ class TrainingLoop:
 
     def _accumulate(self, batch: Batch, items: list[MicroBatchItem]) -> tuple[float, dict[str, float]]:
         """Add up the gradient of the batch loss. Returns that loss, and the mean of each metric."""
-        backend, device = self._backend, self._backend.placement.device
+        backend = self._backend
         split_off = [item.examples[0] for item in items if item.is_partial]
-        known = compute_logprobs(backend.forward, backend, split_off, self.temperature) if split_off else {}
-        constant = {
-            each: Response(each, self.needs, torch.tensor(logprobs, device=device), torch.empty(0))
-            for each, logprobs in known.items()
-        }
+        constant = self._constant(split_off) if split_off else {}
         metrics: Metrics = defaultdict(list)
         for micro_batch in assign_to_ranks(items, backend.ranks, self._budget):
             if not micro_batch:
                 _zero_loss_pass(backend)
                 continue
-            examples = [example for item in micro_batch for example in item.examples]
-            found = outputs(backend.forward, examples, device, self.temperature, backend.packs)
-            live = {each: Response(each, self.needs, *output) for each, output in zip(examples, found, strict=True)}
-            metrics["entropy"] += [output.entropy.detach() for output in found]
+            live = self._live([example for item in micro_batch for example in item.examples], metrics)
             losses = [loss for item in micro_batch for loss in self._losses(item, batch, live, constant, metrics)]
             backend.backward(torch.stack(losses).sum() * backend.ranks.size)  # the backend averages over ranks
         return _over_ranks(metrics, backend)
+
+    def _live(self, examples: list[Example], metrics: Metrics) -> dict[Example, Response]:
+        backend = self._backend
+        if self.needs.trains_reward_model:
+            return self._scored(examples, scores(backend, examples))
+        found = outputs(backend.forward, examples, backend.placement.device, self.temperature, backend.packs)
+        metrics["entropy"] += [output.entropy.detach() for output in found]
+        return {each: Response(each, self.needs, *output) for each, output in zip(examples, found, strict=True)}
+
+    def _constant(self, examples: list[Example]) -> dict[Example, Response]:
+        backend, tensor = self._backend, partial(torch.tensor, device=self._backend.placement.device)
+        if self.needs.trains_reward_model:
+            known = compute_scores(backend, examples)
+            return self._scored(list(known), tensor(list(known.values())))
+        logprobs = compute_logprobs(backend.forward, backend, examples, self.temperature)
+        return {each: Response(each, self.needs, tensor(logprobs[each]), _NOTHING) for each in examples}
+
+    def _scored(self, examples: list[Example], found: torch.Tensor) -> dict[Example, Response]:
+        pairs = zip(examples, found, strict=True)
+        return {each: Response(each, self.needs, _NOTHING, _NOTHING, score) for each, score in pairs}
 
     def _losses(
         self,
@@ -131,8 +155,11 @@ def _over_ranks(metrics: Metrics, backend: Backend) -> tuple[float, dict[str, fl
 
 
 def _zero_loss_pass(backend: Backend) -> None:
-    [logprobs] = response_logprobs(backend.forward, [DUMMY], backend.placement.device, packed=backend.packs)
-    backend.backward(logprobs.sum() * 0)
+    if is_reward_model(backend):
+        output = scores(backend, [DUMMY])
+    else:
+        [output] = response_logprobs(backend.forward, [DUMMY], backend.placement.device, packed=backend.packs)
+    backend.backward(output.sum() * 0)
 
 
 def _blocks(examples: Sequence[Example], needs: Needs) -> list[list[BatchItem]]:

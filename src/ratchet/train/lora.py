@@ -23,7 +23,9 @@ def add_adapter(model: Any, recipe: Recipe, without: Sequence[torch.nn.Module] =
     settings = recipe.train.lora
     assert settings
     targets = settings.target_modules or "all-linear"
-    config = peft.LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=targets, task_type="CAUSAL_LM")
+    is_classifier = type(model).__name__.endswith("ForSequenceClassification")
+    task = "SEQ_CLS" if is_classifier else "CAUSAL_LM"  # peft trains the whole of a classifier's head
+    config = peft.LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=targets, task_type=task)
     if left_out := [re.escape(name) for name, module in model.named_modules() if module in without]:
         config.exclude_modules = rf"({'|'.join(left_out)})(\..*)?"
     torch.manual_seed(derive_seed(recipe.seed, "lora"))

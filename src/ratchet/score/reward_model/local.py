@@ -9,8 +9,8 @@ import torch
 from ratchet import progress
 from ratchet.models.batches import by_token_budget, pad
 from ratchet.models.device import out_of_memory_advice, release_memory
+from ratchet.models.reward_checkpoint import Checkpoint, Encoding
 from ratchet.models.spread import Spread
-from ratchet.score.reward_model.checkpoint import Checkpoint, Encoding
 
 
 class LocalNetwork:

@@ -2,25 +2,23 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
 from ratchet.engines.build import warn_if_hybrid
 from ratchet.errors import InputError, suggest
-from ratchet.models import replies
 from ratchet.models.device import choose_placement
 from ratchet.models.load import context_length
 from ratchet.models.locate import ModelFolder
-from ratchet.models.long_text import shortened
-from ratchet.models.template import REFUSALS, ChatTemplate
+from ratchet.models.reward_checkpoint import Checkpoint, Encoding
+from ratchet.models.reward_text import RewardText
+from ratchet.models.template import REFUSALS
 from ratchet.models.vocabulary import UnknownToken, Vocabulary
 from ratchet.recipe import Recipe
 from ratchet.recipe.rewards import ModelReward
-from ratchet.records import THINK, Sample
+from ratchet.records import Sample
 from ratchet.score.neural import ARGUMENTS_SETTING, engine_recipe, scorer_devices
 from ratchet.score.reward import Reward, Score
-from ratchet.score.reward_model.checkpoint import Checkpoint, Encoding
 from ratchet.score.reward_model.local import LocalNetwork
 from ratchet.score.reward_model.served import ServedNetwork
 
@@ -34,7 +32,7 @@ class RewardModel(Reward):
         checkpoint = self._checkpoint = Checkpoint(folder, recipe.trust_remote_code, settings)
         self._network = self._build_network(recipe)
         self._label = self._label_index()
-        self._template = ChatTemplate(checkpoint.tokenizer, recipe._clock)
+        self._text = RewardText(checkpoint.tokenizer, recipe._clock, settings.reads, checkpoint.family)
         self._vocabulary = Vocabulary(self._name, checkpoint.tokenizer, checkpoint.config)
 
     def prepare(self, weights: bool) -> None:
@@ -81,7 +79,7 @@ class RewardModel(Reward):
     def _encode(self, sample: Sample) -> Encoding | Score:
         """The model's inputs, or the Score that says why there are none."""
         try:
-            encoding = dict(self._tokenize(sample))
+            encoding = dict(self._text.tokenize(sample, self._longest))
             self._vocabulary.require_embeddings(encoding["input_ids"], "The text")
         except UnknownToken as error:
             return Score(None, f"{error.reason}: {error}")
@@ -91,40 +89,6 @@ class RewardModel(Reward):
         if length > longest and not self._settings.truncate_to:
             return Score(None, f"too_long: more than the {longest} tokens that {self._name} reads")
         return encoding if length else Score(None, "empty")
-
-    def _tokenize(self, sample: Sample) -> Any:
-        tokenizer, family = self._checkpoint.tokenizer, self._checkpoint.family
-        templated = self._settings.reads == "conversation" and bool(tokenizer.chat_template)
-        if templated:
-            text = self._conversation(sample)
-        elif self._settings.reads == "response":
-            text = sample.response
-        elif self._settings.reads == "rendered":
-            text = sample.question + sample.response
-        elif tokenizer.sep_token and family == "classifier":
-            pair = tuple(shortened(each, tokenizer, self._longest) for each in (sample.question, sample.response))
-            return {name: rows[0] for name, rows in tokenizer([pair]).items()}
-        else:
-            text = f"{sample.question}\n\n{sample.response}"
-        text = shortened(text, tokenizer, self._longest)
-        if family == "athene":  # as its makers' pipeline does, though a start token may then come twice
-            return tokenizer(text + tokenizer.cls_token)
-        if family == "openrlhf":  # as it ends the texts that it trains on
-            text = text.rstrip("\n")
-            text += "" if text.endswith(tokenizer.eos_token) else f" {tokenizer.eos_token}"
-        started = self._settings.reads == "rendered" and tokenizer.bos_token and text.startswith(tokenizer.bos_token)
-        return tokenizer(text, add_special_tokens=not (templated or started))
-
-    def _conversation(self, sample: Sample) -> str:
-        """A template that strips reasoning is left to, since the model was trained so. None adds a second block."""
-        text = self._template([*sample.messages, replies.turn(sample.response)])
-        reasoning, content = replies.split_reasoning(sample.response)
-        if reasoning is None:
-            return text
-        apart = self._template([*sample.messages, replies.turn(content, reasoning)])
-        return (
-            apart if text.count(THINK) > apart.count(THINK) and reasoning.strip() in apart and THINK in apart else text
-        )
 
     def _value(self, logits: list[float]) -> float:
         config = self._checkpoint.config

@@ -11,8 +11,9 @@ from ratchet.engines.vllm.pool import ServerPool
 from ratchet.engines.vllm.server import Server
 from ratchet.errors import InputError
 from ratchet.models.device import Placement
+from ratchet.models.reward_checkpoint import Checkpoint, Encoding
+from ratchet.models.reward_text import up_to_padding
 from ratchet.recipe import Recipe
-from ratchet.score.reward_model.checkpoint import Checkpoint, Encoding
 
 
 class _PoolingServer(ManagedServer):
@@ -54,14 +55,10 @@ class ServedNetwork:
         self._engine.park()
 
     def logits(self, encodings: Sequence[Encoding]) -> list[list[float]]:
-        [outputs] = run_shards(self._engine, [[self._as_transformers_reads(each["input_ids"]) for each in encodings]])
+        """vLLM reads a decoder's last token, so it gets the text up to where transformers would read."""
+        rows = [up_to_padding(each["input_ids"], self._checkpoint.pad_id) for each in encodings]
+        [outputs] = run_shards(self._engine, [rows])
         return outputs
-
-    def _as_transformers_reads(self, ids: list[int]) -> list[int]:
-        """vLLM reads a decoder's last token. transformers, which trained it, reads the last that is not padding."""
-        while len(ids) > 1 and ids[-1] == self._checkpoint.pad_id:
-            ids = ids[:-1]
-        return ids
 
     def _require_our_head(self) -> None:
         advice = "Start it with --runner pooling, on a folder that holds a ...ForSequenceClassification."

@@ -8,6 +8,7 @@ from ratchet.train.losses.dpo import DpoLoss
 from ratchet.train.losses.dr_grpo import DrGrpoLoss
 from ratchet.train.losses.grpo import GrpoLoss
 from ratchet.train.losses.gspo import GspoLoss
+from ratchet.train.losses.reward import RewardLoss
 from ratchet.train.losses.sft import SftLoss
 
 LOSSES: dict[str, type[Loss]] = {
@@ -17,6 +18,7 @@ LOSSES: dict[str, type[Loss]] = {
     "dr_grpo": DrGrpoLoss,
     "gspo": GspoLoss,
     "cispo": CispoLoss,
+    "reward": RewardLoss,
 }
 
 

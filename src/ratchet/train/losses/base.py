@@ -22,6 +22,7 @@ class Needs(BaseModel, from_attributes=True, frozen=True):
     trains_on: TrainsOn
     needs_reference: StrictBool
     needs_sampler_logprobs: StrictBool
+    trains_reward_model: StrictBool
     reads: tuple[str, ...]
 
 
@@ -33,6 +34,7 @@ class Response:
     needs: Needs
     logprobs: "Tensor"
     _entropy: "Tensor"
+    _score: "Tensor | None" = None
 
     @property
     def token_ids(self) -> list[int]:
@@ -43,6 +45,13 @@ class Response:
         # Of a pair that is split over micro-batches, only the log-probs are known on both sides.
         _require(self.needs.trains_on != "pairs", "entropy", "train on responses or advantages")
         return self._entropy
+
+    @property
+    def score(self) -> "Tensor":
+        """A reward model's one number for the whole conversation. It has no log-probs."""
+        _require(self.needs.trains_reward_model, "score", "set trains_reward_model = True")
+        assert self._score is not None
+        return self._score
 
     @property
     def advantage(self) -> float:
@@ -96,6 +105,8 @@ class Loss(ABC):
 
     trains_on: str = "responses"
     """`responses`, `pairs` or `advantages`. With advantages, log-probs are taken at the sampling temperature."""
+    trains_reward_model: bool = False
+    """Whether the model gets a head that scores a conversation, in place of the one that writes. It needs pairs."""
     reads: tuple[str, ...] = ()
     """The recipe's keys that it uses, of those that only some losses do."""
     settings: Train

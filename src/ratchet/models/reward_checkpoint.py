@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,7 +23,7 @@ Encoding = dict[str, list[int]]
 """The inputs that the tokenizer makes of one text."""
 
 _INDEX = "model.safetensors.index.json"
-_HEAD = "score.weight"
+HEAD = "score.weight"
 _OPENRLHF_CLASSES = {"RewardModel", "LLMForSequenceRegression"}
 
 
@@ -37,8 +38,8 @@ class Checkpoint:
         self.config = load_config(folder, trust_remote_code)
         self.tokenizer = load_tokenizer(folder, trust_remote_code)
         self._trust = trust_remote_code
-        self._homes = _homes(folder)
-        self._foreign_head = self._find_foreign_head(settings)
+        self._homes = tensor_homes(folder)
+        self._foreign_head = find_foreign_head(self.config, self._homes, settings)
         if settings and (prefix := settings.value_head_prefix) and self._homes and not self._reads_head(prefix):
             log.warning("The reward's value_head_prefix is ignored: %s has its head under another name.", folder.name)
         self.family: Literal["classifier", "openrlhf", "athene"] = "classifier"
@@ -52,7 +53,7 @@ class Checkpoint:
         """A decoder is read at its last token that is not this one."""
 
     def load(self, dtype: torch.dtype) -> Any:
-        renamed = {"key_mapping": {f"^{self._foreign_head}$": _HEAD}} if self._foreign_head not in (None, _HEAD) else {}
+        renamed = {"key_mapping": {f"^{self._foreign_head}$": HEAD}} if self._foreign_head not in (None, HEAD) else {}
         auto_class = AutoModelForSequenceClassification
         return load_weights(auto_class, self.folder, dtype, self._trust, config=self.config, **renamed)
 
@@ -73,37 +74,23 @@ class Checkpoint:
         config = {key: value for key, value in config.items() if key not in ("auto_map", "num_labels")}
         config |= {"architectures": [architecture], "id2label": {0: "reward"}, "label2id": {"reward": 0}}
         fresh("config.json").write_text(json.dumps(config))
-        if self._foreign_head != _HEAD:
+        if self._foreign_head != HEAD:
             homes = dict(self._homes)
-            shard = homes[_HEAD] = homes.pop(self._foreign_head)
+            shard = homes[HEAD] = homes.pop(self._foreign_head)
             tensors = load_file(self.folder.path / shard)
-            tensors[_HEAD] = tensors.pop(self._foreign_head)
+            tensors[HEAD] = tensors.pop(self._foreign_head)
             save_file(tensors, fresh(shard), {"format": "pt"})
             fresh(_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": homes}))
 
     def _reads_head(self, prefix: str) -> bool:
-        return f"{prefix}.weight" == (self._foreign_head or _HEAD)
-
-    def _find_foreign_head(self, settings: ModelReward | None) -> str | None:
-        if prefix := getattr(self.config, "value_head_prefix", None):
-            return f"{prefix}.weight"
-        prefixes = [settings and settings.value_head_prefix, "value_head", "v_head"]
-        if found := next((f"{each}.weight" for each in prefixes if f"{each}.weight" in self._homes), None):
-            return found
-        classes = set(self.config.architectures or ())
-        has_labels = self.config.num_labels > 1 and any("ForSequenceClassification" in each for each in classes)
-        if settings and settings.reads == "rendered" and _HEAD in self._homes and not has_labels:
-            return _HEAD  # no template ends the text, so it gets OpenRLHF's end token
-        if not self._homes and "CustomAutoModelForSequenceClassification" in classes:
-            return "v_head.weight"
-        return _HEAD if classes & _OPENRLHF_CLASSES or hasattr(self.config, "normalize_reward") else None
+        return f"{prefix}.weight" == (self._foreign_head or HEAD)
 
     def _require_trained_head(self) -> None:
-        name, classes = self.folder.name, self.config.architectures or ()
-        trained = bool(self._foreign_head) or any("ForSequenceClassification" in each for each in classes)
+        name = self.folder.name
+        trained = bool(self._foreign_head) or is_classifier(self.config)
         if trained:
             head = self._head_of_classifier()
-            if self._foreign_head and head != {_HEAD}:
+            if self._foreign_head and head != {HEAD}:
                 raise InputError(
                     f"{name} has a value head on a {self.config.model_type}, and Ratchet reads those of decoders "
                     "alone. Call it from a python reward."
@@ -133,7 +120,27 @@ class Checkpoint:
         return {name for name in empty.state_dict() if not name.startswith(f"{empty.base_model_prefix}.")}
 
 
-def _homes(folder: ModelFolder) -> dict[str, str]:
+def is_classifier(config: Any) -> bool:
+    return any("ForSequenceClassification" in each for each in config.architectures or ())
+
+
+def find_foreign_head(config: Any, homes: Collection[str], settings: ModelReward | None = None) -> str | None:
+    """The name of OpenRLHF's or Athene's head, if the model has one."""
+    if prefix := getattr(config, "value_head_prefix", None):
+        return f"{prefix}.weight"
+    prefixes = [settings and settings.value_head_prefix, "value_head", "v_head"]
+    if found := next((f"{each}.weight" for each in prefixes if f"{each}.weight" in homes), None):
+        return found
+    classes = set(config.architectures or ())
+    has_labels = config.num_labels > 1 and is_classifier(config)
+    if settings and settings.reads == "rendered" and HEAD in homes and not has_labels:
+        return HEAD  # no template ends the text, so it gets OpenRLHF's end token
+    if not homes and "CustomAutoModelForSequenceClassification" in classes:
+        return "v_head.weight"
+    return HEAD if classes & _OPENRLHF_CLASSES or hasattr(config, "normalize_reward") else None
+
+
+def tensor_homes(folder: ModelFolder) -> dict[str, str]:
     """The file of each tensor. Empty while a hub model's only file is not yet fetched."""
     with explained(folder, "weights"):
         if (folder.path / _INDEX).is_file():

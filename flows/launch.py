@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 from ratchet.flows.stores import store_from
 from ratchet.history import plan
+from ratchet.history.job_reruns import plan_job_rerun
 from ratchet.history.reruns import plan_rerun
 from ratchet.history.state import State
 from ratchet.preflight.fit import load_recipe
 from ratchet.recipe import Recipe
 from ratchet.report.run import Run, open_run
+from ratchet.store.jobs import read_job
 from ratchet.store.journal import Journal, run_folder
 from ratchet.store.location import open_store
 from ratchet.store.objects import Store
@@ -22,7 +24,7 @@ Location = str | os.PathLike[str]
 def run_recipe(
     recipe: Recipe | Location, *, name: str | None = None, store: Location | None = None, overrides: Sequence[str] = ()
 ) -> Run:
-    """Start a run or resume it, as `ratchet run` does, and return it when it has ended.
+    """Start a run or resume it, as `ratchet run` does, and return it when it has ended. With phases, a `Job`.
 
     Raises `InputError` for a mistake, and `RatchetError` if the run fails or stalls.
     """
@@ -45,7 +47,10 @@ def rerun(run: str, start: str, *, name: str, store: Location | None = None, ove
     """Branch the run `name` from `start` of another, such as `2:select`, as `ratchet rerun` does; or resume it."""
     show_log()
     root = open_store(store_from(store))
-    loaded, _ = plan_rerun(run, start, name, root.url, overrides)
+    if read_job(run_folder(root, run)):
+        loaded, _ = plan_job_rerun(run, start, name, root, overrides)
+    else:
+        loaded = plan_rerun(run, start, name, root.url, overrides)[0]
 
     from ratchet.flows import loop, server
 
@@ -69,5 +74,7 @@ def _exactly(root: Store) -> str:
 
 
 def _is_over(recipe: Recipe, root: Store, name: str) -> bool:
+    if recipe.phases:
+        return bool(read_job(root / name)) and open_run(name, root.url).status()["state"] == "complete"
     state = State().apply(Journal(run_folder(root, name)).entries)
     return plan.is_over(state, recipe)

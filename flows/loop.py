@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Annotated
 
 from prefect import flow
@@ -15,12 +16,17 @@ from ratchet.errors import full_disk_explained
 from ratchet.flows import form
 from ratchet.flows.pausing import iterations_before_pause, pausable
 from ratchet.flows.preemption import saved_on_notice, sigterm_as_notice
+from ratchet.flows.subflows import as_subflow
 from ratchet.history import plan
 from ratchet.history.branch import Branch
+from ratchet.history.job_reruns import plan_job_rerun
 from ratchet.history.reruns import plan_rerun
 from ratchet.loop.driver import Busy, Driver, drive, open_journal
-from ratchet.loop.schedule import NothingToDo, recipe_to_advance
+from ratchet.loop.job import JobDriver, Step
+from ratchet.loop.schedule import NothingToDo, job_to_advance, recipe_to_advance
 from ratchet.recipe import Recipe
+from ratchet.store.entries import Phase
+from ratchet.store.jobs import JobRecord, read_job
 from ratchet.store.journal import Journal, TakenOver, run_folder
 from ratchet.store.location import open_store
 from ratchet.tasks.reporting import logs_to_prefect, nothing_to_do, time_due, title
@@ -58,7 +64,8 @@ def post_train(recipe: str, name: str = "", store: str = "", overrides: Sequence
     """
     with logs_to_prefect():
         loaded = resolve_recipe(form.recipe(recipe), form.overrides(overrides))
-        return _to_the_end(loaded, name.strip() or loaded.name or "", resolve_store(form.line("store", store)))
+        name, url = name.strip() or loaded.name or "", resolve_store(form.line("store", store))
+        return _job_to_the_end(loaded, name, url) if loaded.phases else _to_the_end(loaded, name, url)
 
 
 @flow(name="ratchet-advance", persist_result=False)
@@ -77,10 +84,16 @@ def advance(
     folder = run_folder(open_store(url), run)
 
     def tick(is_resumed: bool) -> None:
-        journal, due = open_journal(folder), None if is_resumed else time_due()
-        loaded = recipe_to_advance(journal, resolve_recipe(recipe) if recipe else None, due)
+        given, due = resolve_recipe(recipe) if recipe else None, None if is_resumed else time_due()
+        if found := job_to_advance(folder, given, due):
+            loaded, journals = found
+            left = iterations - sum(iterations_before_pause(each.entries) for each in journals if is_resumed)
+            if not _through_phases(JobDriver(loaded, run, folder.parent, attach_endpoint), left):
+                raise NothingToDo(f"The job '{run}' is complete.")
+            return
+        loaded = recipe_to_advance(journal := open_journal(folder), given, due)
         with _driving(loaded, run, url, journal=journal) as driver:
-            driver.stop_after(iterations - iterations_before_pause(driver) if is_resumed else iterations)
+            driver.stop_after(iterations - iterations_before_pause(driver.entries) if is_resumed else iterations)
             loop(driver)
 
     with logs_to_prefect():
@@ -99,13 +112,16 @@ def rerun(run: str, start: str, name: str, store: str = "", overrides: Sequence[
     Args:
         run: The name of the run to branch from.
         start: The iteration and stage to do first, such as 2:select. The stages are blend, generate, score, select,
-            train and evaluate.
+            train and evaluate. For a job, put the phase first, as in rl:2:select, or give the phase alone.
         name: The new run's name. Run Name above does not set it.
         store: An s3:// URL, a folder or block:NAME. Defaults to RATCHET_STORE.
         overrides: Changes to the recipe, each as key=value, such as train.learning_rate=1e-6.
     """
     with logs_to_prefect():
         url = resolve_store(form.line("store", store))
+        if read_job(run_folder(root := open_store(url), run.strip())):
+            recipe, origin = plan_job_rerun(run.strip(), start.strip(), name.strip(), root, form.overrides(overrides))
+            return _job_to_the_end(recipe, name.strip(), url, origin)
         recipe, branch = plan_rerun(run.strip(), start.strip(), name.strip(), url, form.overrides(overrides))
         return _to_the_end(recipe, name.strip(), url, branch)
 
@@ -125,11 +141,52 @@ def _to_the_end(recipe: Recipe, name: str, store: str | None, branch: Branch | N
     return pausable(folder, write)
 
 
+def _job_to_the_end(
+    recipe: Recipe, name: str, store: str | None, origin: JobRecord | None = None
+) -> State[None] | None:
+    def write(is_resumed: bool) -> State[None] | None:
+        if _through_phases(JobDriver(recipe, name, root, attach_endpoint, origin)):
+            return None
+        return nothing_to_do(f"The job '{name}' is complete. For a new one, give the parameter `name` a new value.")
+
+    root = open_store(store)
+    title(name, parameter="name")
+    return pausable(run_folder(root, name), write)
+
+
+def _through_phases(job: JobDriver, iterations: int | None = None) -> bool:
+    """To the job's end, or for so many iterations. Returns whether there was anything to do."""
+
+    def write(step: Step) -> None:
+        nonlocal iterations
+        with _driving(step.recipe, step.run, job.store.url, step.branch, phase=step.phase) as driver:
+            job.save()
+            before = max(driver.state.finished, 0)
+            if iterations is not None:
+                driver.stop_after(iterations)
+            loop(driver)
+        if iterations is not None:
+            iterations -= max(driver.state.finished, 0) - before
+
+    has_work = False
+    for step in job.steps():
+        has_work = True
+        if iterations is not None and iterations <= 0 and step.phase:
+            break
+        as_subflow(step.run, job.store.url, partial(write, step))
+    return has_work
+
+
 @contextmanager
 def _driving(
-    recipe: Recipe, name: str, store: str | None, branch: Branch | None = None, journal: Journal | None = None
+    recipe: Recipe,
+    name: str,
+    store: str | None,
+    branch: Branch | None = None,
+    journal: Journal | None = None,
+    phase: Phase | None = None,
 ) -> Iterator[Driver]:
-    writing = drive(attach_endpoint(recipe), name, store, branch, journal)
+    writing = drive(attach_endpoint(recipe), name, store, branch, journal, phase)
     with (
         sigterm_as_notice() as notice,
         full_disk_explained(),

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from typing import TypeVar
@@ -16,7 +16,8 @@ from prefect.runtime import deployment
 from prefect.states import Suspended
 
 from ratchet.history.state import State
-from ratchet.loop.driver import Busy, Driver, require_no_writer
+from ratchet.loop.driver import Busy, require_no_writer
+from ratchet.store.entries import Entry
 from ratchet.store.journal import Journal, TakenOver
 from ratchet.store.objects import Store
 
@@ -46,12 +47,12 @@ def pausable(folder: Store, write: Callable[[bool], Result]) -> Result:
             time.sleep(SECONDS_BETWEEN_LOOKS)
 
 
-def iterations_before_pause(driver: Driver) -> int:
+def iterations_before_pause(entries: Sequence[Entry]) -> int:
     """Those finished since this flow run first started."""
     context = FlowRunContext.get()
     assert context and context.flow_run and context.flow_run.start_time
-    earlier = sum(entry.time < context.flow_run.start_time for entry in driver.entries)
-    return max(driver.state.finished, 0) - max(State().apply(driver.entries[:earlier]).finished, 0)
+    earlier = sum(entry.time < context.flow_run.start_time for entry in entries)
+    return max(State().apply(entries).finished, 0) - max(State().apply(entries[:earlier]).finished, 0)
 
 
 def _is_resumed(context: FlowRunContext) -> bool:

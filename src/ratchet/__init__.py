@@ -9,13 +9,14 @@ if TYPE_CHECKING:
     from ratchet.flows.launch import rerun, run_recipe
     from ratchet.preflight.fit import load_recipe
     from ratchet.recipe import Recipe
-    from ratchet.report.run import Run, open_run
+    from ratchet.report.run import Job, Run, open_run
     from ratchet.select.selector import Selector
     from ratchet.train.losses.base import Loss
     from ratchet.train.losses.policy import PolicyLoss
 
 __all__ = [
     "InputError",
+    "Job",
     "Loss",
     "PolicyLoss",
     "RatchetError",
@@ -35,6 +36,7 @@ _HOMES = {
     "Loss": "ratchet.train.losses.base",
     "PolicyLoss": "ratchet.train.losses.policy",
     "Selector": "ratchet.select.selector",
+    "Job": "ratchet.report.run",
     "Run": "ratchet.report.run",
     "open_run": "ratchet.report.run",
     "rerun": "ratchet.flows.launch",

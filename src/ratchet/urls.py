@@ -1,16 +1,39 @@
 """Locations that users give: paths and URLs."""
 
 import re
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from ratchet.errors import InputError
 
 BLOCK = "block:"
 """Before the name of a Prefect block that stands for a store or a recipe."""
+RUN = "run:"
+"""Before the name of a run whose model or examples are meant."""
 
 credentials: dict[str, dict[str, Any]] = {}
 """The fsspec options of the store blocks in use, by the store's URL."""
+
+
+class Fetched(str):
+    """A `run:` location, with what it stands for on this machine. It goes wherever the plain text would."""
+
+    local: str | None
+    """The folder of a checkpoint, or a file of examples."""
+    same_as: str | None
+    """Or else a model that is no run's own."""
+    digest: str | None
+    """Of the model. None if `same_as` only stands in for one that is yet to be trained."""
+
+    @classmethod
+    def to(cls, location: str, local: str | None = None, same_as: str | None = None, digest: str | None = None) -> Self:
+        fetched = cls(location)
+        fetched.local, fetched.same_as, fetched.digest = local, same_as, digest
+        return fetched
+
+
+def is_stand_in(location: str | None) -> bool:
+    return isinstance(location, Fetched) and bool(location.same_as) and not location.digest
 
 
 def storage_options(location: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from functools import partial
 from math import ceil
 from pathlib import Path
 
-from ratchet.loop import driver
+from ratchet.loop import driver, job
 from ratchet.preflight.check import Findings
 from ratchet.records import Assessed, Outcome, Sample, Step, Workload
 from ratchet.repair import remake
@@ -30,9 +30,10 @@ FROM_DATA = ["generate={by: data}", "score.rewards=[]", "select.min_reward=null"
 
 def install(monkeypatch, folder):
     """From now on runs have these workers. Returns a recipe for them."""
-    for module in (driver, remake):
+    for module in (driver, job, remake):
         monkeypatch.setattr(module, "start_workers", lambda *given: nullcontext(workers(*given[:3])))
-    monkeypatch.setattr(driver, "check", lambda *_, **__: Findings(overlap=None))
+    for module in (driver, job):
+        monkeypatch.setattr(module, "check", lambda *_, **__: Findings(overlap=None))
     (folder / "model").mkdir()
     for name in ("config.json", "model.safetensors"):
         (folder / "model" / name).write_text("{}")

@@ -36,14 +36,17 @@ def _resolve_store(context: Context, given: str | None) -> str | None:
 
 StoreAsGiven = Annotated[str | None, Option("--store", metavar="URL", help=_STORE)]
 Store = Annotated[str | None, Option("--store", metavar="URL", help=_STORE, callback=_resolve_store)]
+StoreOfRuns = Annotated[str | None, Option("--store", metavar="URL", help=f"Where run:NAME is found. {_STORE}")]
 Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a recipe key. May be repeated.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
-InputFile = Annotated[str, Argument(metavar="FILE", help="JSON Lines, JSON, Parquet or CSV, or a hub dataset's name.")]
+InputFile = Annotated[
+    str, Argument(metavar="FILE", help="JSON Lines, JSON, Parquet or CSV, a hub dataset's name, or run:NAME.")
+]
 OutputFile = Annotated[Path, Option("--output", "-o", metavar="OUT", help="A .jsonl or .parquet file to write.")]
-Model = Annotated[str, Option("--model", metavar="M", help="A Hugging Face hub name, or a folder.")]
+Model = Annotated[str, Option("--model", metavar="M", help="A Hugging Face hub name, a folder, or run:NAME.")]
 Rewards = Annotated[
     list[str] | None,
     Option(

@@ -3,7 +3,7 @@
 import gc
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ratchet.cli.blocks import with_endpoint
-from ratchet.cli.options import AsJson, Overrides, RecipeName, RunName, StoreAsGiven
+from ratchet.cli.options import AsJson, Overrides, RecipeName, RunName, Store, StoreAsGiven
 from ratchet.errors import DamagedError, RatchetError, TransientError
 from ratchet.flows.stores import store_from
 
 if TYPE_CHECKING:
+    from ratchet.recipe import Recipe
+    from ratchet.recipe.sources import Source
     from ratchet.report.run import Run
     from ratchet.store.objects import Store as ObjectStore
 
@@ -39,7 +41,12 @@ def run(
 def rerun(
     parent: Annotated[str, typer.Argument(metavar="RUN", help="The run to branch from.")],
     start: Annotated[
-        str, typer.Option("--from", metavar="N:STAGE", help="The iteration and stage to do first, such as 2:select.")
+        str,
+        typer.Option(
+            "--from",
+            metavar="N:STAGE",
+            help="What to do first, such as 2:select. In a job: rl or rl:2:select.",
+        ),
     ],
     name: Annotated[str, typer.Option(metavar="NEW", help="The new run's name.")],
     store: StoreAsGiven = None,
@@ -59,31 +66,45 @@ def check(
         Path | None,
         typer.Option(metavar="FILE", help="Write every pair of overlapping prompts to this .jsonl or .parquet file."),
     ] = None,
+    name: Annotated[
+        str | None, typer.Option(metavar="JOB", help="With phases, the job's name. Default: the recipe's.")
+    ] = None,
+    store: Store = None,
 ) -> None:
     """Find what would fail later, without loading weights, and show a prompt and the size of the job."""
     from ratchet.cli import show_check
+    from ratchet.cli.check_job import check_job
     from ratchet.files.write import Output
     from ratchet.flows.launch import recipe_from
     from ratchet.history.measure import roles_of
     from ratchet.history.state import State
+    from ratchet.loop.job import JobDriver
     from ratchet.preflight.check import check
     from ratchet.preflight.fit import require_fit, with_user_code
     from ratchet.preflight.inputs import Inputs
     from ratchet.preflight.overlap import overlap_rows
+    from ratchet.preflight.references import fetched
     from ratchet.recipe.limits import require_workable_sizes
     from ratchet.runtime.workers import start_workers
+    from ratchet.store.location import open_store
 
-    loaded = with_user_code(with_endpoint(recipe_from(recipe, overrides or ())))
+    loaded = recipe_from(recipe, overrides or ())
+    if loaded.phases:
+        job = JobDriver(loaded, name or loaded.name or "", open_store(store), with_endpoint)
+        check_job(job, overlap and Output(overlap, _sources(each.recipe for each in job.phases)))
+        return
+    loaded = with_user_code(with_endpoint(loaded)).model_copy(update={"name": name or loaded.name})
     require_fit(loaded)
     require_workable_sizes(loaded)
-    sources = [*loaded.data.sources, *loaded.select.fixed, *loaded.evaluate.sources, *loaded.evaluate.test]
-    output = overlap and Output(overlap, sources)
-    inputs = Inputs(loaded, State(), weights=False)
-    with start_workers(loaded, inputs.models, roles_of(loaded)) as workers:
-        found = check(loaded, inputs, workers, weights=False)
+    output = overlap and Output(overlap, _sources([loaded]))
+    with fetched(loaded, store, weights=False) as (loaded, _):
+        inputs = Inputs(loaded, State(), weights=False)
+        with start_workers(loaded, inputs.models, roles_of(loaded)) as workers:
+            found = check(loaded, inputs, workers, weights=False, calls_functions=True)
     if output:
         print(f"Pairs of overlapping prompts written to {overlap}: {output.write(overlap_rows(found.overlap)):,}\n")
     show_check.findings(loaded, inputs, found)
+    show_check.conclusion("the last warning" if found.may_fail else None)
 
 
 @app.command()
@@ -94,19 +115,21 @@ def status(
 ) -> None:
     """List the store's runs, or show one run's iterations and stages."""
     with _no_collecting():
-        from ratchet.cli import show
-        from ratchet.store.journal import run_names
+        from ratchet.cli import show, show_job
+        from ratchet.store.journal import job_names, run_names
         from ratchet.store.location import open_store
 
         root = open_store(store_from(store))
         if name is None:
-            statuses = [each for run in run_names(root) for each in _listed(root, run)]
+            statuses = [each for run in sorted({*run_names(root), *job_names(root)}) for each in _listed(root, run)]
         else:
             statuses = [_status(root, name, gain=True)]
     if as_json:
         print(json.dumps(statuses if name is None else statuses[0], indent=2))
     elif name is None:
         show.runs(statuses, root.url)
+    elif "phases" in statuses[0]:
+        show_job.job(statuses[0], store, stages=True)
     else:
         show.run(statuses[0], store, stages=True)
 
@@ -124,19 +147,31 @@ def export(
 
     opened = open_run(name, store_from(store))
     exported = opened.export(to, iteration)
-    print(f"Wrote {f'the model of iteration {exported}' if exported else 'the starting model'} to {to}")
-    status = opened.status()
+    status, of = opened.status(), ""
+    if "phases" in status:
+        status = next(each for each in status["phases"] if each["run"] == status["best"]["run"])
+        of = f" of {status['run']}"
+    print(f"Wrote {f'the model of iteration {exported}' if exported else 'the starting model'}{of} to {to}")
     if exported and (condition := status["condition"]):
         print(f"It was trained with rewards in its prompts. Write each as {condition!r}.")
     if iteration is None:
         show.leader(status, store)
 
 
+def _sources(recipes: "Iterable[Recipe]") -> "list[Source]":
+    lists = ((each.data.sources, each.select.fixed, each.evaluate.sources, each.evaluate.test) for each in recipes)
+    return [source for of_one in lists for sources in of_one for source in sources]
+
+
 def _status(root: "ObjectStore", name: str, gain: bool = False) -> dict[str, Any]:
     from ratchet.history.state import State
+    from ratchet.report.job import begun_phases, job_status
     from ratchet.report.status import current_status, with_gain
-    from ratchet.store.journal import existing_journal
+    from ratchet.store.jobs import read_job
+    from ratchet.store.journal import existing_journal, run_folder
 
+    if record := read_job(folder := run_folder(root, name)):
+        return job_status(folder, record, begun_phases(record, root), gain)
     journal = existing_journal(root, name)
     status = current_status(journal.folder, state := State().apply(journal.entries))
     return with_gain(status, journal.folder, state) if gain else status
@@ -172,12 +207,16 @@ def _no_collecting() -> Iterator[None]:
 
 
 def _see_through(launch: "Callable[[], Run]", store: str | None) -> None:
-    from ratchet.cli import show
+    from ratchet.cli import show, show_job
 
     try:
         status = launch().status()
     except KeyboardInterrupt:
         print("Interrupted. Finished work is saved: run the same command to go on.", file=sys.stderr)
         raise
-    show.run(status, store)
-    show.next_step(status, store)
+    if "phases" in status:
+        show_job.job(status, store)
+        show_job.next_step(status, store)
+    else:
+        show.run(status, store)
+        show.next_step(status, store)

@@ -33,12 +33,16 @@ def program() -> str:
 
 
 def runs(statuses: Sequence[Status], store: str) -> None:
-    """A run that cannot be read has only a name, a state and a message."""
+    """A run that cannot be read has only a name, a state and a message. A job's figures are in its runs' rows."""
     if not statuses:
         line(f"There are no runs in {store}.")
         return
     readable = [status for status in statuses if "iterations" in status]
-    rows = [[each["run"], each["state"], *(_summary(each) if "iterations" in each else "----")] for each in statuses]
+    rows = [[each["run"], each["state"], *(summary(each) if "iterations" in each else "----")] for each in statuses]
+    for row, status in zip(rows, statuses, strict=True):
+        if "phases" in status:
+            ended = sum(each["state"] in ("complete", "stopped") for each in status["phases"])
+            row[2:4] = f"{ended}/{len(status['phases'])} phases", status["best"]["run"] if status["best"] else "-"
     measures = {each["measure"] for each in readable} or {"reward"}
     name = measures.pop() if len(measures) == 1 else "figure"
     for row, status in zip(rows, statuses, strict=True):
@@ -50,7 +54,7 @@ def runs(statuses: Sequence[Status], store: str) -> None:
     if len(readable) > 1:
         line(f"Each run measures its {name}s in its own way. To compare runs: {program()} report A B -o all.html")
     for status in statuses:
-        if "iterations" not in status:
+        if "iterations" not in status and "phases" not in status:
             line(f"{status['run']}: {status['message']}")
 
 
@@ -117,17 +121,17 @@ def leader(status: Status, store: str | None) -> None:
     if lead := words.lead(status):
         line(f"\n{lead}")
     if export := words.leader_export(status):
-        line(f"To export it: {_command(store, *export)}")
+        line(f"To export it: {command(store, *export)}")
 
 
 def next_step(status: Status, store: str | None) -> None:
-    command = _command(store, "export", status["run"], "--to", f"{status['run']}-best")
+    export = command(store, "export", status["run"], "--to", f"{status['run']}-best")
     if words.is_unconfirmed(status):
-        line(f"\nTo export best all the same: {command}")
+        line(f"\nTo export best all the same: {export}")
     elif status["best"]:
-        line(f"\nNext: {command}")
+        line(f"\nNext: {export}")
     else:
-        line(f"\nTo see why: {_command(store, 'report', status['run'], '-o', status['run'] + '.html')}")
+        line(f"\nTo see why: {command(store, 'report', status['run'], '-o', status['run'] + '.html')}")
 
 
 def evaluation(figures: Status) -> None:
@@ -135,11 +139,11 @@ def evaluation(figures: Status) -> None:
     _by_name("source", {name: each["rewards"] for name, each in _sources(figures)})
 
 
-def _command(store: str | None, *arguments: str) -> str:
+def command(store: str | None, *arguments: str) -> str:
     return f"{program()} {shlex.join([*arguments, *(['--store', store] if store else [])])}"
 
 
-def _summary(status: Status) -> list[str]:
+def summary(status: Status) -> list[str]:
     done = sum(each["stages"]["evaluate"]["state"] in ("complete", "skipped") for each in status["iterations"])
     start, best = (
         words.number(figure(held_out(status, each))) + words.mark(status, each) for each in (0, status["best"])

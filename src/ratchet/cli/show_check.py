@@ -52,9 +52,10 @@ def findings(recipe: Recipe, inputs: Inputs, found: Findings) -> None:
     _overlap(found.overlap)
     for warning in found.warnings:
         line(f"Warning: {warning}")
-    line(
-        "The recipe can start, but may fail. See the last warning." if found.may_fail else "The recipe is ready to run."
-    )
+
+
+def conclusion(threat: str | None) -> None:
+    line(f"The recipe can start, but may fail. See {threat}." if threat else "The recipe is ready to run.")
 
 
 def _overlap(overlap: Overlap) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ratchet.cli.blocks import with_endpoint
-from ratchet.cli.options import AsJson, InputFile, Model, OutputFile, Overrides, Rewards
+from ratchet.cli.options import AsJson, InputFile, Model, OutputFile, Overrides, Rewards, StoreOfRuns
 from ratchet.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,12 +23,14 @@ _REWARD_ARGUMENTS = {"regex": "pattern", "python": "function", "model": "model",
 
 @app.command()
 def blend(
+    context: typer.Context,
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Files of prompts, or hub datasets' names.")],
     output: OutputFile,
     weights: Annotated[
         list[float] | None, typer.Option("--weight", metavar="W", help="A file's share. Give one for each file.")
     ] = None,
     overrides: Overrides = None,
+    store: StoreOfRuns = None,
 ) -> None:
     """Mix files of prompts into one. With no weights, every row comes once."""
     from ratchet.offline.blend import blend_files
@@ -36,27 +38,51 @@ def blend(
     if weights and len(weights) != len(files):
         raise InputError(f"Give one --weight for each of the {len(files)} files, not {len(weights)}.")
     shares = [f"data.sources.{index}.weight={weight}" for index, weight in enumerate(weights or ())]
-    _report(blend_files(_recipe("blend", files, [*shares, *(overrides or ())]), output), f"written to {output}")
+    _report(
+        blend_files(_recipe(context, store, "blend", files, [*shares, *(overrides or ())]), output),
+        f"written to {output}",
+    )
 
 
 @app.command()
-def generate(file: InputFile, model: Model, output: OutputFile, overrides: Overrides = None) -> None:
+def generate(
+    context: typer.Context,
+    file: InputFile,
+    model: Model,
+    output: OutputFile,
+    overrides: Overrides = None,
+    store: StoreOfRuns = None,
+) -> None:
     """Sample responses to a file's prompts."""
     from ratchet.offline.generate import generate_file
 
-    _report(generate_file(_recipe("generate", [file], overrides, model=model), output), f"written to {output}")
+    _report(
+        generate_file(_recipe(context, store, "generate", [file], overrides, model=model), output),
+        f"written to {output}",
+    )
 
 
 @app.command()
-def score(file: InputFile, output: OutputFile, rewards: Rewards = None, overrides: Overrides = None) -> None:
+def score(
+    context: typer.Context,
+    file: InputFile,
+    output: OutputFile,
+    rewards: Rewards = None,
+    overrides: Overrides = None,
+    store: StoreOfRuns = None,
+) -> None:
     """Give a file's responses their rewards."""
     from ratchet.offline.score import score_file
 
-    _report(score_file(_recipe("score", [file], overrides, score=_score(rewards)), output), f"written to {output}")
+    _report(
+        score_file(_recipe(context, store, "score", [file], overrides, score=_score(rewards)), output),
+        f"written to {output}",
+    )
 
 
 @app.command()
 def select(
+    context: typer.Context,
     file: InputFile,
     output: OutputFile,
     method: Annotated[
@@ -66,32 +92,38 @@ def select(
         ),
     ] = "best_of_n",
     overrides: Overrides = None,
+    store: StoreOfRuns = None,
 ) -> None:
     """Keep the scored responses that are worth training on."""
     from ratchet.offline.select import select_file
 
     _report(
-        select_file(_recipe("select", [file], overrides, select={"method": method}), output), f"written to {output}"
+        select_file(_recipe(context, store, "select", [file], overrides, select={"method": method}), output),
+        f"written to {output}",
     )
 
 
 @app.command()
 def train(
+    context: typer.Context,
     file: InputFile,
     model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
     overrides: Overrides = None,
+    store: StoreOfRuns = None,
 ) -> None:
     """Train a model on a file's responses, pairs or advantages."""
     from ratchet.offline.train import train_file
 
     _report(
-        train_file(_recipe("train", [file], overrides, model=model), output, overrides or ()), f"trained into {output}"
+        train_file(_recipe(context, store, "train", [file], overrides, model=model), output, overrides or ()),
+        f"trained into {output}",
     )
 
 
 @app.command()
 def evaluate(
+    context: typer.Context,
     file: InputFile,
     model: Model,
     rewards: Rewards = None,
@@ -104,15 +136,18 @@ def evaluate(
     against: Annotated[
         str | None, typer.Option(metavar="M", help="Another model. Test whether --model is better, as the gate does.")
     ] = None,
+    store: StoreOfRuns = None,
 ) -> None:
     """Measure a model on a file's prompts, or compare two."""
     from ratchet.cli import show_evaluation
     from ratchet.offline.evaluate import evaluate_files
+    from ratchet.recipe import Recipe
 
     if against == "":
         raise InputError("--against is empty. Give a Hugging Face hub name, or a folder.")
     flagged, idle = ["score.rewards"] * bool(rewards), [(not against, "evaluate.risk", "without --against")]
-    recipe = _recipe("evaluate", [file], overrides, flagged, idle, model=model, score=_score(rewards))
+    recipe = _recipe(context, store, "evaluate", [file], overrides, flagged, idle, model=model, score=_score(rewards))
+    against = against and _with_runs(context, store, Recipe(model=against)).model
     figures = evaluate_files(recipe, output, against)
     if as_json:
         print(json.dumps(figures, indent=2))
@@ -121,6 +156,8 @@ def evaluate(
 
 
 def _recipe(
+    context: typer.Context,
+    store: str | None,
     command: "Command",
     files: list[str],
     overrides: list[str] | None,
@@ -140,11 +177,21 @@ def _recipe(
     if "model" in settings and not recipe.model:
         raise InputError("--model is empty. Give a Hugging Face hub name, or a folder.")
     require_workable_sizes(recipe, is_loop=False)
+    recipe = _with_runs(context, store, recipe)
     if command in ("select", "train"):
         recipe = with_user_code(recipe)
     if command != "train":  # which must first see the file's loss
         warn_of_unused(recipe, command, [*flagged, *(overrides or ())], *idle)
     return with_endpoint(recipe) if settings.keys() & {"model", "score"} else recipe
+
+
+def _with_runs(context: typer.Context, store: str | None, recipe: "Recipe") -> "Recipe":
+    """With what it names by `run:`, until the command ends."""
+    from ratchet.flows.stores import store_from
+    from ratchet.preflight.references import fetched
+    from ratchet.recipe.references import namings
+
+    return context.with_resource(fetched(recipe, store_from(store)))[0] if any(namings(recipe)) else recipe
 
 
 def _score(rewards: list[str] | None) -> dict[str, Any]:

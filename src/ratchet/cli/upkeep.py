@@ -11,6 +11,7 @@ from ratchet.cli.options import AsJson, RunName, Store
 if TYPE_CHECKING:
     from ratchet.history.pruning import Pruning
     from ratchet.report.verify import Verification
+    from ratchet.store.objects import Store as ObjectStore
 
 app = typer.Typer()
 
@@ -21,11 +22,11 @@ def verify(name: RunName, store: Store = None, as_json: AsJson = False) -> None:
     from ratchet.report.verify import verify
     from ratchet.store.location import open_store
 
-    result = verify(open_store(store), name)
+    result = verify(root := open_store(store), name)
     if as_json:
         print(json.dumps({"ok": not result.faults, **asdict(result)}, indent=2))
     else:
-        _show_verification(result)
+        _show_verification(result, root)
     raise typer.Exit(1 if result.faults else 0)
 
 
@@ -60,7 +61,7 @@ def prune(
     store: Store = None,
     as_json: AsJson = False,
 ) -> None:
-    """Remove a run's uncommitted files, and the checkpoints that best, head and its reruns do not need."""
+    """Remove a run's uncommitted files, and the checkpoints that best, head and other runs do not need."""
     from ratchet.history.pruning import prune
     from ratchet.store.location import open_store
 
@@ -71,13 +72,14 @@ def prune(
         _show_pruning(pruning, dry_run)
 
 
-def _show_verification(result: "Verification") -> None:
+def _show_verification(result: "Verification", store: "ObjectStore") -> None:
     from rich.filesize import decimal
 
+    from ratchet.history.pins import described
     from ratchet.report.text import counted, one_line
 
     for fault in result.faults:
-        uses = [*fault.needed_by, *(f"the rerun {name}" for name in fault.reruns)]
+        uses = [*fault.needed_by, *(described(store, name) for name in fault.reruns)]
         print(f"{one_line(fault.problem)}\n  It holds:  {fault.holds}\n  Needed by: {'; '.join(uses)}\n")
     checked = f"{result.entries:,} journal entries and {counted(result.files, 'file')} ({decimal(result.bytes)})"
     if result.faults:

@@ -12,6 +12,7 @@ from ratchet.dropin.flags import Flags
 from ratchet.dropin.rows import sources
 from ratchet.files.write import Output
 from ratchet.offline.result import Result
+from ratchet.preflight.references import fetched
 from ratchet.preflight.unused import Command, warn_of_unused
 from ratchet.recipe import Recipe, load_settings
 from ratchet.recipe.limits import require_workable_sizes
@@ -38,7 +39,10 @@ class Task(Generic[AnyFlags]):
     def run(self, flags: AnyFlags, attach_endpoints: Callable[[Recipe], Recipe]) -> Result:
         shared = {"seed": flags.seed, "trust_remote_code": flags.trust_remote_code}
         data = self.settings.get("data", {}) | {"sources": sources(flags)}
-        recipe = attach_endpoints(load_settings(self.settings | shared | {"data": data}, flags.set))
+        with fetched(load_settings(self.settings | shared | {"data": data}, flags.set), None) as (recipe, _):
+            return self._run(flags, attach_endpoints(recipe))
+
+    def _run(self, flags: AnyFlags, recipe: Recipe) -> Result:
         require_workable_sizes(recipe, is_loop=False)
         output = Output(Path(flags.output_path).expanduser(), recipe.data.sources, any_ending=True)
         for_vllm = choose_engine(flags, recipe) if self.prefers_vllm else ()

@@ -15,7 +15,7 @@ from ratchet.files import limits
 from ratchet.files.arrow_rows import class_names
 from ratchet.files.cells import Line
 from ratchet.recipe.sources import Source
-from ratchet.urls import is_url
+from ratchet.urls import RUN, is_url
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _MEDIA = re.compile(r"\b(Image|Audio|Video|Pdf|Nifti|Mesh)\(")
@@ -24,7 +24,7 @@ _MEDIA = re.compile(r"\b(Image|Audio|Video|Pdf|Nifti|Mesh)\(")
 def is_hub_dataset(path: str) -> bool:
     """A hub name, or a folder whose card says which files make up its configurations."""
     if is_url(path) or not Path(path).is_absolute():
-        return not is_url(path)
+        return not (is_url(path) or path.startswith(RUN))
     card = Path(path, "README.md")
     front = re.match(r"---\s(.*?)\n---", card.read_text("utf-8", "replace"), re.DOTALL) if card.is_file() else None
     return bool(front and re.search(r"^configs:", front[1], re.MULTILINE))

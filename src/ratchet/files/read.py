@@ -14,7 +14,7 @@ from ratchet.files.formats import endings, rows_in
 from ratchet.files.hub import hub_rows, is_hub_dataset
 from ratchet.files.references import needs_a_survey, survey
 from ratchet.recipe.sources import Source
-from ratchet.urls import is_url
+from ratchet.urls import Fetched, is_url
 
 
 def read_rows(source: Source) -> Iterator[Line]:
@@ -42,6 +42,9 @@ def quietly() -> Iterator[None]:
 
 
 def _first_rows(source: Source) -> Iterator[Line]:
+    if isinstance(source.path, Fetched):
+        lines = enumerate(_first_rows(source.model_copy(update={"path": source.path.local})), 1)
+        return (line._replace(place=f"{source.path}, row {number}") for number, line in lines)
     return islice(hub_rows(source) if is_hub_dataset(source.path) else _rows(source), source.limit)
 
 

@@ -21,6 +21,8 @@ def ending(state: State, recipe: Recipe) -> Ending | None:
     """Why the loop is over, or None while there are iterations to do. It never ends with updates unsaved."""
     if state.unsaved:
         return None
+    if state.phase and state.phase.only_evaluates:
+        return "complete" if state.evaluated else None
     if _empty_in_a_row(state) >= recipe.stall_after:
         return "stalled"
     if state.finished >= recipe.iterations or schedule_is_over(state, recipe.train):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ratchet.errors import DamagedError, InputError
 from ratchet.history import plan
-from ratchet.history.pins import pins
+from ratchet.history.pins import described, pins
 from ratchet.history.state import State
 from ratchet.store import heartbeat
 from ratchet.store.contents import named_files
@@ -104,7 +104,9 @@ def _choose(
         roles = {"best": iteration == state.best, "head": iteration == state.head}
         roles["the highest held-out reward"] = iteration == state.leader != state.best
         roles["awaits its verdict"] = iteration > state.finished
-        reasons = [role for role, holds in roles.items() if holds] + [f"the rerun {name}" for name in reruns]
+        reasons = [role for role, holds in roles.items() if holds] + [
+            described(journal.folder.parent, name) for name in reruns
+        ]
         pruning.kept[iteration] = reasons or [f"among the latest {keep}"]
     is_deleted = {each.file.key: each.is_deleted for each in named_files(journal.entries) if not each.file.run}
     pruning.leftovers = {

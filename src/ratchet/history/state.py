@@ -17,6 +17,7 @@ from ratchet.store.entries import (
     Joined,
     Measured,
     Opened,
+    Phase,
     Pruned,
     Released,
     Repaired,
@@ -38,6 +39,7 @@ class State:
     """By the latest writer."""
     closed: Closed | None = None
     """None until that writer has left."""
+    phase: Phase | None = None
     clock: datetime | None = None
     """What chat templates take for the present: the start of the run, or of the first that it was branched from."""
     cursors: dict[Table, dict[str, int]] = field(default_factory=dict)
@@ -143,7 +145,7 @@ class State:
         self.started = max(self.started, getattr(entry, "iteration", 0))
         match entry:
             case Opened():
-                self.opened, self.closed = entry, None
+                self.opened, self.closed, self.phase = entry, None, self.phase or entry.phase
                 self.clock = self.clock or entry.clock or entry.time.astimezone()
                 for inherited in entry.inherited:
                     self._apply(inherited)

@@ -28,6 +28,7 @@ from ratchet.loop.writer import RunWriter
 from ratchet.preflight.check import check
 from ratchet.preflight.fit import require_fit, with_user_code
 from ratchet.preflight.inputs import Inputs
+from ratchet.preflight.references import fetched
 from ratchet.recipe import Recipe
 from ratchet.recipe.limits import require_workable_sizes
 from ratchet.runtime.weights import Weights
@@ -36,10 +37,12 @@ from ratchet.store import heartbeat
 from ratchet.store.entries import (
     Closed,
     Opened,
+    Phase,
     Pruned,
+    Reference,
     Split,
 )
-from ratchet.store.journal import Journal, known_length, run_folder
+from ratchet.store.journal import Journal, known_length, require_no_job, run_folder
 from ratchet.store.location import open_store
 from ratchet.store.objects import Store
 from ratchet.store.retries import impatience
@@ -120,11 +123,16 @@ class Driver:
 
 @contextmanager
 def drive(
-    recipe: Recipe, name: str | None, store: str | None, branch: Branch | None = None, journal: Journal | None = None
+    recipe: Recipe,
+    name: str | None,
+    store: str | None,
+    branch: Branch | None = None,
+    journal: Journal | None = None,
+    phase: Phase | None = None,
 ) -> Iterator[Driver]:
     """Start or resume a run, or a rerun. Nothing is written until everything that can be checked has been.
 
-    A caller that has just read the run's `journal` with `open_journal` may pass it on.
+    A caller that has just read the run's `journal` with `open_journal` may pass it on. `phase` is from a job.
     """
     recipe = with_user_code(recipe).model_copy(update={"name": name or recipe.name})
     require_fit(recipe)
@@ -133,9 +141,29 @@ def drive(
     require_no_writer(journal, state)
     if not state.opened:
         require_workable_sizes(recipe)
+        require_no_job(journal.folder)
+    past = branch.state if branch and not state.opened else state
+    with (
+        fetched(recipe, journal.folder.parent.url, past) as (recipe, references),
+        _drive(recipe, journal, state, branch, references, state.phase or phase or past.phase) as driver,
+    ):
+        yield driver
+
+
+@contextmanager
+def _drive(
+    recipe: Recipe,
+    journal: Journal,
+    state: State,
+    branch: Branch | None,
+    references: list[Reference],
+    phase: Phase | None,
+) -> Iterator[Driver]:
     recipe._clock = state.clock or (branch and branch.state.clock) or datetime.now().astimezone()
-    inputs = Inputs(recipe, branch.past(recipe) if branch and not state.opened else state)
+    inputs = Inputs(recipe, branch.past(recipe) if branch and not state.opened else state, phase=phase)
     opening = opening_entry(recipe, inputs, state, branch, journal.folder.parent.url)
+    opening.references, opening.phase = references, None if state.opened else phase
+    pins.require_pinned(journal, opening)
     given, recipe = recipe, recipe.model_copy(update={"iterations": opening.recipe["iterations"]})
     if not (is_over := plan.is_over(state, recipe)):
         require_sound(journal, opening, recipe)
@@ -211,6 +239,7 @@ def _writing(run: RunWriter, opening: Opened, branch: Branch | None) -> Iterator
             if lost := pins.lost_in_starting(run.folder, run.entries):
                 run.commit(Pruned(pruned=lost))
             pins.require_checkpoints(run.state, branch.state if branch else None)
+            pins.require_unpruned(run.folder, run.entries)
             for entry in run.state.released[-1:]:  # the last writer may have died while deleting
                 run.remove_resume_state(entry)
             run.release_unneeded()

@@ -11,6 +11,8 @@ from ratchet.evaluate.compare import Scale, Scores
 from ratchet.evaluate.metrics import evaluate as metrics
 from ratchet.history import plan
 from ratchet.history.gate import Gate, Standing
+from ratchet.history.guards import job_start
+from ratchet.history.state import State
 from ratchet.loop.generate import sample
 from ratchet.loop.images import stored
 from ratchet.loop.rows import assess
@@ -25,7 +27,8 @@ from ratchet.runtime.weights import Weights
 from ratchet.runtime.workers import Workers
 from ratchet.seeds import derive_seed
 from ratchet.store.entries import Evaluated, Split
-from ratchet.store.tables import SPLITS
+from ratchet.store.objects import Store
+from ratchet.store.tables import SPLITS, decode
 
 
 def evaluate(run: RunWriter, pools: Sequence[Pool], workers: Workers, iteration: int, split: Split) -> None:
@@ -98,9 +101,11 @@ class _HeldOut:
         conditioning = recipe.select if self._iteration else None
         return SamplingJob(shards, sampling, seed, weights, 0, conditioning, run.state.opened.same_seeds), spans
 
-    def scores(self, iteration: int) -> Scores:
-        shards = self._run.state.shards(iteration, "eval_scores")
-        samples = (sample for shard in shards for sample in read(self._run, [shard]))
+    def scores(self, iteration: int, of: tuple[Store, State] | None = None) -> Scores:
+        """In this run, or in another that measures as it does."""
+        folder, state = of or (self._run.folder, self._run.state)
+        shards = state.shards(iteration, "eval_scores")
+        samples = (sample for shard in shards for sample in decode(folder.read_checked(shard.file)))
         answers = {"loss": 1, "accuracy": 2}.get(self._run.state.measure, self._run.recipe.evaluate.answers)
         return Scores.of(samples, len(self.draws), answers)
 
@@ -110,7 +115,7 @@ def _standing(run: RunWriter, held_out: _HeldOut, iteration: int, best: int) -> 
     start, incumbent, leader = (state.evaluated["eval", each].evaluation for each in (0, best, state.leader))
     return Standing(
         best=held_out.scores(best),
-        start=held_out.scores(0) if recipe.evaluate.guards else None,
+        start=held_out.scores(0, job_start(state, run.folder.parent)) if recipe.evaluate.guards else None,
         scale=Scale.of(recipe.evaluation_rewards, start),
         against=best,
         number=sum(each <= iteration for each in state.trained),

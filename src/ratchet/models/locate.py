@@ -14,6 +14,7 @@ from huggingface_hub.utils import disable_progress_bars, filter_repo_objects  # 
 from ratchet.errors import InputError, TransientError, first_line
 from ratchet.models.checksums import Checksums
 from ratchet.terminal import console
+from ratchet.urls import Fetched
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TOKENIZER = ["*token*.json", "tekken.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*"]
@@ -29,6 +30,7 @@ class ModelFolder:
     name: str
     path: Path
     commit: str | None = None
+    """On the hub, or the hash of the tensors of a run's checkpoint."""
     base: "ModelFolder | None" = None
     """If this is a PEFT adapter, the model that it applies to. Workers are given the two merged."""
     checksums: Checksums | None = field(default=None, compare=False)
@@ -61,7 +63,14 @@ def locate_model(name: str, commit: str | None = None, weights: bool = True) -> 
 
     `commit` may be an earlier `digest()`, which holds the commit of an adapter's base too.
     """
-    return _locate(name, commit or "", weights, adapters=())
+    if not isinstance(name, Fetched):
+        return _locate(name, commit or "", weights, adapters=())
+    if name.local:
+        return ModelFolder(str(name), Path(name.local), commit=name.digest)
+    model = locate_model(name.same_as or "", name.digest, weights)
+    if name.digest and model.digest() != name.digest:
+        raise InputError(f"{name} stands for {name.same_as}, which is no longer the model that that run started from.")
+    return model
 
 
 def _locate(name: str, commits: str, weights: bool, adapters: tuple[str, ...]) -> ModelFolder:

@@ -22,6 +22,7 @@ from ratchet.recipe.rewards import AnyReward, RuleReward, reward_range
 from ratchet.recipe.trackers import require_trackers
 from ratchet.records import Preview
 from ratchet.runtime.workers import Workers
+from ratchet.urls import is_stand_in
 
 FEW_PROMPTS = 30
 """Below this, the gate's normal interval is not to be trusted, and one prompt moves the mean by over 3 points."""
@@ -37,10 +38,10 @@ class Findings:
     """Whether one of the warnings is of something that can keep the run from training."""
 
 
-def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Findings:
+def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool, calls_functions: bool = False) -> Findings:
     """Raises `InputError` for what cannot work, and warns of what may be a mistake.
 
-    Without `weights`, as under `ratchet check`, it also calls each of the user's functions once.
+    With `calls_functions`, as under `ratchet check`, it also calls each of the user's functions once.
     """
     require_trackers(recipe.trackers)
     findings = Findings(find_overlap(inputs))
@@ -58,7 +59,7 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Fi
         if own := recipe.score.rewards if _trains(key) else recipe.evaluation_rewards * (inputs.measure == "reward"):
             findings.warnings += check_rewards(pool, own)
 
-    workers.prepare(rewards, weights)
+    workers.prepare([each for each in rewards if each.kind != "model" or not is_stand_in(each.local_model)], weights)
     for key, pool in inputs.pools():
         sampling = recipe.generate if _trains(key) else recipe.evaluation_sampling
         if recipe.generate.by == "data" and (_trains(key) or inputs.measure != "reward"):
@@ -102,7 +103,7 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool) -> Fi
     findings.warnings += [*_about_the_gate(recipe, inputs), *_doubts(recipe), *unused_settings(recipe)]
     findings.warnings += idle_rewards(recipe.score.rewards, _sources_scored(recipe, inputs, "score"))
     findings.warnings += idle_rewards(recipe.evaluate.rewards or [], _sources_scored(recipe, inputs, "evaluate"))
-    threats = [*_out_of_reach(recipe), *(() if weights else try_functions(recipe, inputs, workers))]
+    threats = [*_out_of_reach(recipe), *(try_functions(recipe, inputs, workers) if calls_functions else ())]
     findings.warnings, findings.may_fail = list(dict.fromkeys(findings.warnings + threats)), bool(threats)
     return findings
 

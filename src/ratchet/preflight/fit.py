@@ -7,11 +7,14 @@ from functools import partial
 from ratchet.errors import InputError
 from ratchet.functions import Frozen
 from ratchet.history.fingerprints import with_frozen_functions
+from ratchet.preflight.phases import ResolvedPhase, resolve_phases
 from ratchet.recipe import Recipe, load
 from ratchet.recipe.base import is_code
 from ratchet.recipe.fit import require_data_to_fit
+from ratchet.recipe.phases import in_phase, inherited, merged
 from ratchet.roles import build
 from ratchet.select.stage import SELECTORS, traits_of
+from ratchet.store.jobs import JobRecord
 from ratchet.train.losses import LOSSES, needs_of
 from ratchet.workers.worker import Worker
 
@@ -23,9 +26,23 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *
     shows without running the user's own code.
     """
     loaded = load.load_recipe(recipe, overrides, name=name)
-    if not (is_code(loaded.train.loss) or is_code(loaded.select.method)):
+    each = [load.load_settings(merged(inherited(loaded), phase), ()) for phase in loaded.phases] or [loaded]
+    if any(is_code(one.train.loss) or is_code(one.select.method) for one in each):
+        return loaded
+    if loaded.phases:
+        phases_of(loaded, loaded.name or "")
+    else:
         require_fit(loaded)
     return loaded
+
+
+def phases_of(recipe: Recipe, job: str, origin: JobRecord | None = None) -> list[ResolvedPhase]:
+    """Each as the recipe of a run. `origin` says which phases a rerun has from its parent."""
+    phases = resolve_phases(recipe, job, with_user_code, origin)
+    for phase in phases:
+        with in_phase(phase.name):
+            require_fit(with_user_code(phase.recipe))
+    return phases
 
 
 def with_user_code(recipe: Recipe) -> Recipe:

@@ -17,12 +17,12 @@ from ratchet.recipe import Recipe
 from ratchet.recipe.data import Data
 from ratchet.recipe.evaluate import HELD_OUT, Evaluate
 from ratchet.recipe.rewards import AnyReward
-from ratchet.store.entries import Fingerprint, Split
+from ratchet.store.entries import Fingerprint, Phase, Split
 from ratchet.train.losses import needs_of
 
 
 class Inputs:
-    def __init__(self, recipe: Recipe, past: State, weights: bool = True) -> None:
+    def __init__(self, recipe: Recipe, past: State, weights: bool = True, phase: Phase | None = None) -> None:
         """A hub model stays at the commit that `past` knows, so that an upload there does not disturb a run."""
         self._recipe = recipe
         system, listed = recipe.data.system, partial(sources_at, recipe=recipe, past=past)
@@ -35,8 +35,9 @@ class Inputs:
         gate = gate or _hold_out(data, recipe.evaluate, test, own)
         self.held_out: dict[Split, list[Pool]] = {"eval": gate, "test": test}
         self.reserved = identities([*gate, *test])
-        self.training = read_pools(data, self.reserved, past.parts, own)
-        self.fixed = [Pool(source, system, self.reserved, _responses(recipe)) for source in listed("select.fixed")]
+        untrained = self.reserved | (phase.identities if phase else set())
+        self.training = read_pools(data, untrained, past.parts, own)
+        self.fixed = [Pool(source, system, untrained, _responses(recipe)) for source in listed("select.fixed")]
         known = past.opened.fingerprints if past.opened else {}
         commits = {fingerprint.location: fingerprint.digest for fingerprint in known.values()}
         self.models = locate_models(recipe.model, rewards_by_key(recipe).values(), commits, weights)

@@ -82,6 +82,13 @@ def unused_settings(
     With `typed` overrides, the user chose what those set. Without them, whatever is not at its default, since a stored
     recipe spells out every key. `more` and `reads` add what only the caller knows.
     """
+    return [f"{key} is ignored {why}." for key, why in unused_keys(recipe, command, typed, *more, reads=reads).items()]
+
+
+def unused_keys(
+    recipe: Recipe, command: Command = "run", typed: Collection[str] | None = None, *more: Rule, reads: str = ""
+) -> dict[str, str]:
+    """The keys of `unused_settings`, each with the reason."""
     chosen = list(_chosen(recipe, typed))
     read = f"data.sources {_READS[command]} {_read_by_rewards(recipe, command)} {reads}".split()
     rules = [*_by_command(recipe, command), *_of_data(recipe, command)]
@@ -93,7 +100,7 @@ def unused_settings(
             idle.insert(0, (key, "by this command"))
         if not any(_covers(each, key) for each in notices):
             notices |= next(({each: why} for each, why in idle if _covers(each, key)), {})
-    return [f"{key} is ignored {why}." for key, why in notices.items()]
+    return notices
 
 
 def _covers(outer: str, key: str) -> bool:

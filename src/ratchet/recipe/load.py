@@ -15,6 +15,8 @@ from pydantic_core import ErrorDetails
 from ratchet.errors import InputError, first_line, suggest
 from ratchet.recipe.base import LOCATION, NEEDED_BY_LOOP, OR_BUILT_IN, file_of, is_code
 from ratchet.recipe.fit import require_growth_to_fit
+from ratchet.recipe.phases import in_phase, inherited, merged, require_phases, restated
+from ratchet.recipe.references import namings
 from ratchet.recipe.sections import Recipe
 from ratchet.recipe.text import LONGEST, apply_override, key_steps, parse_yaml
 from ratchet.urls import is_url, refuse_credentials
@@ -42,8 +44,8 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *
 def stored_recipe(settings: dict[str, Any], overrides: Sequence[str]) -> Recipe:
     """A recipe as a journal holds it, with changes."""
     settings = deepcopy(settings)
-    if settings["generate"].get("by") == "data":
-        del settings["iterations"]  # they follow from the passes
+    if not settings.get("phases") and settings.get("generate", {}).get("by") == "data":
+        settings.pop("iterations", None)  # they follow from the passes
     return _for_the_loop(load_settings(settings, overrides))
 
 
@@ -51,14 +53,29 @@ def load_settings(settings: dict[str, Any], overrides: Sequence[str], folder: st
     """Validate settings that may lack what only the loop needs, and make their paths absolute."""
     for override in overrides:
         apply_override(settings, override)
+    typed = [".".join(key_steps(override)) + "." for override in overrides]
+    recipe = _validated({key: value for key, value in settings.items() if key != "phases"}, typed, folder)
+    for index, phase in enumerate(require_phases(settings.get("phases") or [])):
+        prefixes = f"phases.{phase['name']}.", f"phases.{index}."
+        own = [key.removeprefix(each) for key in typed for each in prefixes if key.startswith(each)]
+        with in_phase(phase["name"]):
+            valid = _validated(merged(inherited(recipe), phase), [""] if "phases." in typed else own, folder)
+        recipe.phases = [*recipe.phases, restated(phase, inherited(valid))]
+    return recipe
+
+
+def _validated(settings: dict[str, Any], typed: Sequence[str], folder: str | None) -> Recipe:
+    """The paths under the keys that were `typed` are first looked for in the current folder."""
     try:
         recipe = Recipe.model_validate(settings)
     except ValidationError as error:
         raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
     here = str(Path.cwd())
-    typed = [".".join(key_steps(override)) + "." for override in overrides]
+    named = {naming.key for naming in namings(recipe)}
     for key, section, setting, declared in recipe.walk():
         value = getattr(section, setting)
+        if key in named:
+            continue
         if LOCATION in declared.metadata and value and (OR_BUILT_IN not in declared.metadata or is_code(value)):
             path = file_of(value)
             typed_here = f"{key}.".startswith(tuple(typed)) and Path(path).exists()
@@ -68,6 +85,8 @@ def load_settings(settings: dict[str, Any], overrides: Sequence[str], folder: st
 
 
 def _for_the_loop(recipe: Recipe) -> Recipe:
+    if recipe.phases:  # it is each of those that must be whole
+        return recipe
     for key, section, setting, declared in recipe.walk():
         is_optional = key == "score.rewards" and recipe.generate.by == "data"
         if NEEDED_BY_LOOP in declared.metadata and not (is_optional or getattr(section, setting)):

@@ -37,7 +37,7 @@ _LINKS = {
 
 def json_schema() -> str:
     schema = Recipe.model_json_schema()
-    schema["required"] = ["model", "data", "score"]
+    schema["anyOf"] = [{"required": ["model", "data"]}, {"required": ["phases"]}]
     definitions = schema["$defs"]
     definitions["Source"] = {"anyOf": [{"type": "string"}, definitions["Source"]]}
     return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=2) + "\n"

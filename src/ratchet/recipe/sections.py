@@ -1,7 +1,7 @@
 """The recipe, made of its sections. A setting's docstring becomes the reference page and the JSON schema."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -26,7 +26,7 @@ class Recipe(Section):
     name: Annotated[str | None, HOW_TO_RUN] = None
     """The run's default name. Defaults to the recipe file's stem."""
     model: Annotated[str, LOCATION, NEEDED_BY_LOOP] = ""
-    """The starting model: a Hugging Face hub name, or a folder, with safetensors weights."""
+    """The starting model: a Hugging Face hub name, a folder with safetensors weights, or `run:NAME`."""
     image_processor: Arguments = {}
     """Settings for a vision model's image processor, such as `max_pixels` or `do_image_splitting`."""
     seed: int = 0
@@ -63,6 +63,8 @@ class Recipe(Section):
     select: Select = Select()
     train: Train = Train()
     evaluate: Evaluate = Evaluate()
+    phases: Annotated[list[dict[str, Any]], Field(exclude_if=lambda phases: not phases), HOW_TO_RUN] = []
+    """Runs to do [one after another](phases.md). Each has a `name`, and the keys that it changes."""
 
     _clock: datetime | None = None
     """What a chat template takes for the present. A run sets it to its own start, so that its prompts stay the same."""

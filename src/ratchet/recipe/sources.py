@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model
 
 from ratchet.recipe.base import LOCATION, Function, Section
 from ratchet.recipe.rewards import BaseReward
+from ratchet.urls import RUN
 
 RULES = 2
 """The version of the rules by which files are read. Raise it with any change that gives a readable file other rows,
@@ -75,7 +76,8 @@ class Source(Section):
     """A file or dataset of prompts. A bare string is short for `{path: ...}`."""
 
     path: Annotated[str, LOCATION]
-    """A file, folder or pattern (a path or URL), or the name of a dataset on the Hugging Face hub."""
+    """A file, folder or pattern (a path or URL), the name of a dataset on the Hugging Face hub, or `run:NAME` for
+    that run's kept examples."""
     name: str = ""
     """Used in prompt ids, in figures by source and in a reward's `sources`. Defaults to the file's stem."""
     weight: Annotated[float, Field(gt=0)] | None = None
@@ -113,6 +115,8 @@ class Source(Section):
 
     @property
     def stem(self) -> str:
+        if self.path.startswith(RUN):
+            return self.path.removeprefix(RUN).partition("@")[0]
         path = PurePosixPath(re.sub(r"\.(gz|bz2|xz|zstd?|lz4|zip)$", "", self.path))
         is_pattern = has_magic if self.growing else lambda name: "*" in name
         return next((each.stem for each in (path, *path.parents) if each.stem and not is_pattern(each.name)), "data")

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Hashable
+from copy import deepcopy
+from functools import reduce
 from itertools import chain
 from typing import Any, ClassVar
 
 import yaml
 
-from ratchet.errors import InputError
+from ratchet.errors import InputError, suggest
 from ratchet.recipe.base import Function, Section, Unquoted, sections_in
+from ratchet.recipe.phases import require_phases
 from ratchet.recipe.sections import Recipe
 from ratchet.recipe.sources import Source
 
@@ -91,6 +94,8 @@ def apply_override(settings: dict[str, Any], override: str) -> None:
     steps = key_steps(override)
     if len(steps) > _NESTING:
         raise InputError(f"--set has a key of more than {_NESTING} levels.")
+    if steps[0] == "phases" and steps[2:]:
+        settings, steps = _phase_to_set(settings, steps, key), steps[2:]
     may_be_a_list = _takes(steps, list[str]) or steps[-2:] == ["columns", "prompt"]
     is_text = _takes(steps, str, str | None, Function | None) or (may_be_a_list and not text.startswith("["))
     if not text and not is_text:  # more likely an unset shell variable than a wish
@@ -101,6 +106,23 @@ def apply_override(settings: dict[str, Any], override: str) -> None:
 
 def key_steps(override: str) -> list[str]:
     return re.sub(r"\[(\d+)\]", r".\1", override.partition("=")[0].strip()).split(".")
+
+
+def _phase_to_set(settings: dict[str, Any], steps: list[str], key: str) -> dict[str, Any]:
+    """The phase of `phases.NAME.a.b`. To change an item of a list that it inherits, it first gets a copy of that."""
+    phases, rest = require_phases(settings.get("phases") or []), steps[2:]
+    phase = next((each for index, each in enumerate(phases) if steps[1] in (each["name"], str(index))), None)
+    if phase is None:
+        hint = suggest(steps[1], [each["name"] for each in phases]) if phases else "The recipe has none."
+        raise InputError(f"--set {key}: there is no phase '{steps[1]}'. {hint}")
+    if of_a_list := next((rest[:index] for index, step in enumerate(rest) if step.isdecimal()), None):
+        own, above = (reduce(_below, of_a_list, each) for each in (phase, settings))
+        _put(phase, of_a_list, deepcopy(above if own is None else own), key)
+    return phase
+
+
+def _below(node: Any, step: str) -> Any:
+    return node.get(step) if isinstance(node, dict) else None
 
 
 def _put(node: Any, steps: list[str], value: Any, key: str) -> Any:

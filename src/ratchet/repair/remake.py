@@ -16,6 +16,7 @@ from ratchet.loop.select import selected
 from ratchet.loop.shards import Draft, read, sums_of
 from ratchet.preflight.fit import with_user_code
 from ratchet.preflight.inputs import Inputs, locate_models
+from ratchet.preflight.references import fetched
 from ratchet.recipe import Recipe
 from ratchet.recipe.base import is_code
 from ratchet.records import Outcome
@@ -135,7 +136,8 @@ class Remaker:
     @cached_property
     def _inputs(self) -> Inputs:
         reads_responses = self.recipe.select.fixed or self.recipe.generate.by == "data"
-        inputs = Inputs(self._with_classes if reads_responses else self.recipe, self.state, weights=False)
+        recipe = self._fetched(self._with_classes if reads_responses else self.recipe, weights=False)
+        inputs = Inputs(recipe, self.state, weights=False, phase=self.state.phase)
         self._require_unchanged({key: each for key, each in inputs.fingerprints().items() if each.rows is not None})
         return inputs
 
@@ -153,11 +155,14 @@ class Remaker:
 
     @cached_property
     def _scorers(self) -> tuple[Recipe, Workers]:
-        recipe = self._attach(with_frozen_functions(self.recipe))
+        recipe = self._attach(self._fetched(with_frozen_functions(self.recipe), weights=True))
         commits = {each.location: each.digest for each in self._known.values()}
         models = locate_models("", rewards_by_key(recipe).values(), commits)
         self._require_unchanged(reward_fingerprints(recipe, models))
         return recipe, self._stack.enter_context(start_workers(recipe, models, ["scorer"]))
+
+    def _fetched(self, recipe: Recipe, weights: bool) -> Recipe:
+        return self._stack.enter_context(fetched(recipe, self.folder.parent.url, self.state, weights))[0]
 
     def _require_unchanged(self, found: Mapping[str, Fingerprint]) -> None:
         for key, now in found.items():

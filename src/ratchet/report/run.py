@@ -1,6 +1,7 @@
 """A stored run, opened for reading."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ import pyarrow as pa
 
 from ratchet.errors import DamagedError, InputError, suggest
 from ratchet.files.write import drafting, new_folder, require_writable
+from ratchet.history.references import start_of
 from ratchet.history.state import State
 from ratchet.models.locate import locate_model
 from ratchet.recipe import Recipe
 from ratchet.report.card import model_card
+from ratchet.report.job import begun_phases, job_status, result_of
 from ratchet.report.lineage import Lineage
 from ratchet.report.overview import Overview
 from ratchet.report.prompts import overlap
@@ -21,8 +24,10 @@ from ratchet.report.samples import SCHEMA, Samples
 from ratchet.report.status import Status, current_status, with_gain
 from ratchet.runtime.adapters import copy_whole
 from ratchet.store.entries import File
-from ratchet.store.journal import Journal, existing_journal
+from ratchet.store.jobs import JobRecord, read_job
+from ratchet.store.journal import Journal, existing_journal, no_such_run, run_folder
 from ratchet.store.location import open_store
+from ratchet.store.objects import Store
 from ratchet.store.tables import TABLE_SPECS, from_parquet
 
 
@@ -85,28 +90,28 @@ class Run:
         """Write one self-contained HTML page about this run, with any others beside it."""
         from ratchet.report import page  # matplotlib takes long to import
 
+        if jobs := [each for each in others if isinstance(each, Job)]:
+            raise jobs[0].not_one_run()
         runs, path = [self, *others], Path(to)
         names = [run.name for run in runs]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"The run '{repeated}' is given twice. A report tells its runs apart by name.")
         if len(runs) > page.MOST_RUNS:
             raise InputError(f"A report has room for {page.MOST_RUNS} runs, not {len(runs)}. Write several.")
-        if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
-            raise InputError(f"The output {path} should be a file that ends in .html.")
-        require_writable(path)
-        with drafting(path) as draft:
-            overviews = [Overview(run.status(), run._state, run._folder) for run in runs]
-            draft.write_text(page.render(overviews), encoding="utf-8")
+        _write_page(path, lambda: page.render([run._overview() for run in runs]))
 
     def export(self, to: str | os.PathLike[str], iteration: int | None = None) -> int:
         """Write the best model, or an iteration's, as a Hugging Face folder with a card. Returns the iteration."""
+        return self._export(Path(to), iteration)
+
+    def _export(self, to: Path, iteration: int | None, job: Status | None = None) -> int:
         iteration = self._checkpoint(iteration)
         if iteration in self._state.pruned:
             left = ", ".join(map(str, [0, *sorted(self._state.trained.keys() - self._state.pruned)]))
             raise InputError(
                 f"The checkpoint of iteration {iteration} has been pruned. '{self.name}' still has: {left}."
             )
-        with new_folder(Path(to)) as draft:
+        with new_folder(to) as draft:
             if iteration:
                 self._folder.download_folder(self._state.trained[iteration].model, draft)
             else:
@@ -117,6 +122,9 @@ class Run:
             card = model_card(self._status(iteration), self._state, iteration, shared)
             (draft / "README.md").write_text(card, encoding="utf-8")
         return iteration
+
+    def _overview(self) -> Overview:
+        return Overview(self._status(self._state.best), self._state, self._folder)
 
     def _status(self, iteration: int) -> Status:
         return with_gain(current_status(self._folder, self._state), self._folder, self._state, iteration)
@@ -133,12 +141,60 @@ class Run:
 
     def _copy_starting_model(self, folder: Path) -> None:
         known = self._opened.fingerprints["model"]
+        if (start := start_of(self._state)) and start.files:
+            self._folder.download_folder(start.files, folder)
+            return
+        known = start.root if start and start.root else known
         model = locate_model(known.location, known.digest)
         if model.digest() != known.digest:
             raise InputError(f"{known.location} is no longer the model that the run '{self.name}' started from.")
         copy_whole(model, Recipe.model_validate(self._opened.recipe), folder)
 
 
+class Job(Run):
+    """A job with phases. `status`, `report` and `export` cover them all, and the rest is for each of `phases`."""
+
+    def __init__(self, folder: Store, record: JobRecord) -> None:
+        self.name, self._folder, self._record = folder.name, folder, record
+        self._begun = begun_phases(record, folder.parent)
+        self.phases = {name: Run(journal.folder.name, journal) for name, (journal, _) in self._begun.items()}
+        """The runs that have begun, by their phases' names."""
+
+    def status(self) -> Status:
+        """What `ratchet status JOB --json` prints."""
+        return job_status(self._folder, self._record, self._begun, gain=True)
+
+    def report(self, to: str | os.PathLike[str], *others: Run) -> None:
+        """Write one self-contained HTML page about all the phases."""
+        from ratchet.report import page
+
+        if others:
+            raise self.not_one_run()
+        _write_page(Path(to), lambda: page.render_job(self.status(), [run._overview() for run in self.phases.values()]))
+
+    def export(self, to: str | os.PathLike[str], iteration: int | None = None) -> int:
+        """As for a run, from the last phase that has trained the policy."""
+        if not (last := result_of(self._record, self.phases)):
+            raise InputError(f"No phase of the job '{self.name}' that trains the policy has begun.")
+        return self.phases[last]._export(Path(to), iteration, self.status())
+
+    def not_one_run(self) -> InputError:
+        return no_such_run(self._folder.parent, self.name)
+
+    @property
+    def _state(self) -> State:  # type: ignore[override]
+        raise self.not_one_run()
+
+
 def open_run(name: str, store: str | os.PathLike[str] | None = None) -> Run:
-    """Open a run in a store: the one given, else RATCHET_STORE, else ./runs."""
-    return Run(name, existing_journal(open_store(store), name))
+    """Open a run, or a `Job` with phases, in a store: the one given, else RATCHET_STORE, else ./runs."""
+    folder = run_folder(root := open_store(store), name)
+    return Job(folder, record) if (record := read_job(folder)) else Run(name, existing_journal(root, name))
+
+
+def _write_page(path: Path, render: Callable[[], str]) -> None:
+    if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"The output {path} should be a file that ends in .html.")
+    require_writable(path)
+    with drafting(path) as draft:
+        draft.write_text(render(), encoding="utf-8")

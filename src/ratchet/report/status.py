@@ -20,6 +20,7 @@ from ratchet.store.objects import Store
 
 Status = dict[str, Any]
 
+_OF_A_REFERENCE = {"location", "use", "run", "iteration"}
 _TABLES: dict[str, Table] = {"blend": "prompts", "generate": "samples", "score": "scores", "select": "examples"}
 
 
@@ -58,6 +59,7 @@ def run_status(name: str, state: State, alive: bool) -> Status:
         "planned_iterations": state.opened.recipe["iterations"],
         "condition": target_template(recipe.select),
         "parent": branch(state),
+        "references": [each.model_dump(include=_OF_A_REFERENCE) for each in state.opened.references],
         "best": state.best,
         "leader": state.leader,
         "head": state.head,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from ratchet.progress import tally
+from ratchet.report.origin import shareable
 from ratchet.report.status import Status, figure, held_out, measure_in, merit_in
 from ratchet.report.text import counted, one_line
 from ratchet.store.entries import Split
@@ -233,3 +234,18 @@ def stage_line(iteration: Status, name: str) -> str:
 def _buffer(buffer: Status) -> str:
     dropped = f", dropped {tally(buffer['dropped'])}" if buffer["dropped"] else ""
     return f"; {buffer['from_buffer']} of {buffer['groups']} groups from the buffer, {buffer['waiting']} wait{dropped}"
+
+
+def start(status: Status) -> str:
+    """A run's starting model. Another run's is given with its iteration."""
+    references = (
+        each for each in status["references"] if (each["location"], each["use"]) == (status["model"], "model")
+    )
+    return next((f"{each['run']}@{each['iteration']}" for each in references), shareable(status["model"]))
+
+
+def job_gain(job: Status) -> str:
+    if not (best := job["best"]) or None in (best["held_out_at_start"], best["held_out"]):
+        return ""
+    before, after = number(best["held_out_at_start"]), number(best["held_out"])
+    return f"Over the whole job, the held-out {best['measure']} went from {before} to {after}."

@@ -274,6 +274,40 @@ class Parent(BaseModel):
     stage: Stage
 
 
+class Reference(BaseModel):
+    """What a `run:` location stood for when the run began, and so does from then on."""
+
+    location: str
+    use: Literal["model", "examples"]
+    run: str = Field(pattern=f"^{RUN_NAME}$")
+    iteration: int
+    """The checkpoint, or the last iteration whose examples are meant."""
+    first_iteration: int = 1
+    files: list[File] = []
+    """The checkpoint's, which they pin. With none, the model is `root`."""
+    weights: str | None = None
+    root: Fingerprint | None = None
+    """The model, of no run's making, that all the training behind the checkpoint began with."""
+    is_reward_model: bool = False
+
+
+class Phase(BaseModel):
+    """What a run has from the job that it is a phase of."""
+
+    job: str
+    name: str
+    reserved: str = ""
+    """The identities of the prompts that other phases hold out: 32 hexadecimal digits for each."""
+    guards_from: str | None = Field(default=None, pattern=f"^{RUN_NAME}$")
+    """The run that has the held-out scores of the job's starting model, measured as this one measures."""
+    only_evaluates: bool = False
+    """Whether it is such a run, and has nothing else to do."""
+
+    @property
+    def identities(self) -> set[bytes]:
+        return {bytes.fromhex(self.reserved[start : start + 32]) for start in range(0, len(self.reserved), 32)}
+
+
 class Opened(_Entry):
     """A writer starts the run, or takes it over."""
 
@@ -300,6 +334,9 @@ class Opened(_Entry):
     """What the inherited iterations drew from, and the rerun's recipe no longer names."""
     pruned: list[int] = []
     """The inherited checkpoints whose models had been pruned."""
+    references: list[Reference] = Field(default=[], exclude_if=lambda references: not references)
+    phase: Phase | None = Field(default=None, exclude_if=lambda phase: phase is None)
+    """In the first entry only."""
 
 
 class Released(_Entry):

@@ -25,6 +25,7 @@ from ratchet.store.entries import (
     Trained,
     Updated,
 )
+from ratchet.store.jobs import JOB_KEY, read_job
 from ratchet.store.objects import Store
 from ratchet.store.seal import is_intact, sealed
 
@@ -254,9 +255,21 @@ def existing_journal(store: Store, name: str, up_to_damage: bool = False) -> Jou
 
 
 def no_such_run(store: Store, name: str) -> InputError:
-    names = [each for each in run_names(store) if each != name]
+    if job := read_job(store / name):
+        return InputError(f"'{name}' is a job with phases. Name one of its runs: {', '.join(job.runs.values())}.")
+    names = [each for each in (*run_names(store), *job_names(store)) if each != name]
     hint = suggest(name, names) if names else "It holds no runs; is --store right?"
     return NoSuchRun(f"There is no run '{name}' in {store.url}. {hint}")
+
+
+def require_no_job(folder: Store) -> None:
+    if read_job(folder):
+        raise InputError(f"'{folder.name}' is a job with phases, and this is a run without any. Give another --name.")
+
+
+def job_names(store: Store) -> list[str]:
+    names = [name for name in store.names() if re.fullmatch(RUN_NAME, name)]
+    return [name for name, job in zip(names, store.read([f"{name}/{JOB_KEY}" for name in names]), strict=True) if job]
 
 
 def run_names(store: Store) -> list[str]:

@@ -1,0 +1,23 @@
+"""A phase's run as a subflow, so that the UI shows it within its job's flow run."""
+
+import uuid
+from collections.abc import Callable
+
+from prefect import flow, tags
+from prefect.context import FlowRunContext
+from prefect.runtime import flow_run
+
+
+def as_subflow(run: str, store: str, write: Callable[[], None]) -> None:
+    """Its parameters only inform. A recipe may hold an endpoint's key by now, and Prefect would store it."""
+    if not FlowRunContext.get():
+        return write()
+
+    def phase(run: str, store: str) -> None:
+        write()
+
+    # After Retry or Resume, Prefect takes a function's first call for the first of the earlier attempt, which may have
+    # been another phase's, and may skip it. It tells functions apart by this name.
+    phase.__qualname__ = f"phase-{uuid.uuid4().hex}"
+    with tags(*set(flow_run.tags) - {"auto-scheduled"}):  # by the tag `ratchet`, a silent one is marked as crashed
+        return flow(name="ratchet-phase", flow_run_name=run, persist_result=False)(phase)(run, store)

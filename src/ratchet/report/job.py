@@ -1,0 +1,81 @@
+"""A job's state as plain data: what `ratchet status JOB --json` prints."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from ratchet.errors import InputError
+from ratchet.history.guards import measurement
+from ratchet.history.references import left_behind, passed_over, start_of, state_of
+from ratchet.history.state import State
+from ratchet.report.status import Status, current_status, figure, held_out, with_gain
+from ratchet.store.jobs import JobRecord
+from ratchet.store.journal import Journal
+from ratchet.store.objects import Store
+
+_ENDED = ("complete", "stopped")
+
+
+def begun_phases(record: JobRecord, store: Store) -> dict[str, tuple[Journal, State]]:
+    """By the phase's name."""
+    journals = {each.name: Journal(store / each.run) for each in record.phases}
+    states = {name: State().apply(journal.entries) for name, journal in journals.items()}
+    return {name: (journals[name], state) for name, state in states.items() if state.opened}
+
+
+def result_of(record: JobRecord, begun: Mapping[str, object]) -> str | None:
+    """The phase whose best model is the job's so far."""
+    alike = [each.name for each in record.phases if each.trains_policy == record.final.trains_policy]
+    return next((name for name in reversed(alike) if name in begun), None)
+
+
+def job_status(folder: Store, record: JobRecord, begun: Mapping[str, tuple[Journal, State]], gain: bool) -> Status:
+    runs = {}
+    for name, (journal, state) in begun.items():
+        status = current_status(journal.folder, state)
+        runs[name] = with_gain(status, journal.folder, state) if gain else status
+    phases = [
+        {"phase": each.name, "trains_policy": each.trains_policy}
+        | (runs.get(each.name) or {"run": each.run, "state": "pending"})
+        for each in record.phases
+    ]
+    current, last = next((each for each in phases if each["state"] not in _ENDED), None), result_of(record, runs)
+    best = None
+    if last:
+        best = {"phase": last, "run": runs[last]["run"], "iteration": runs[last]["best"]}
+        best |= {"measure": runs[last]["measure"], "held_out": figure(held_out(runs[last], runs[last]["best"]))}
+        best["held_out_at_start"] = _at_the_start(begun[last][1], folder.parent)
+    return {
+        "run": folder.name,
+        "state": "complete" if not current else "interrupted" if current["state"] == "pending" else current["state"],
+        "message": current and f"It is at the phase '{current['phase']}'. {current.get('message') or ''}".rstrip(),
+        "parent": record.parent and {"run": record.parent, "start": record.start},
+        "best": best,
+        "warnings": list(_warnings(phases)),
+        "phases": phases,
+    }
+
+
+def _at_the_start(last: State, store: Store) -> float | None:
+    """The held-out figure of the job's starting model, if some run has measured it as the last phase measures."""
+    first = last
+    with suppress(InputError):  # a run has been deleted
+        if last.phase and last.phase.guards_from:
+            first = state_of(store, last.phase.guards_from)
+        else:
+            while (start := start_of(first)) and (before := state_of(store, start.run)).phase:
+                first = before
+        assert first.opened and last.opened
+        if measurement(first.opened) == measurement(last.opened) and (entry := first.evaluated.get(("eval", 0))):
+            return getattr(entry.evaluation, first.measure)
+    return None
+
+
+def _warnings(phases: list[Status]) -> Iterator[str]:
+    bests = {each["run"]: each.get("best") for each in phases}
+    for each in phases:
+        if each["state"] in _ENDED and not each["best"]:
+            yield passed_over(each["phase"])
+        for used in each.get("references", ()):
+            best = bests.get(used["run"])
+            if used["use"] == "model" and "@" not in used["location"] and best not in (None, used["iteration"]):
+                yield left_behind(each["phase"], used["run"], used["iteration"], best or 0)

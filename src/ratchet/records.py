@@ -191,6 +191,19 @@ class Preview:
     skipped: int
     warnings: list[str] = field(default_factory=list)
     """What the model would not be shown, or not in the way that the recipe suggests."""
+    marked: "Marked | None" = None
+    """One of the responses that its rows hold, where those are trained on."""
+
+
+@dataclass(frozen=True)
+class Marked:
+    """One example as the trainer sees it."""
+
+    prompt_id: str
+    rows: list[list[str]]
+    """The text of each, in pieces. The second, the fourth and so on get loss."""
+    trained_tokens: int
+    tokens: int
 
 
 @dataclass(eq=False)
@@ -316,6 +329,11 @@ def merit(reward: float | None, loss: float | None, accuracy: float | None) -> f
 
 def merit_of(measured: Sample | Metrics) -> float | None:
     return merit(measured.reward, measured.loss, measured.accuracy)
+
+
+def reasoning_of(message: Message) -> Any:
+    """What it keeps apart from its content, or None."""
+    return next((message[key] for key in REASONING_KEYS if message.get(key)), None)
 
 
 def scores_by_name(rewards: Iterable[dict[str, float | None]]) -> dict[str, list[float]]:

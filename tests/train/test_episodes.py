@@ -4,10 +4,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from ratchet import InputError
 from ratchet.calls import from_calls, to_calls, to_rows
 from ratchet.models.chat import ChatFormat
 from ratchet.models.locate import locate_model
 from ratchet.records import Example
+from ratchet.select.conditional import Conditional
 from ratchet.train.examples import to_examples
 from ratchet.train.logprobs import outputs
 from ratchet.train.micro_batches import MicroBatchItem, TokenBudget
@@ -85,3 +87,9 @@ def test_the_context_limits_each_row_and_a_long_one_drops_the_whole_episode(tiny
     assert [len(each) for each in to_examples([episode], chat)[0]] == [22]
     chat.context = 8
     assert to_examples([episode], chat) == ([], {"too_long": [episode.place]})
+
+
+def test_conditional_refuses_an_episode_of_several_calls():
+    episode = replace(sample(reward=1.0), **from_calls(EXTENDED)._asdict())
+    with pytest.raises(InputError, match="conditional rewrites the prompt, and a response to s:0 is an episode"):
+        Conditional().select([episode], random.Random(0))

@@ -8,6 +8,7 @@ from ratchet.blend.mix import Mix
 from ratchet.blend.overlap import Overlap, Pair, Use
 from ratchet.cli.show import line, print_table
 from ratchet.cli.show_gate import power
+from ratchet.cli.show_marked import show_marked
 from ratchet.history.passes import Passes
 from ratchet.preflight.check import Findings
 from ratchet.preflight.inputs import Inputs
@@ -28,8 +29,11 @@ _PAIRS_SHOWN, _EXCERPT = 3, 100
 
 
 def findings(recipe: Recipe, inputs: Inputs, found: Findings) -> None:
-    line(f"The first prompt, as {recipe.model} sees it:\n")
-    line("\n".join(f"  | {text}" for text in found.previews["data.sources.0"].first.split("\n")))
+    if marked := found.previews["data.sources.0"].marked:
+        show_marked(marked, recipe.model)
+    else:
+        line(f"The first prompt, as {recipe.model} sees it:\n")
+        line("\n".join(f"  | {text}" for text in found.previews["data.sources.0"].first.split("\n")))
     shares = Mix(inputs.training, recipe.seed).shares
     rows = []
     for key, pool in inputs.pools():

@@ -4,20 +4,24 @@ import hashlib
 import json
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+from ratchet.errors import InputError
 from ratchet.files import run_rows
 from ratchet.files.attachments import attach
 from ratchet.files.cells import Line, brief, cell, has
 from ratchet.files.choices import choice_columns
 from ratchet.files.images import image_columns, images_column, place_images, unread_media
 from ratchet.files.layouts import find_prompt, find_response, no_column, unread, with_choices
-from ratchet.files.messages import after_reasoning, tool_definitions
+from ratchet.files.messages import Conversation, after_reasoning, as_messages, as_turns, is_turn, tool_definitions
 from ratchet.files.references import find_reference
 from ratchet.recipe.sources import Columns, Source
-from ratchet.records import IMAGE_MARK, AnyPrompt, Message, Prompt, Row, Sample
+from ratchet.records import IMAGE_MARK, AnyPrompt, Call, FinishReason, Message, Prompt, Row, Sample
 
 NAMED_ROLES = ("images", "system", "history", "tools")
 """Their columns may be missing from some rows, but one that is named must be in some."""
@@ -26,6 +30,7 @@ Recognised = defaultdict[str, set[str]]
 `media`, those that might hold images; under `marks`, the first row that marks an image and has none; under `rendered`,
 the first whose text is under a template; under `last_roles`, the unknown roles that prompts end with; under
 `references`, what is doubtful about those."""
+_CALLS = TypeAdapter(list[Call])
 _ROWS_SEARCHED = 100
 _STRETCH = re.compile(r".{1,65536}\S*", re.DOTALL)
 _dump = json.JSONEncoder(sort_keys=True, default=str).encode
@@ -148,8 +153,35 @@ def answer_fields(line: Line, source: Source, side: str | None = None, with_reas
     ids = {"prompt_token_ids": cell(line, "prompt_token_ids"), "token_ids": cell(line, f"{prefix}token_ids")}
     if not all(isinstance(value, list) and value and all(type(id) is int for id in value) for value in ids.values()):
         ids = {}
-    cut_off = str(cell(line, f"{prefix}finish_reason")).strip().lower() == "length"
-    return {"response": response, "finish_reason": "length" if cut_off else "stop", **ids}
+    episode = {"calls": _calls(line, prefix)} if ids and cell(line, f"{prefix}calls") else {}
+    if transcript := own_transcript(line, side):
+        is_whole = episode or sum(each["role"] == "assistant" for each in transcript) == 1
+        return {"response": response, "finish_reason": finish_reason(line, side), "transcript": transcript} | (
+            ids | episode if is_whole else {}
+        )
+    return {"response": response, "finish_reason": finish_reason(line, side), **ids, **episode}
+
+
+def finish_reason(line: Line, side: str | None) -> FinishReason:
+    given = cell(line, f"{side}_finish_reason" if side else "finish_reason")
+    return "length" if str(given).strip().lower() == "length" else "stop"
+
+
+def own_transcript(line: Line, side: str | None = None) -> list[Message] | None:
+    """The messages of an episode that Ratchet wrote. In other files a column of this name may hold anything."""
+    prefix = f"{side}_" if side else ""
+    given = as_turns(cell(line, f"{prefix}transcript"), line) if has(line, f"{prefix}finish_reason") else None
+    return as_messages(given, Conversation(), line) if given and all(map(is_turn, given)) else None
+
+
+def _calls(line: Line, prefix: str) -> list[Call]:
+    given, own = cell(line, f"{prefix}calls"), len(cell(line, f"{prefix}token_ids"))
+    with suppress(ValidationError):
+        calls = _CALLS.validate_python(given)
+        starts = [0, *(call.start for call in calls), own]
+        if starts == sorted(starts) and all(call.kept >= 0 and (call.kept or call.added) for call in calls):
+            return calls
+    raise InputError(f"{line.place}: '{prefix}calls' should be as Ratchet wrote it, not {brief(given)}.")
 
 
 def asked_columns(prompt: Prompt) -> Row:

@@ -49,7 +49,7 @@ def find_prompt(line: Line, named: Columns) -> Asked:
     for tier in (("prompt",), _RIVALS if named.recognises else ("messages", "question", "problem"), _LAST_RESORTS):
         if filled := [name for name in tier if name in keys and cell(line, name) is not None]:
             first, *others = [_asked(line, named, _with_its_input(name, line)) for name in filled]
-            if any(_said(each.conversation.messages) != _said(first.conversation.messages) for each in others):
+            if any(said(each.conversation.messages) != said(first.conversation.messages) for each in others):
                 raise ambiguous(line, "prompt", filled)
             return first
     if all(side in keys for side in SIDES) and (asked := _shared_by_a_pair(line, named)):
@@ -61,27 +61,37 @@ def find_prompt(line: Line, named: Columns) -> Asked:
     raise no_column(line, "prompt", "prompt column (prompt, messages, conversations, question, problem, instruction)")
 
 
-def find_response(line: Line, named: Columns, side: str | None = None, with_reasoning: bool = True) -> str:
-    """The text of a row's response, or of one side of its pair."""
+def response_columns(line: Line, named: Columns, side: str | None = None) -> list[str]:
+    """Those that may hold the row's response, or one side of its pair. There are none if only the prompt's may."""
     if name := side or named.response or ("response" if has(line, "response") else None):
-        if (value := lookup(line.row, name)) is ABSENT:
+        if lookup(line.row, name) is ABSENT:
             raise InputError(f"{line.place} has no '{name}' column. Its columns: {', '.join(line.row)}.")
-        is_sampled = not side or has(line, f"{side}_finish_reason")  # a model's text is text, whatever it looks like
-        return _response(value, name, line, named, parse=not is_sampled, with_reasoning=with_reasoning)
+        return [name]
     asked = find_prompt(line, named)
     if asked.conversation.reply and asked.columns[0] not in SIDES:
-        return reply_text(asked.conversation, line, with_reasoning)
+        return []
     names = [name for name in _RESPONSES if has(line, name)] or [
         name for name in _CONVERSATIONS if name not in asked.columns and cell(line, name)
     ]
-    if not names:
+    return [name for name in names if cell(line, name) is not None] or names[:1]
+
+
+def is_verbatim(line: Line, named: Columns, name: str, side: str | None) -> bool:
+    """A model's text is text, whatever it looks like."""
+    return has(line, f"{side}_finish_reason") if side else name in ("response", named.response)
+
+
+def find_response(line: Line, named: Columns, side: str | None = None, with_reasoning: bool = True) -> str:
+    """The text of a row's response, or of one side of its pair."""
+    if not (names := response_columns(line, named, side)):
+        if (asked := find_prompt(line, named)).conversation.reply and asked.columns[0] not in SIDES:
+            return reply_text(asked.conversation, line, with_reasoning)
         raise InputError(
             f"{line.place} has no 'response' column. Its columns: {', '.join(line.row)}. Name the one with the "
             "model's responses in the source's columns.response."
         )
-    names = [name for name in names if cell(line, name) is not None] or names[:1]
     texts = {
-        _response(lookup(line.row, name), name, line, named, parse=True, with_reasoning=with_reasoning)
+        _response(lookup(line.row, name), name, line, named, not is_verbatim(line, named, name, side), with_reasoning)
         for name in names
     }
     if len(texts) > 1:
@@ -287,13 +297,14 @@ def _response(value: Any, name: str, line: Line, named: Columns, parse: bool, wi
     is_conversation = turns and all(isinstance(turn, dict) for turn in turns)
     if not (turns and is_conversation and (own := converse(turns, line)).reply):
         raise InputError(f"{line.place}: the {name if asked else 'response'} should be text, not {brief(value)}.")
-    if own.messages and _said(own.messages) != _said((asked or find_prompt(line, named)).conversation.messages):
+    if own.messages and said(own.messages) != said((asked or find_prompt(line, named)).conversation.messages):
         raise InputError(
             f"{line.place}: the conversation in '{name}' does not begin with the prompt and end with one response. Put "
-            f"all turns before its last in the prompt, or set the source's columns.prompt to {name}."
+            f"all turns before its last in the prompt, or set the source's columns.prompt to {name}. To train on "
+            "several turns of it, set train.turns to all."
         )
     return reply_text(own, line, with_reasoning)
 
 
-def _said(messages: list[Message]) -> list[str]:
+def said(messages: list[Message]) -> list[str]:
     return [message["content"].strip() for message in messages if message["role"] != "system"]

@@ -1,5 +1,6 @@
 """Conversations in the spellings of OpenAI, ShareGPT and Anthropic's transcripts, as messages for a chat template."""
 
+import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any
 from ratchet.errors import InputError
 from ratchet.files.attachments import IMAGE_PARTS, PAYLOADS, VIDEO_PARTS
 from ratchet.files.cells import Line, brief, from_json, is_messages_as_text
-from ratchet.records import REASONING_KEYS, THINK, THINK_END, Message, Row
+from ratchet.records import THINK, THINK_END, Message, Row, reasoning_of
 
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -61,21 +62,30 @@ def converse(turns: list[Any], line: Line) -> Conversation:
     while end and _role(turns[end - 1], line) == "assistant":
         end -= 1
     conversation = Conversation(reply=turns[end:])
-    conversation.messages = [_message(turn, conversation, line) for turn in turns[:end]]
+    conversation.messages = as_messages(turns[:end], conversation, line)
     return conversation
+
+
+def as_messages(turns: list[Any], conversation: Conversation, line: Line) -> list[Message]:
+    """Their files are added to `conversation`."""
+    return [_message(turn, conversation, line) for turn in turns]
 
 
 def reply_text(conversation: Conversation, line: Line, with_reasoning: bool = True) -> str:
     """Reasoning that the turns keep apart comes first, between the tags that a sampled response would have."""
-    turns = [_message(turn, Conversation(), line) for turn in conversation.reply]
+    turns = as_messages(conversation.reply, Conversation(), line)
     if any("tool_calls" in turn for turn in turns):
         raise InputError(
-            f"{line.place}: the response is a tool call, and only text can be scored or trained on. Write it as the "
+            f"{line.place}: the response is a tool call, and only text can be scored. Write it as the "
             "model would, in a 'response' column, or leave the row out."
         )
     text = "\n\n".join(turn["content"] for turn in turns)
-    thoughts = [next((turn[key] for key in REASONING_KEYS if turn.get(key)), None) for turn in turns]
-    return after_reasoning(thoughts, text, line) if with_reasoning else text
+    return after_reasoning(list(map(reasoning_of, turns)), text, line) if with_reasoning else text
+
+
+def message_text(message: Message, line: Line) -> str:
+    """After its reasoning, and without its tool calls."""
+    return after_reasoning([reasoning_of(message)], message["content"], line)
 
 
 def after_reasoning(thoughts: list[Any], text: str, line: Line) -> str:
@@ -128,7 +138,10 @@ def _message(turn: Any, conversation: Conversation, line: Line) -> Message:
     calls = turn.get("tool_calls") or turn.get("function_call")
     if "function_call" in (turn.get("from"), turn.get("role")):
         calls, content = content, None
-    if content is None and not calls:
+    calls = _tool_calls(calls, line) if calls else []
+    if role == "tool" and not _is_content(content):
+        content = "" if content is None else json.dumps(content, ensure_ascii=False, default=str)
+    if content is None and not calls and not reasoning_of(turn):
         raise InputError(f"{line.place}: a message should have a text role and content, unlike {brief(turn)}.")
     parts = content if isinstance(content, list) else [content or ""] if content != 0 else [content]
     if not (isinstance(content, str) and MEDIA_MARK.search(content)):
@@ -141,7 +154,16 @@ def _message(turn: Any, conversation: Conversation, line: Line) -> Message:
     spent = {"role", "from", "content", "value", "text", "tool_calls", "function_call", "images"}
     message = {"role": role, "content": text} | ({"reasoning_content": "\n\n".join(thoughts)} if thoughts else {})
     message |= {key: item for key, item in turn.items() if item is not None and key not in spent}
-    return message | ({"tool_calls": _tool_calls(calls, line)} if calls else {})
+    return message | ({"tool_calls": calls} if calls else {})
+
+
+def _is_content(value: Any) -> bool:
+    """Text, or the parts of a message. A tool's result may be any other JSON too."""
+    kinds = ("thinking", *IMAGE_PARTS, *VIDEO_PARTS)
+    parts = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)]
+    return isinstance(value, str) or any(
+        _is_text(part) or part.get("type") in kinds or part.keys() == {"text"} for part in parts
+    )
 
 
 def _is_thought(part: Any) -> bool:

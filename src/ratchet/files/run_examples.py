@@ -111,7 +111,8 @@ def _sample(line: Line, source: Source, index: int, draw: int, recognised: colum
     if conditioned := cell(line, CONDITIONED):
         line = line._replace(row=line.row | {"prompt": conditioned})
     prompt, fields = columns.to_labelled_prompt(line, source, index, recognised), columns.answer_fields(line, source)
-    if cell(line, "prompt_token_ids") is None:  # a conditioned prompt has none, and its answer keeps its own
+    # A conditioned prompt has no ids, and its answer keeps its own.
+    if cell(line, "prompt_token_ids") is None and "transcript" not in fields:
         fields["token_ids"] = _numbers(line, "token_ids") or None
     return Sample(**vars(replace(prompt, row={})), **fields, draw=draw, k=line.row["k"])
 

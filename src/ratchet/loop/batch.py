@@ -107,6 +107,6 @@ def fixed_draft(recipe: Recipe, pools: Sequence[Pool], iteration: int, cursor: M
     draws = (with_target_reward(each, recipe.select) for each in draw(mix, iteration, span))
     sources = {pool.source.name: pool.source for pool in pools}
     trains_on = needs_of(recipe.train).trains_on
-    examples = (fixed_examples(each, sources[each.source], trains_on) for each in draws)
+    examples = (fixed_examples(each, sources[each.source], trains_on, turns=recipe.turns) for each in draws)
     samples = [replace(sample, origin="fixed") for each in examples for sample in each if isinstance(sample, Sample)]
     return Draft(span, Outcome(samples), cursor=dict(mix.cursor))

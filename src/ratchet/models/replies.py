@@ -6,11 +6,11 @@ Nothing here knows a particular template. Each is given a reply made of marks, t
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from os.path import commonprefix
 from typing import NamedTuple
 
+from ratchet.calls import shared_length
 from ratchet.models.template import REFUSALS
-from ratchet.records import REASONING_KEYS, THINK, THINK_END, Message
+from ratchet.records import REASONING_KEYS, THINK, THINK_END, Message, reasoning_of
 
 Write = Callable[[Message], str]
 """Renders the whole conversation, given the fields of its last turn."""
@@ -80,8 +80,16 @@ def turn(content: str, reasoning: str | None = None) -> Message:
     )
 
 
-def shared_length(first: str, second: str) -> int:
-    return len(second) if first.startswith(second) else len(commonprefix([first, second]))  # noqa: RUF071
+def as_text(message: Message) -> str:
+    """Its content after its reasoning, as a sampled response would have them."""
+    reasoning, content = reasoning_of(message), message["content"]
+    if not reasoning or split_reasoning(content)[0] is not None:
+        return content
+    return f"{THINK}\n{reasoning.strip().removeprefix(THINK).removesuffix(THINK_END).strip()}\n{THINK_END}\n\n{content}"
+
+
+def has_place_for_reasoning(write: Write) -> bool:
+    return _REASONING in _attempt(write, _CONTENT, _REASONING)
 
 
 def _attempt(write: Write, content: str, reasoning: str | None = None) -> str:

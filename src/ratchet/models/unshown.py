@@ -8,14 +8,14 @@ from itertools import islice
 
 from ratchet.models.chat import ChatFormat
 from ratchet.models.parts import Unrenderable
-from ratchet.records import Prompt
+from ratchet.records import Prompt, Sample
 
 _SHAPES_TRIED = 16
 
 
 def unshown(prompts: Sequence[Prompt], chat: ChatFormat) -> list[str]:
     found = [*_unused_settings(chat), *chat.vocabulary.doubts()]
-    shapes = {_shape(prompt): prompt for prompt in prompts} if chat.uses_template else {}
+    shapes = {_shape(prompt): prompt for prompt in map(_before_its_last_reply, prompts)} if chat.uses_template else {}
     for prompt in islice(shapes.values(), _SHAPES_TRIED):
         found += [
             f"The chat template of {chat.model.name} leaves out {part}, which prompts of '{prompt.source}' have. "
@@ -41,6 +41,11 @@ def _unused_settings(chat: ChatFormat) -> Iterator[str]:
             yield f"data.chat_template_args.{key} is ignored, because the chat template has no such variable."
     given = {"image_processor": recipe.image_processor, "train.freeze_vision": not recipe.train.freeze_vision}
     yield from (f"{key} is ignored, because {name} takes only text." for key in given if given[key] and not chat.images)
+
+
+def _before_its_last_reply(prompt: Prompt) -> Prompt:
+    transcript = prompt.transcript if isinstance(prompt, Sample) else None
+    return replace(prompt, prompt=[*prompt.messages, *transcript[:-1]]) if transcript else prompt
 
 
 def _shape(prompt: Prompt) -> tuple[object, ...]:

@@ -80,7 +80,7 @@ def locate_models(
 
 def _responses(recipe: Recipe) -> ReadResponses:
     trains_on = needs_of(recipe.train).trains_on
-    return lambda prompt, source, place: fixed_examples(prompt, source, trains_on, place)
+    return lambda prompt, source, place: fixed_examples(prompt, source, trains_on, place, recipe.turns)
 
 
 def _hold_out(data: Data, evaluate: Evaluate, test: list[Pool], responses: ReadResponses | None) -> list[Pool]:

@@ -182,6 +182,7 @@ def _of_data(recipe: Recipe, command: Command) -> Iterator[Rule]:
     """Of a run on the rows' own responses."""
     if not (command == "run" and recipe.generate.by == "data"):
         yield True, "data.rows_per_iteration", "without generate.by: data"
+        yield command == "run" and not recipe.select.fixed, "train.turns", "without generate.by: data or select.fixed"
         return
     why, measure = "under generate.by: data", measure_of(recipe)
     of_selectors = (f"select.{name}" for name in Select.model_fields if name not in ("min_reward", "min_margin"))

@@ -17,7 +17,7 @@ from ratchet.recipe.score import Score
 from ratchet.recipe.select import Select
 from ratchet.recipe.teacher import Teacher
 from ratchet.recipe.trackers import TrackerName
-from ratchet.recipe.train import Train
+from ratchet.recipe.train import Train, Turns
 
 
 class Recipe(Section):
@@ -72,6 +72,10 @@ class Recipe(Section):
     @property
     def epochs_in_an_iteration(self) -> int:
         return 1 if self.generate.by == "data" else self.train.epochs
+
+    @property
+    def turns(self) -> Turns:
+        return self.train.turns or ("all" if self.generate.by == "data" else "last")
 
     @property
     def evaluation_rewards(self) -> list[AnyReward]:

@@ -19,6 +19,7 @@ from ratchet.recipe.base import (
 LossName = Literal["sft", "dpo", "grpo", "dr_grpo", "gspo", "cispo", "reward"]
 TrainsOn = Literal["responses", "pairs", "advantages"]
 """What a selector gives, and a loss takes."""
+Turns = Literal["all", "last"]
 
 
 class Lora(Section):
@@ -85,6 +86,9 @@ class Train(Section):
     from advantages. It must fit `select.method`. `file.py:Class` is [a loss of your own](extending.md)."""
     loss_args: Keywords = {}
     """Keyword arguments for the class of a loss of your own."""
+    turns: Turns | None = None
+    """Which assistant turns of a conversation in a file get loss. Defaults to `all` under `generate.by: data`, and
+    to `last` elsewhere. Every turn of an episode that was sampled gets loss."""
     dpo: Dpo = Dpo()
     grpo: Grpo = Grpo()
     gspo: Gspo = Gspo()

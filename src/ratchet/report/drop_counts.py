@@ -27,6 +27,8 @@ REASONS = {
     "too_old": "it waited too long in the buffer",
     "rejected_weights": "the gate rejected the weights that sampled it",
     "mostly_cut_off": "too many of its iteration's responses were cut off",
+    "tool_calls_unrenderable": "the chat template does not write its tool calls",
+    "images_rewritten": "its history was rewritten before its last image",
     "too_long": "it and its prompt exceed the model's context",
     "empty": "it has no tokens",
     "lost_its_pair": "the trainer left out the other response of its pair",

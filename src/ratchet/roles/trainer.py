@@ -36,6 +36,7 @@ from ratchet.train.loop import SMALLER_MICRO_BATCHES, TrainingLoop
 from ratchet.train.losses import built_in_loss
 from ratchet.train.losses.base import Needs
 from ratchet.train.losses.user import UserLoss
+from ratchet.train.marked import marked
 from ratchet.train.model import for_training
 from ratchet.train.ranks import join_ranks
 from ratchet.train.reference import ReferenceModel
@@ -92,7 +93,7 @@ class Trainer:
 
     def begin(self, samples: Sequence[Sample], seed: int, steps_before: int, earlier_steps: int = 0) -> Workload:
         """Take a stage's samples. `steps_before` are this optimizer's, and `earlier_steps` those of any before it."""
-        examples, left_out = self._to_examples(samples)
+        examples, left_out = self._to_examples(samples, refusals := dict[str, str]())
         self._suspect = with_huge_reward(samples) if self._needs.trains_on == "advantages" else None
         sampling = self._recipe.generate
         loop = self._loop = TrainingLoop(
@@ -107,7 +108,8 @@ class Trainer:
         to_measure = len(loop.examples) if loop.needs_old or self._needs.needs_reference else 0
         work = Workload(len(loop.batches), len(loop.items), to_measure, left_out)
         if not work.steps:
-            raise InputError(f"{self._start.name} can be trained on none of the rows: {tally(work.dropped)}.")
+            none = f"{self._start.name} can be trained on none of the rows: {tally(work.dropped)}."
+            raise InputError(" ".join([none, *refusals.values()]))
         return work
 
     @out_of_memory_advice(SMALLER_MICRO_BATCHES)
@@ -143,15 +145,16 @@ class Trainer:
 
     def survey(self, samples: Sequence[Sample]) -> Preview:
         """How the responses that some rows hold would reach the model."""
-        examples, left_out = self._to_examples(samples)
+        examples, left_out = self._to_examples(samples, refusals := dict[str, str]())
         reasons = {reason: len({place.draw for place in places}) for reason, places in left_out.items()}
         if not examples:
-            raise InputError(
-                f"{self._start.name} can take none of the first rows of '{samples[0].source}': {tally(reasons)}."
-            )
+            none = f"{self._start.name} can take none of the first rows of '{samples[0].source}': {tally(reasons)}."
+            raise InputError(" ".join([none, *refusals.values()]))
         first, rows = self._chat.decode(examples[0].prompt_token_ids), len({each.draw for each in samples})
         skipped = len({place.draw for places in left_out.values() for place in places})
-        return Preview(first, fmean(map(len, examples)), rows, skipped, self.notices(samples))
+        warnings = [*self.notices(samples), *refusals.values()]
+        shown = None if self._reward else marked(samples, self._chat)
+        return Preview(first, fmean(map(len, examples)), rows, skipped, warnings, shown)
 
     @out_of_memory_advice(SMALLER_MICRO_BATCHES)
     def assess(self, samples: Sequence[Sample], at_start: bool = False) -> list[Assessed]:
@@ -247,8 +250,10 @@ class Trainer:
     def _reference(self) -> ReferenceModel:
         return ReferenceModel(self._backend, lambda: self._load(self._start))
 
-    def _to_examples(self, samples: Sequence[Sample]) -> tuple[list[Example], dict[str, list[Place]]]:
-        return self._reward.to_examples(samples) if self._reward else to_examples(samples, self._chat)
+    def _to_examples(
+        self, samples: Sequence[Sample], refusals: dict[str, str] | None = None
+    ) -> tuple[list[Example], dict[str, list[Place]]]:
+        return self._reward.to_examples(samples) if self._reward else to_examples(samples, self._chat, refusals)
 
     def _load(self, folder: ModelFolder) -> Any:
         """On the CPU, with a fresh adapter if the recipe asks for one."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 
+from ratchet.errors import InputError
 from ratchet.recipe.select import Select
 from ratchet.records import AnyPrompt, Sample
 from ratchet.select.selector import Decision, Selector, reward
@@ -14,6 +15,11 @@ class Conditional(Selector):
     reads = ("select.reward_template", "select.target_reward")
 
     def select(self, group: Sequence[Sample], rng: Random) -> Sequence[Decision]:
+        if episode := next((sample for sample in group if sample.calls), None):
+            raise InputError(
+                f"The method conditional rewrites the prompt, and a response to {episode.prompt_id} is an episode of "
+                "several calls, whose token ids must stay as they are. Choose another select.method."
+            )
         return [
             replace(with_reward(sample, reward(sample), self.settings), prompt_token_ids=None, logprobs=None)
             if sample.finished or self.settings.keep_cut_off

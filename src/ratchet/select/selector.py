@@ -22,6 +22,8 @@ AFTER_SELECTION = (
     "recipe_changed",
     "too_long",
     "empty",
+    "tool_calls_unrenderable",
+    "images_rewritten",
     "lost_its_pair",
     "past_total_steps",
 )

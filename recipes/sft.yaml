@@ -7,4 +7,4 @@ data:
 
 generate: {by: data}
 
-train: {epochs: 1, learning_rate: 3.0e-5, batch_size: 16}
+train: {epochs: 1, learning_rate: 3.0e-5, schedule: cosine, batch_size: 16}

@@ -151,7 +151,7 @@ def read_pools(
 def is_duplicate(prompt: Prompt, seen: set[bytes], responses: Sequence[Sample] = ()) -> bool:
     """Remembers the prompt, with its responses."""
     system = " ".join(word for turn in prompt.messages if turn["role"] == "system" for word in turn["content"].split())
-    before, said = len(seen), repr([(each.response.split(), (each.transcript or [])[-1:]) for each in responses])
+    before, said = len(seen), repr([(each.response.split(), str(each.transcript).split()) for each in responses])
     seen.add(hashlib.blake2b(identity(prompt, loosely=True) + (system + said).encode(), digest_size=16).digest())
     return len(seen) == before
 

@@ -4,6 +4,7 @@ import ast
 import inspect
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, ClassVar, TypeVar
 
+import psutil
 from pydantic import BaseModel, ValidationError
 
 from ratchet.errors import InputError, first_line, suggest
@@ -50,15 +52,18 @@ def freeze(location: str, sources: Mapping[str, bytes] | None = None) -> Frozen:
 class UserCode:
     """Something callable in a user's file, which is imported now."""
 
-    def __init__(self, location: str, kind: str = "function") -> None:
-        frozen = freeze(location)
+    def __init__(self, location: str, kind: str = "function", imported: dict[Path, ModuleType] | None = None) -> None:
+        """Those that are given the same `imported` share one import of a file, and with it its variables."""
+        frozen, imported = freeze(location), {} if imported is None else imported
         self._file, name = frozen.file, frozen.name
-        functions = {name: value for name, value in vars(self._import(frozen.sources)).items() if callable(value)}
+        if self._file not in imported:
+            imported[self._file] = self._import(frozen.sources)
+        functions = {name: value for name, value in vars(imported[self._file]).items() if callable(value)}
         if name not in functions:
             hint = suggest(name, functions) if functions else "Define it there."
             raise InputError(f"{self._file} has no {kind} '{name}'. {hint}")
         self.value = functions[name]
-        self.call = partial(_ending_forks, self.value)
+        self.call = partial(ending_forks, self.value)
 
     def describe(self, error: Exception) -> str:
         """An error that it raised, with its line in the user's file."""
@@ -166,6 +171,11 @@ class Parameters:
                 )
 
 
+def threads_and_files() -> tuple[int, int]:
+    """An import that changes these does not survive a fork."""
+    return threading.active_count(), psutil.Process().num_fds()
+
+
 def forget_imports() -> None:
     """The next import of a user's file also runs the files beside it again."""
     for name, module in list(sys.modules.items()):
@@ -218,7 +228,7 @@ def _imported(source: bytes, path: Path) -> Iterator[Path]:
                     yield from (each.with_suffix(".py"), each / "__init__.py")
 
 
-def _ending_forks(function: Callable[..., Any], /, **keywords: Any) -> Any:
+def ending_forks(function: Callable[..., Any], /, **keywords: Any) -> Any:
     """A child that the function forks ends when it leaves the function, or it would go on as a second worker."""
     pid, status = os.getpid(), 1
     try:

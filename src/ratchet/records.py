@@ -12,9 +12,10 @@ Item = TypeVar("Item")
 AnyPrompt = TypeVar("AnyPrompt", bound="Prompt")
 Row = dict[str, Any]
 Message = dict[str, Any]
-FinishReason = Literal["stop", "length"]
 Measure = Literal["reward", "loss", "accuracy"]
 """A run's held-out figure: of sampled responses, of the rows' own responses, or of the rows' pairs."""
+FinishReason = Literal["stop", "length", "max_turns", "context", "broken"]
+"""`length`: a reply was cut off. The last three end episodes: the turns or the context ran out, or there is a fault."""
 Origin = Literal["sampled", "fixed", "file"]
 """Where an answer comes from: the policy, a run's `select.fixed`, or any other row of a user's file."""
 
@@ -56,6 +57,8 @@ class Prompt:
     answer: str | None = None
     row: Row = field(default_factory=dict)
     """The row of the user's file, as it was read."""
+    row_digest: str | None = field(default=None, repr=False)
+    """Only where an environment reads the row. Rows with the same prompt can then be different tasks."""
 
     @property
     def messages(self) -> list[Message]:
@@ -113,6 +116,12 @@ class Sample(Draw):
     calls: list[Call] = field(default_factory=list)
     transcript: list[Message] | None = None
     """The messages that follow the prompt, unless they are just `response`, which is the last reply."""
+    tool_calls: int = 0
+    tool_errors: int = 0
+    environment_reward: float | None = None
+    """What the episode's environment or agent gave."""
+    fault: str | None = None
+    """Why the episode is broken, as `reason: detail`. No reward scores it."""
     seed: int | None = None
     origin: Origin = field(default="file", repr=False)
     weights_from: int | None = None
@@ -135,6 +144,18 @@ class Sample(Draw):
     @property
     def finished(self) -> bool:
         return self.finish_reason == "stop"
+
+    @property
+    def turns(self) -> int:
+        """The model's replies."""
+        if self.token_ids is not None:
+            return len(self.calls) + bool(self.token_ids)
+        return sum(message["role"] == "assistant" for message in self.transcript or ()) or 1
+
+    @property
+    def content(self) -> str:
+        """Equal for duplicates."""
+        return repr(self.transcript) if self.turns > 1 else self.response.strip()
 
     @property
     def group(self) -> tuple[int, int, str]:

@@ -13,7 +13,9 @@ def sampling_conditions(recipe: Recipe) -> dict[str, Any]:
     """By key, each with the value that takes effect."""
     sampling = recipe.evaluation_sampling
     only_if_random = ("top_p", "top_k") if sampling.temperature else ()
+    of_episodes = ("max_turns", "max_tool_output") if recipe.generate.plays_episodes else ()
     return {
+        **{f"generate.{name}": getattr(recipe.generate, name) for name in of_episodes},
         **{f"evaluate.{name}": getattr(sampling, name) for name in ("n", "temperature", "max_new_tokens")},
         **{f"generate.{name}": getattr(sampling, name) for name in (*only_if_random, *_LENGTHS, *_DECODING)},
         **{f"data.{name}": getattr(recipe.data, name) for name in _TEMPLATES},

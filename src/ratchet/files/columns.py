@@ -84,6 +84,9 @@ def _prompt_fields(line: Line, source: Source, index: int, recognised: Recognise
         "tools": tools,
         "answer": answer,
         "row": line.row | own if own else line.row,
+        "row_digest": hashlib.blake2b(_dump(line.row).encode(), digest_size=16).hexdigest()
+        if source._whole_rows
+        else None,
     }
 
 
@@ -197,7 +200,7 @@ def identity(prompt: Prompt, loosely: bool = False) -> bytes:
         _words(turn) if loosely else _dump(turn) for turn in prompt.messages if not loosely or turn["role"] != "system"
     )
     whole = f"[[{', '.join(turns)}], {_dump([image.sha256 for image in prompt.images])}, {_dump(prompt.tools)}]"
-    return hashlib.blake2b(whole.encode(), digest_size=16).digest()
+    return hashlib.blake2b((whole + (prompt.row_digest or "")).encode(), digest_size=16).digest()
 
 
 def _words(turn: Message) -> str:

@@ -68,7 +68,7 @@ def generate(
 
 def preview(prompts: Sequence[Prompt], chat: ChatFormat, sampling: Sampling) -> Preview:
     """What the model would be shown. Raises `InputError` if it could take none of the prompts."""
-    limit = _prompt_limit(chat, sampling)
+    limit = prompt_limit(chat, sampling)
     encoded, refusals = [], dict[str, Unrenderable]()
     for prompt in prompts:
         try:
@@ -90,11 +90,15 @@ def preview(prompts: Sequence[Prompt], chat: ChatFormat, sampling: Sampling) -> 
     return Preview(first, mean, len(prompts), len(prompts) - len(fitting), warnings)
 
 
+def sample_seed(seed: int, iteration: int, draw: Draw, k: int) -> int:
+    return derive_seed(seed, "sample", iteration, draw.draw, k)
+
+
 def _may_truncate(rendered: Rendered, sampling: Sampling) -> bool:
     return sampling.truncate_prompts and not rendered.images
 
 
-def _prompt_limit(chat: ChatFormat, sampling: Sampling) -> int:
+def prompt_limit(chat: ChatFormat, sampling: Sampling) -> int:
     """The most tokens that a prompt may have."""
     room = chat.context - sampling.max_new_tokens
     if total := sampling.max_total_tokens:
@@ -110,7 +114,7 @@ def _prompt_limit(chat: ChatFormat, sampling: Sampling) -> int:
 def _prepare(
     shard: Sequence[Draw], chat: ChatFormat, sampling: Sampling, seed: int, ks: range, same_seeds: bool
 ) -> tuple[list[_Asked], list[Drop]]:
-    asked, dropped, limit = [], [], _prompt_limit(chat, sampling)
+    asked, dropped, limit = [], [], prompt_limit(chat, sampling)
     limit_of_both = sampling.max_total_tokens and min(sampling.max_total_tokens, chat.context)
     for draw in shard:
         progress.pulse()
@@ -122,7 +126,7 @@ def _prepare(
         if reason:
             dropped += [Drop(draw.prompt_id, draw.draw, k, reason) for k in ks]
             continue
-        seeds = [derive_seed(seed, "sample", 0 if same_seeds else draw.iteration, draw.draw, k) for k in ks]
+        seeds = [sample_seed(seed, 0 if same_seeds else draw.iteration, draw, k) for k in ks]
         ids, truncated = ids[:limit], len(ids) > limit
         most = min(sampling.max_new_tokens, limit_of_both - len(ids)) if limit_of_both else None
         for k, own_seed in zip(ks, seeds, strict=True):

@@ -43,6 +43,14 @@ def class_fingerprints(recipe: Recipe) -> dict[str, Fingerprint]:
     return found
 
 
+def episode_fingerprints(recipe: Recipe) -> dict[str, Fingerprint]:
+    found: dict[str, Fingerprint] = {}
+    for key, section, name, declared in recipe.generate.walk("generate."):
+        if LOCATION in declared.metadata and is_code(location := getattr(section, name) or ""):
+            found |= function_fingerprints(key, location)
+    return found
+
+
 def function_fingerprints(key: str, function: str) -> dict[str, Fingerprint]:
     """Of its file, and of each file beside that which it imports."""
     frozen = freeze(function)

@@ -10,6 +10,8 @@ from ratchet.store.entries import Stage
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
+EPISODE_CODE = ("generate.tools", "generate.environment")
+
 # The first stage of an iteration that a key shapes, by the longest match.
 _FIRST_STAGE: dict[str, Stage] = {
     "seed": "blend",
@@ -56,10 +58,14 @@ def evaluation_sampling_differs(before: Recipe, after: Recipe, changes: Mapping[
     return (
         sampling_conditions(before) != sampling_conditions(after)
         or any(changes_the_kind_of_run(key, before, after) for key in changes)
-        or under(changes, "evaluate.sources", *(["seed"] if after.evaluation_sampling.temperature else []))
+        or under(changes, *EPISODE_CODE, "evaluate.sources", *["seed"] * _is_random(after))
         or target_template(before.select) != target_template(after.select)
         or _waves(before) != _waves(after)
     )
+
+
+def _is_random(recipe: Recipe) -> bool:
+    return bool(recipe.evaluation_sampling.temperature or recipe.generate.plays_episodes)
 
 
 def _waves(recipe: Recipe) -> object:

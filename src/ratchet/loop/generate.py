@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from ratchet.errors import InputError
 from ratchet.history import plan
 from ratchet.history.sums import rows
+from ratchet.loop.broken_episodes import unless_broken
 from ratchet.loop.replay import recover
 from ratchet.loop.score import Scoring
 from ratchet.loop.shards import Draft, JournalTable, numbers, read
@@ -64,7 +65,7 @@ def sample(
 
     def drafts() -> Iterator[Draft]:
         scoring.keep_up(*scoring.pending())  # what an earlier attempt has sampled
-        for span, outcome in zip(spans, sampler.sample(job), strict=True):
+        for span, outcome in unless_broken(run, iteration, name, zip(spans, sampler.sample(job), strict=True)):
             if name == "samples" and needs_of(run.recipe.train).needs_sampler_logprobs:
                 _require_logprobs(outcome.kept)
             yield Draft(span, outcome, inputs, first_k=job.first_k)

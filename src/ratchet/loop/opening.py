@@ -6,7 +6,7 @@ from ratchet.errors import InputError
 from ratchet.history import pins
 from ratchet.history.branch import Branch
 from ratchet.history.fingerprints import graded_differently
-from ratchet.history.invalidation import under
+from ratchet.history.invalidation import EPISODE_CODE, under
 from ratchet.history.passes import steps_shape_the_rate, with_iterations
 from ratchet.history.rerun_advice import rerun_for_changes
 from ratchet.history.state import State
@@ -95,6 +95,9 @@ def _refuse_changes(state: State, opening: Opened, changes: dict[str, str], stor
         changes = {key: change for key, change in changes.items() if not (is_mendable and ".rewards" in key)}
     if opening.recipe["generate"]["by"] == "data" and not steps_shape_the_rate(Recipe.model_validate(opening.recipe)):
         changes = {key: change for key, change in changes.items() if key != "train.epochs"}
+    if not any(isinstance(entry, Shard) and entry.table != "prompts" for entry in state.counting):
+        # No episode has been stored, so their code can still be mended.
+        changes = {key: each for key, each in changes.items() if not under([key], *EPISODE_CODE)}
     for key in _unused_classes(state, opening):
         changes = {each: change for each, change in changes.items() if not under([each], key, f"{key}_args")}
     if changes:

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -118,6 +119,11 @@ def sums_of(records: Sequence[Any]) -> dict[str, float]:
         "reward_squared": sum((sample.reward or 0.0) ** 2 for sample in samples),
         "pairs": sum(len(sample.beats) for sample in samples),
     }
+    if episodes := [sample for sample in samples if sample.transcript is not None]:
+        counts |= {
+            name: sum(getattr(each, name) for each in episodes) for name in ("turns", "tool_calls", "tool_errors")
+        }
+        counts |= {"episodes": len(episodes)} | Counter(f"endings/{each.finish_reason}" for each in episodes)
     for name, values in scores_by_name(sample.rewards for sample in samples).items():
         counts |= {f"scored/{name}": len(values), f"rewards/{name}": sum(values)}
     return {name: count for name, count in counts.items() if count}

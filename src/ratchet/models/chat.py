@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,17 @@ import jinja2
 
 from ratchet.errors import InputError, first_line
 from ratchet.models import replies
+from ratchet.models.control_tokens import END_MARK, ControlTokens
 from ratchet.models.images import ImageProcessor, Processed
 from ratchet.models.load import context_length, generating_class, load_config, load_tokenizer, sees_images
 from ratchet.models.locate import ModelFolder
 from ratchet.models.long_text import shortened
 from ratchet.models.parts import Unrenderable, in_parts
 from ratchet.models.template import REFUSALS, ChatTemplate
+from ratchet.models.tool_calls import ToolSyntax
 from ratchet.models.vocabulary import Vocabulary
 from ratchet.recipe import Recipe
-from ratchet.records import Image, Prompt
+from ratchet.records import Image, Prompt, Row
 
 _GENERATION_CONFIG = "generation_config.json"
 
@@ -71,7 +73,24 @@ class ChatFormat:
         """Every token that finishes an answer, the usual one first."""
         self.declared_ends = [id for id in self.end_ids if id in flat]
         """Those that the model's files name, and not only its template."""
+        self.offered_tools: Callable[[], list[Row]] = list
+        """The definitions of the recipe's tools. If there are any, they replace a prompt's own."""
+        self.control_tokens = ControlTokens(self.tokenizer, self.template)
+        end_texts = [self.decode([id]) for id in self.end_ids]
+        self.tool_syntax = ToolSyntax(self.tokenizer, self.template, bool(self.images), end_texts)
+        if self.uses_template and (recipe.generate.plays_episodes or recipe._has_tools):
+            self.tool_syntax.complete_tokenizer()
         self._require_embeddings(ends)
+
+    def require_readable_calls(self) -> None:
+        if not self.tokenizer.response_template:
+            raise InputError(
+                f"The chat template of {self.model.name} writes tool calls in a way that Ratchet cannot read. Save "
+                "its tokenizer with a response_template, or set data.chat_template to a template without tools."
+            )
+
+    def tools_for(self, prompt: Prompt) -> list[Row] | None:
+        return self.offered_tools() or prompt.tools
 
     def render(self, prompt: Prompt) -> Rendered:
         if prompt.images and not self.images:
@@ -82,7 +101,7 @@ class ChatFormat:
         messages, images = in_parts(prompt) if self.images else (prompt.messages, [])
         if self.uses_template:
             try:
-                text = self.template(messages, add_generation_prompt=True, tools=prompt.tools)
+                text = self.template(messages, add_generation_prompt=True, tools=self.tools_for(prompt))
             except REFUSALS as error:
                 raise Unrenderable(f"The chat template refuses {prompt.prompt_id}: {first_line(error)}.") from None
             return Rendered(text + self.suffix, images)
@@ -155,7 +174,10 @@ class ChatFormat:
 
     def encode(self, text: str) -> list[int]:
         """Of a text that is far over the context, only the ids within the context are right, and enough follow."""
-        return self.tokenizer.encode(shortened(text, self.tokenizer, self.context), add_special_tokens=False)
+        text = shortened(text, self.tokenizer, self.context)
+        if END_MARK in text:
+            return self.control_tokens.encode(text)
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)

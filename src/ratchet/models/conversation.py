@@ -43,7 +43,7 @@ def assistant_turns(chat: ChatFormat, sample: Sample) -> Iterator[Turn]:
 def _as_history(chat: ChatFormat, message: Message) -> Message:
     """Its reasoning is where the template looks for it, whatever the data calls it."""
     if message["role"] != "assistant":
-        return message
+        return chat.control_tokens.as_text(message) if message["role"] == "tool" else message
     reasoning, content = replies.split_reasoning(replies.as_text(message))
     if reasoning is None or not _takes_reasoning(chat):
         return message

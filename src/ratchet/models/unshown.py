@@ -55,7 +55,7 @@ def _shape(prompt: Prompt) -> tuple[object, ...]:
 def _dropped_parts(prompt: Prompt, chat: ChatFormat) -> Iterator[str]:
     """A part is dropped if the text is the same without it, or with other words in it."""
     messages = prompt.messages
-    variants = {"tools": replace(prompt, tools=None)} if prompt.tools else {}
+    variants = {"tools": replace(prompt, tools=None)} if prompt.tools and not chat.offered_tools() else {}
     for role in dict.fromkeys(each["role"] for each in messages if "tool_calls" not in each):
         edited = [each | {"content": each["content"] + "?"} if each["role"] == role else each for each in messages]
         variants[f"messages of the role {role!r}"] = replace(prompt, prompt=edited)

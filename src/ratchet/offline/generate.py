@@ -1,5 +1,6 @@
 """`ratchet generate`, and the sampling that it shares with `evaluate` and the drop-in commands."""
 
+import json
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +21,7 @@ from ratchet.preflight.inputs import locate_models
 from ratchet.preflight.preview import previewed
 from ratchet.recipe import Recipe
 from ratchet.recipe.generate import Sampling
-from ratchet.records import Draw, Outcome, Prompt, Row, Sample
+from ratchet.records import Call, Draw, Outcome, Prompt, Row, Sample
 from ratchet.runtime.sampler_client import SamplingJob
 from ratchet.runtime.shards import missing, run_shards
 from ratchet.runtime.weights import Weights
@@ -29,6 +30,7 @@ from ratchet.runtime.workers import Workers, start_workers
 log = logging.getLogger(__name__)
 
 _WRITTEN = [field.name for field in fields(Sample)[len(fields(Draw)) :] if field.name != "origin"]
+_OF_EPISODES = ("turns", "tool_calls", "tool_errors", "environment_reward", "fault")
 
 
 def generate_file(recipe: Recipe, path: Path) -> Result:
@@ -43,6 +45,11 @@ def generate_file(recipe: Recipe, path: Path) -> Result:
 def response_columns(sample: Sample, sampling: Sampling, output: Output) -> Row:
     names = ["response", "finish_reason", *(["prompt_token_ids", "token_ids", "logprobs"] * output.is_parquet)]
     written = {name: getattr(sample, name) for name in names} | {"num_tokens": len(sample.token_ids or ())}
+    if sample.transcript is not None:
+        written |= {name: getattr(sample, name) for name in _OF_EPISODES}
+        # Tools' arguments have no common type, so Parquet holds them as JSON.
+        written["transcript"] = json.dumps(sample.transcript) if output.is_parquet else sample.transcript
+        written |= {"calls": [vars(call) for call in sample.calls]} if output.is_parquet else {}
     if output.is_parquet:
         sampled_with = sample.logprobs and not sampling.reshaped_by
         written[examples.TEMPERATURE] = (sampling.temperature or None) if sampled_with else None
@@ -78,7 +85,8 @@ def sampled(recipe: Recipe, draws: Spool[Draw], output: Path) -> Iterator[tuple[
             for written in entry["samples"]:
                 if written["prompt_truncated"]:
                     truncated.add(each.draw)
-                yield Sample(**vars(each), **written, origin="sampled")
+                calls = [Call(**call) for call in written["calls"]]
+                yield Sample(**vars(each) | written | {"calls": calls}, origin="sampled")
 
     with cache_beside(output, job_key(recipe, models, draws, _WRITTEN), len(draws)) as cache:
         if spans := missing(cache, range(len(draws)), recipe.generate.draws_in_a_shard(sampling)):
@@ -107,7 +115,9 @@ def _entries(numbers: Sequence[int], outcome: Outcome[Sample]) -> list[Row]:
     """What sampling added to each of these draws."""
     entries: dict[int, Row] = {number: {"samples": [], "dropped": []} for number in numbers}
     for sample in outcome.kept:
-        entries[sample.draw]["samples"].append({name: getattr(sample, name) for name in _WRITTEN})
+        names = _WRITTEN if sample.transcript is None else [*_WRITTEN, "prompt", "tools"]
+        written = {name: getattr(sample, name) for name in names} | {"calls": [vars(call) for call in sample.calls]}
+        entries[sample.draw]["samples"].append(written)
     for drop in outcome.dropped:
         entries[drop.draw]["dropped"].append(drop.reason)
     return list(entries.values())

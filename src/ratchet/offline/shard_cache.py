@@ -13,6 +13,7 @@ from typing import Any
 
 from ratchet.errors import RatchetError
 from ratchet.files.write import drafting
+from ratchet.history.fingerprints import episode_fingerprints
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
 from ratchet.recipe.base import file_of
@@ -28,6 +29,7 @@ def job_key(recipe: Recipe, models: Mapping[str, ModelFolder], records: Iterable
     """Differs whenever anything does that shapes these fields of the records' results."""
     functions = [reward.function for reward in recipe.score.rewards if isinstance(reward, PythonReward)]
     code = [(name, digest(file)) for name in functions if (file := Path(file_of(name))).is_file()]
+    code += [(key, each.digest) for key, each in episode_fingerprints(recipe).items()]
     weights = [model.digest() for model in models.values()]
     # By name too, since two rewards may swap their models.
     names = [reward.local_model for reward in recipe.score.rewards]

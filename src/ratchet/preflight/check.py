@@ -8,6 +8,7 @@ from ratchet.blend.overlap import Overlap
 from ratchet.blend.pool import Pool
 from ratchet.errors import InputError, suggest
 from ratchet.files.columns import identity
+from ratchet.preflight.episodes import Trial, episode_warnings, try_episode
 from ratchet.preflight.inputs import Inputs
 from ratchet.preflight.overlap import find_overlap, overlap_warnings
 from ratchet.preflight.preview import first_responses, previewed
@@ -60,6 +61,8 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool, calls
             findings.warnings += check_rewards(pool, own)
 
     workers.prepare([each for each in rewards if each.kind != "model" or not is_stand_in(each.local_model)], weights)
+    plays = recipe.generate.plays_episodes and inputs.measure == "reward"
+    findings.warnings += episode_warnings(recipe, inputs, workers) if plays else ()
     for key, pool in inputs.pools():
         sampling = recipe.generate if _trains(key) else recipe.evaluation_sampling
         if recipe.generate.by == "data" and (_trains(key) or inputs.measure != "reward"):
@@ -103,7 +106,10 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool, calls
     findings.warnings += [*_about_the_gate(recipe, inputs), *_doubts(recipe), *unused_settings(recipe)]
     findings.warnings += idle_rewards(recipe.score.rewards, _sources_scored(recipe, inputs, "score"))
     findings.warnings += idle_rewards(recipe.evaluate.rewards or [], _sources_scored(recipe, inputs, "evaluate"))
-    threats = [*_out_of_reach(recipe), *(try_functions(recipe, inputs, workers) if calls_functions else ())]
+    trial = try_episode(inputs, workers) if plays and calls_functions else Trial()
+    findings.warnings += trial.warnings
+    threats = [*_out_of_reach(recipe), *trial.threats]
+    threats += try_functions(recipe, inputs, workers, trial.sample) if calls_functions else ()
     findings.warnings, findings.may_fail = list(dict.fromkeys(findings.warnings + threats)), bool(threats)
     return findings
 

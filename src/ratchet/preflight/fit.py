@@ -10,7 +10,7 @@ from ratchet.history.fingerprints import with_frozen_functions
 from ratchet.preflight.phases import ResolvedPhase, resolve_phases
 from ratchet.recipe import Recipe, load
 from ratchet.recipe.base import is_code
-from ratchet.recipe.fit import require_data_to_fit
+from ratchet.recipe.fit import require_data_to_fit, require_episodes_to_fit
 from ratchet.recipe.phases import in_phase, inherited, merged
 from ratchet.roles import build
 from ratchet.select.stage import SELECTORS, traits_of
@@ -63,6 +63,7 @@ def require_fit(recipe: Recipe) -> None:
     method, loss, sampling = recipe.select.method, recipe.train.loss, recipe.generate
     selector, needs = traits_of(recipe.select), needs_of(recipe.train)
     require_a_total(recipe)
+    require_episodes_to_fit(recipe)
     if needs.trains_reward_model and (sampling.by != "data" or recipe.score.rewards or recipe.evaluate.rewards):
         raise InputError(
             f"train.loss {loss} trains a reward model, which cannot write responses to be scored. Give it rows that "

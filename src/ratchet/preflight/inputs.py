@@ -8,7 +8,13 @@ from ratchet.blend.pool import Pool, ReadResponses, identities, read_pools
 from ratchet.errors import InputError
 from ratchet.files.examples import fixed_examples
 from ratchet.files.hub import commit_of
-from ratchet.history.fingerprints import class_fingerprints, function_fingerprints, reward_fingerprints, rewards_by_key
+from ratchet.history.fingerprints import (
+    class_fingerprints,
+    episode_fingerprints,
+    function_fingerprints,
+    reward_fingerprints,
+    rewards_by_key,
+)
 from ratchet.history.measure import measure_of
 from ratchet.history.state import State
 from ratchet.models.locate import ModelFolder, locate_model
@@ -68,6 +74,7 @@ class Inputs:
             )
             if pool.source.filter and not key.startswith(HELD_OUT):
                 found |= function_fingerprints(f"{key}.filter", pool.source.filter)
+        found |= episode_fingerprints(self._recipe)
         return found | reward_fingerprints(self._recipe, self.models) | class_fingerprints(self._recipe)
 
 

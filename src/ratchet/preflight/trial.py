@@ -17,7 +17,7 @@ from ratchet.runtime.workers import Workers
 from ratchet.select.user import Misfit
 
 
-def try_functions(recipe: Recipe, inputs: Inputs, workers: Workers) -> Iterator[str]:
+def try_functions(recipe: Recipe, inputs: Inputs, workers: Workers, episode: Sample | None = None) -> Iterator[str]:
     """Refuses code that returns the wrong type. Another failure may be the made-up answer's fault, and is a warning."""
     tried: list[object] = []
     for key, pool in inputs.pools():
@@ -29,7 +29,8 @@ def try_functions(recipe: Recipe, inputs: Inputs, workers: Workers) -> Iterator[
             ):
                 tried.append((reward.function, reward.args))
                 prompt = next((each for each in pool.prompts if each.answer is not None), pool.prompts[0])
-                [sample] = workers.scorer.score([_made_up(prompt)], [reward])
+                made_up = replace(_made_up(prompt), transcript=episode and episode.transcript)
+                [sample] = workers.scorer.score([made_up], [reward])
                 reason, _, detail = (sample.unscored or "").partition(": ")
                 if reason == "not_a_number":
                     raise InputError(
@@ -61,8 +62,12 @@ def _try_selection(recipe: Recipe, prompt: Prompt, workers: Workers) -> Iterator
         yield f"{error} That group was made up. If this happens to a real one, the run fails."
 
 
-def _made_up(prompt: Prompt) -> Sample:
+def made_up_answer(prompt: Prompt) -> str:
     """The reference answer is the reply that a reward is likeliest to understand."""
+    return prompt.answer or "The answer is 1."
+
+
+def _made_up(prompt: Prompt) -> Sample:
     [prompt] = previewed([prompt])
-    response = prompt.answer or "The answer is 1."
+    response = made_up_answer(prompt)
     return Sample(**vars(prompt), response=response, token_ids=list(range(len(response.split()) + 1)))

@@ -224,8 +224,11 @@ def _idle(recipe: Recipe, command: Command) -> Iterator[Rule]:
     temperatures = [] if command == "evaluate" else [recipe.generate.temperature]
     temperatures += [recipe.evaluation_sampling.temperature] * (command in ("run", "evaluate"))
     yield not any(temperatures), "generate.top_p generate.top_k", "at temperature 0"
-    is_random = any(temperatures) or _has_judge(recipe, command)
+    is_random = any(temperatures) or _has_judge(recipe, command) or recipe.generate.plays_episodes
     yield command in ("generate", "evaluate") and not is_random, "seed", "at temperature 0"
+    of_episodes = "generate.max_turns generate.max_tool_output generate.tool_timeout generate.concurrency"
+    yield not recipe.generate.plays_episodes, of_episodes, "without tools or an environment"
+    yield recipe.generate.plays_episodes, "generate.truncate_prompts", "in episodes"
     yield from _of_hardware(recipe, command)
     yield from _of_rewards(recipe)
 
@@ -255,6 +258,7 @@ def _of_hardware(recipe: Recipe, command: Command) -> Iterator[Rule]:
     yield not ray.address, of_ray, "without ray.address"
     has_function = any(isinstance(each, PythonReward) for each in (*recipe.score.rewards, *recipe.evaluation_rewards))
     has_class = is_code(recipe.train.loss) or is_code(recipe.select.method)
+    has_class |= recipe.generate.plays_episodes
     yield not (has_function or has_class), "ray.reward_files", "without a python reward or a class of your own"
 
 

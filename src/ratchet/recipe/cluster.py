@@ -24,7 +24,7 @@ class Ray(Section):
     wait_minutes: Annotated[float, Field(gt=0), HOW_TO_RUN] = 15
     """How long to wait for room in the cluster, at the start and after a node is lost."""
     reward_files: Annotated[Texts, HOW_TO_RUN] = []
-    """Patterns, such as `data/*.json`, for files that a reward, loss or selector of your own reads from its folder.
+    """Patterns, such as `data/*.json`, for files that your own code, such as a reward or a tool, reads from its folder.
     Modules and packages there reach the nodes anyway."""
     variables: Annotated[list[Variable], HOW_TO_RUN] = []
     """Names of environment variables that the workers get from this machine, besides the store's and endpoints'."""

@@ -37,3 +37,14 @@ def require_data_to_fit(recipe: Recipe) -> None:
     for source in recipe.data.sources:
         if source.growing:
             raise InputError(f"Under generate.by: data the source '{source.name}' cannot grow, since a pass must end.")
+
+
+def require_episodes_to_fit(recipe: Recipe) -> None:
+    generate = recipe.generate
+    if recipe.select.method == "conditional" and generate.plays_episodes:
+        raise InputError("select.method conditional rewrites a prompt's ids, so it takes no episodes. Choose another.")
+    is_given = [reward.kind == "environment" for reward in (*recipe.score.rewards, *recipe.evaluation_rewards)]
+    if any(is_given) and not generate.environment:
+        raise InputError("The reward {kind: environment} needs generate.environment. Set that, or remove the reward.")
+    if generate.by == "data" and any(is_given[: len(recipe.score.rewards)]):
+        raise InputError("No environment plays the rows' own responses. Move {kind: environment} to evaluate.rewards.")

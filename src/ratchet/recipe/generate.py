@@ -1,10 +1,10 @@
 """The `generate` section."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from ratchet.recipe.base import HOW_TO_RUN, Section, Switch, Texts
+from ratchet.recipe.base import HOW_TO_RUN, LOCATION, OR_BUILT_IN, Function, Section, Switch, Texts, is_code
 from ratchet.recipe.hardware import Vllm
 
 
@@ -54,6 +54,28 @@ class Adaptive(Section):
     """The most for one prompt. Defaults to twice `generate.n`."""
 
 
+class Tool(Section):
+    """An item of `generate.tools`. Its `function` may stand for the whole item."""
+
+    function: Annotated[str, LOCATION, OR_BUILT_IN]
+    """`file.py:name`, a function with type hints and a docstring. Or `python`, which runs a program in the sandbox."""
+
+    @property
+    def name(self) -> str:
+        return self.function.rpartition(":")[2]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_function(cls, given: Any) -> Any:
+        return {"function": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _is_known(self) -> Self:
+        if self.function != "python" and not is_code(self.function):
+            raise ValueError(f"write the tool as 'file.py:name', or as python, not '{self.function}'")
+        return self
+
+
 class Generate(Sampling):
     """How responses are sampled. The model's own generation config supplies its end tokens and nothing else."""
 
@@ -62,6 +84,19 @@ class Generate(Sampling):
     already hold them."""
     prompt_suffix: str = ""
     """Text that follows each prompt after its template, for the response to go on from."""
+    tools: list[Tool] = []
+    """Functions that the model may call, over several turns. See [Episodes](episodes.md)."""
+    environment: Annotated[Function | None, LOCATION] = None
+    """`file.py:Class`, made once for each episode. Its methods are tools, answer replies and give a reward."""
+    max_turns: PositiveInt = 10
+    """Model calls in one episode. `max_new_tokens` is for each of them."""
+    max_tool_output: PositiveInt = 4000
+    """Characters of a tool's result, or of an observation. A longer one loses its middle, and says so."""
+    tool_timeout: Annotated[float, Field(gt=0), HOW_TO_RUN] = 60
+    """Seconds for one call of a tool of yours, or of an environment's method."""
+    concurrency: Annotated[PositiveInt | None, HOW_TO_RUN] = None
+    """Episodes under way at once, each with a process. Defaults to four times `batch_size`, or to twice what the vLLM
+    servers take."""
     adaptive: Annotated[Adaptive | None, Switch] = None
     """Give responses to the prompts that need them; `n` is then the most on average. `true` takes the defaults."""
     engine: Annotated[Literal["transformers", "vllm"], HOW_TO_RUN] = "transformers"
@@ -71,6 +106,20 @@ class Generate(Sampling):
     """Responses that the `transformers` engine decodes at once."""
     shard_size: Annotated[PositiveInt, HOW_TO_RUN] = 64
     """Responses in one committed shard, rounded to whole prompts: the most sampling that a crash can cost."""
+
+    @property
+    def plays_episodes(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    def is_sandboxed(self, name: str) -> bool:
+        """Whether this is the built-in tool, which keeps its own time."""
+        return any(tool.function == name for tool in self.tools)
+
+    @property
+    def episodes_at_once(self) -> int:
+        """Enough to keep the engine full while most of them wait for a tool."""
+        by_engine = 2 * self.vllm.concurrency * self.vllm.replicas if self.engine == "vllm" else 4 * self.batch_size
+        return self.concurrency or by_engine
 
     @property
     def most_answers(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ratchet.recipe.base import HOW_TO_RUN, NEEDED_BY_LOOP, Section, sections_in
 from ratchet.recipe.evaluate import Guard
-from ratchet.recipe.generate import Adaptive
+from ratchet.recipe.generate import Adaptive, Tool
 from ratchet.recipe.rewards import AnyReward, BaseReward
 from ratchet.recipe.sections import Recipe
 from ratchet.recipe.select import Refill
@@ -29,6 +29,7 @@ _LINKS = {
     "Source": "[sources](#a-source)",
     "Lora": "[LoRA](#lora)",
     "Teacher": "[teacher](#teacher)",
+    "Tool": "[tools](#a-tool)",
     "Guard": "[guards](#a-guard)",
     "Refill": "[refill](#refill)",
     "Adaptive": "[adaptive](#adaptive)",
@@ -39,7 +40,8 @@ def json_schema() -> str:
     schema = Recipe.model_json_schema()
     schema["anyOf"] = [{"required": ["model", "data"]}, {"required": ["phases"]}]
     definitions = schema["$defs"]
-    definitions["Source"] = {"anyOf": [{"type": "string"}, definitions["Source"]]}
+    for name in ("Source", "Tool"):
+        definitions[name] = {"anyOf": [{"type": "string"}, definitions[name]]}
     return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=2) + "\n"
 
 
@@ -48,7 +50,7 @@ def reference_page() -> str:
     for name, declared in Recipe.model_fields.items():
         parts += [_table(f"`{name}`", section) for section in sections_in(declared.annotation)]
     parts += [_table("Adaptive", Adaptive), _table("Refill", Refill), _table("LoRA", Lora), _table("A source", Source)]
-    parts += [_table("A guard", Guard), _table("Every reward", BaseReward, skip={"kind"})]
+    parts += [_table("A tool", Tool), _table("A guard", Guard), _table("Every reward", BaseReward, skip={"kind"})]
     for reward in sections_in(AnyReward):
         kind = reward.model_json_schema()["properties"]["kind"]["const"]
         parts.append(_table(f"`kind: {kind}`", reward, skip=set(BaseReward.model_fields)))

@@ -175,6 +175,12 @@ class LengthReward(BaseReward):
         return self
 
 
+class EnvironmentReward(BaseReward):
+    """What the episode's environment or agent gave."""
+
+    kind: Literal["environment"]
+
+
 class NeuralReward(Endpoint, BaseReward):
     """A reward that asks a model, which runs here or behind a URL."""
 
@@ -312,7 +318,8 @@ class JudgeReward(NeuralReward):
 
 
 AnyReward = Annotated[
-    MathReward | RegexReward | PythonReward | LengthReward | ModelReward | JudgeReward, Field(discriminator="kind")
+    MathReward | RegexReward | PythonReward | LengthReward | EnvironmentReward | ModelReward | JudgeReward,
+    Field(discriminator="kind"),
 ]
 
 

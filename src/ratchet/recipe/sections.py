@@ -1,9 +1,9 @@
 """The recipe, made of its sections. A setting's docstring becomes the reference page and the JSON schema."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION, NEEDED_BY_LOOP, Arguments, Section
 from ratchet.recipe.cluster import Ray
@@ -69,9 +69,18 @@ class Recipe(Section):
     _clock: datetime | None = None
     """What a chat template takes for the present. A run sets it to its own start, so that its prompts stay the same."""
 
+    _has_tools: bool = False
+    """Whether conversations that are to be trained on define or call tools. Whoever reads them sets it."""
+
     @property
     def epochs_in_an_iteration(self) -> int:
         return 1 if self.generate.by == "data" else self.train.epochs
+
+    @model_validator(mode="after")
+    def _tell_sources_what_a_task_is(self) -> Self:
+        for source in (*self.data.sources, *self.evaluate.sources, *self.evaluate.test):
+            source._whole_rows = bool(self.generate.environment)
+        return self
 
     @property
     def turns(self) -> Turns:

@@ -100,6 +100,9 @@ class Source(Section):
     """The path of this training source is a folder or a pattern, whose new files join at the next iteration."""
     columns: Columns = Columns()
 
+    _whole_rows: bool = False
+    """Whether a task is a whole row, as it is to an environment, and not its prompt alone."""
+
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, given: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ratchet.evaluate.conditions import sampling_conditions
-from ratchet.history.invalidation import under
+from ratchet.history.invalidation import EPISODE_CODE, under
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION
 from ratchet.report.overview import Overview
 from ratchet.report.prompts import digest
@@ -27,7 +27,10 @@ def conditions(run: Overview, split: Split) -> dict[str, str]:
         shown = {key: each for key, each in sampling_conditions(run.recipe).items() if key.startswith("data.")}
         found |= {"measure": run.state.measure, f"{name} rows": digest(sorted(each.row for each in prompts))}
         return found | _as_text(shown | {"train.turns": run.recipe.turns})
-    if any(reward.kind == "python" for reward in run.recipe.evaluation_rewards):  # it may read any column
+    assert run.state.opened
+    if code := [each.digest for key, each in run.state.opened.fingerprints.items() if under([key], *EPISODE_CODE)]:
+        found["the episodes' code"] = digest(sorted(code))
+    if code or any(reward.kind == "python" for reward in run.recipe.evaluation_rewards):  # it may read any column
         found[f"{name} rows"] = digest(sorted(each.row for each in prompts))
     rewards = grading(run, "evaluate" if run.recipe.evaluate.rewards else "score")
     return found | _as_text(sampling_conditions(run.recipe)) | rewards

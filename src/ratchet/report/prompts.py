@@ -13,7 +13,7 @@ from ratchet.store.entries import Split
 from ratchet.store.objects import Store
 from ratchet.store.tables import SPLITS
 
-_COLUMNS = ["draw", "prompt_id", "source", "prompt", "messages", "images", "tools", "answer", "row"]
+_COLUMNS = ["draw", "prompt_id", "source", "prompt", "messages", "images", "tools", "answer", "row", "row_digest"]
 
 
 class Overlap(NamedTuple):

@@ -19,7 +19,7 @@ from ratchet.store.entries import File, Shard
 from ratchet.store.objects import Store
 from ratchet.store.tables import SPLITS, TABLE_SPECS
 
-_NOT_SHOWN = ("prompt_token_ids", "token_ids", "logprobs", "origin", "beats")
+_NOT_SHOWN = ("prompt_token_ids", "token_ids", "logprobs", "origin", "beats", "row_digest")
 _STORED = {name: kind for name, kind in TABLE_SPECS["eval_scores"].columns.items() if name not in _NOT_SHOWN}
 _ADDED = {
     "outcome": pa.string(),

@@ -65,6 +65,10 @@ def reward(
             from ratchet.score.length import LengthPenalty
 
             return LengthPenalty(settings)
+        case "environment":
+            from ratchet.score.environment import GivenByEnvironment
+
+            return GivenByEnvironment()
         case "judge" if folder:
             from ratchet.score.judge.local import LocalJudge
 

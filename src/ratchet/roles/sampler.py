@@ -4,7 +4,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ratchet.engines.build import build_engine, warn_if_hybrid
+from ratchet.generate.episodes import Episodes
 from ratchet.generate.stage import generate, preview
+from ratchet.generate.trial import try_episode
+from ratchet.generate.user_code import Offer
 from ratchet.models.chat import ChatFormat
 from ratchet.models.device import choose_placement
 from ratchet.models.locate import ModelFolder
@@ -18,6 +21,7 @@ class Sampler:
         self, recipe: Recipe, start: ModelFolder, scratch: Path, replicas: int, takes_turns: bool, gets_weights: bool
     ) -> None:
         self._chat = ChatFormat(start, recipe)
+        self._episodes = Episodes(self._chat) if recipe.generate.plays_episodes else None
         self._placement = choose_placement(recipe)
         self._engine = build_engine(self._chat, self._placement, scratch, replicas, takes_turns, gets_weights)
 
@@ -33,6 +37,14 @@ class Sampler:
     def load(self, model: ModelFolder) -> None:
         self._engine.load(model)
 
+    def offer(self) -> Offer:
+        assert self._episodes
+        return self._episodes.offer
+
+    def try_episode(self, draw: Draw, answer: str) -> Sample | str:
+        assert self._episodes
+        return try_episode(self._episodes, draw, answer)
+
     def sample(
         self,
         shards: Sequence[Sequence[Draw]],
@@ -41,6 +53,8 @@ class Sampler:
         first_k: int = 0,
         same_seeds: bool = False,
     ) -> Iterator[Outcome[Sample]]:
+        if self._episodes:
+            return self._episodes.play(shards, self._engine, sampling, seed, first_k, same_seeds)
         return generate(shards, self._engine, self._chat, sampling, seed, first_k, same_seeds)
 
     def park(self) -> None:
@@ -51,3 +65,5 @@ class Sampler:
 
     def close(self) -> None:
         self._engine.close()
+        if self._episodes:
+            self._episodes.close()

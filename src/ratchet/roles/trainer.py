@@ -12,7 +12,10 @@ import torch
 from ratchet import progress
 from ratchet.engines.transformers.engine import TransformersEngine
 from ratchet.errors import InputError, RatchetError
+from ratchet.generate.episodes import Episodes
 from ratchet.generate.stage import generate, preview
+from ratchet.generate.trial import try_episode
+from ratchet.generate.user_code import Offer
 from ratchet.models.chat import ChatFormat
 from ratchet.models.device import choose_placement, out_of_memory_advice, release_memory
 from ratchet.models.hybrid import warn_of_missing_kernels
@@ -53,6 +56,7 @@ class Trainer:
         self._start = start
         self._scratch = scratch
         self._chat = ChatFormat(start, recipe)
+        self._episodes = Episodes(self._chat) if recipe.generate.plays_episodes else None
         self._placement = choose_placement(recipe)
         self._backend_class = backend_class(recipe.train.backend, self._placement)
         self._loss = UserLoss(recipe.train) if is_code(recipe.train.loss) else built_in_loss(recipe.train)
@@ -278,6 +282,14 @@ class SamplingTrainer(Trainer):
     def preview(self, prompts: Sequence[Prompt], sampling: Sampling) -> Preview:
         return preview(prompts, self._chat, sampling)
 
+    def offer(self) -> Offer:
+        assert self._episodes
+        return self._episodes.offer
+
+    def try_episode(self, draw: Draw, answer: str) -> Sample | str:
+        assert self._episodes
+        return try_episode(self._episodes, draw, answer)
+
     def sample(
         self,
         shards: Sequence[Sequence[Draw]],
@@ -287,4 +299,6 @@ class SamplingTrainer(Trainer):
         same_seeds: bool = False,
     ) -> Iterator[Outcome[Sample]]:
         engine = TransformersEngine(self._backend.model, self._chat, self._placement, self._recipe)
+        if self._episodes:
+            return self._episodes.play(shards, engine, sampling, seed, first_k, same_seeds)
         return generate(shards, engine, self._chat, sampling, seed, first_k, same_seeds)

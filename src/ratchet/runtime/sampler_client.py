@@ -27,6 +27,10 @@ class SamplingJob:
     same_seeds: bool = False
 
 
+def _is_conditional(job: SamplingJob) -> bool:
+    return job.conditioning is not None and job.conditioning.method == "conditional"
+
+
 class SamplerClient:
     def __init__(self, pool: WorkerPool, weights: WeightSync) -> None:
         self._pool = pool
@@ -37,13 +41,13 @@ class SamplerClient:
         self._weights.load_sampler(weights)
 
     def sample(self, job: SamplingJob) -> Iterator[Outcome[Sample]]:
-        """An outcome for each shard, in order. Samples have the prompt as its source has it, which rewards read."""
+        """An outcome for each shard, in order. Rewards read a sample's prompt, so it is without any conditioning."""
         for shards in batched(job.shards, _SHARDS_AT_ONCE):
             outcomes, self._started = self._start(job, shards), None
             for shard, outcome in zip(shards, outcomes, strict=True):
-                prompts = {each.draw: each.prompt for each in shard}
+                prompts = {each.draw: each.prompt for each in shard} if _is_conditional(job) else {}
                 kept = [
-                    replace(each, prompt=prompts[each.draw], weights_from=job.weights.iteration)
+                    replace(each, prompt=prompts.get(each.draw, each.prompt), weights_from=job.weights.iteration)
                     for each in outcome.kept
                 ]
                 yield replace(outcome, kept=kept)

@@ -20,6 +20,7 @@ from ratchet.errors import DamagedError, InputError
 from ratchet.functions import Frozen, freeze
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe.base import Section, is_code
+from ratchet.recipe.generate import Generate, Tool
 from ratchet.recipe.rewards import PythonReward
 from ratchet.recipe.select import Select
 from ratchet.recipe.train import Train
@@ -27,7 +28,13 @@ from ratchet.store.entries import File
 from ratchet.store.objects import Store
 from ratchet.urls import is_url
 
-_RUN_ON_NODES = {PythonReward: "function", Select: "method", Train: "loss"}
+_RUN_ON_NODES = {
+    PythonReward: ["function"],
+    Select: ["method"],
+    Train: ["loss"],
+    Generate: ["tools", "environment"],
+    Tool: ["function"],
+}
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,11 @@ class StagedFolder:
             ) from None
 
 
+@dataclass(frozen=True)
+class _Code:
+    frozen: Frozen
+
+
 class FileStager:
     def __init__(self, scratch: Path, handover: Store, reward_files: Sequence[str]) -> None:
         self.staged: dict[Path, StagedFolder] = {}
@@ -70,7 +82,8 @@ class FileStager:
 
     def pack(self, message: Any) -> bytes:
         pickler = pickle.Pickler(content := io.BytesIO())
-        reducers: dict[type, Any] = {kind: partial(self._with_code, name) for kind, name in _RUN_ON_NODES.items()}
+        reducers: dict[type, Any] = {kind: partial(self._section, names) for kind, names in _RUN_ON_NODES.items()}
+        reducers[_Code] = self._code
         pickler.dispatch_table = reducers | {type(self._scratch): self._path, ModelFolder: self._model}
         pickler.dump(message)
         return content.getvalue()
@@ -84,15 +97,18 @@ class FileStager:
             model.require_unchanged()
         return _model, (model.name, self.staged[model.path], model.commit)
 
-    def _with_code(self, setting: str, section: Section) -> Any:
-        """A section whose `setting` may name a user's code."""
-        if not is_code(location := getattr(section, setting)):
-            return pickle.loads, (pickle.dumps(section),)
-        frozen = freeze(location)
+    def _section(self, settings: Sequence[str], section: Section) -> Any:
+        """A section whose `settings` may name a user's code, or list sections that do."""
+        values = {name: getattr(section, name) for name in settings}
+        code = {name: _Code(freeze(each)) for name, each in values.items() if isinstance(each, str) and is_code(each)}
+        return _section, (pickle.dumps(section), values | code)
+
+    def _code(self, code: _Code) -> Any:
+        frozen = code.frozen
         if (key := frozen.file.with_name("*.py")) not in self.staged:  # once for all the code of a folder
             folder = frozen.file.parent
             self._send(key, {str(each.relative_to(folder)): each for each in self._beside(folder) if each.is_file()})
-        return _with_code, (pickle.dumps(section), setting, self.staged[key], frozen)
+        return _code, (self.staged[key], frozen)
 
     def _beside(self, folder: Path) -> Iterator[Path]:
         yield from folder.glob("*.py")
@@ -118,6 +134,9 @@ def _model(name: str, staged: StagedFolder, commit: str | None) -> ModelFolder:
     return ModelFolder(name, staged.open(), commit)
 
 
-def _with_code(section: bytes, setting: str, staged: StagedFolder, code: Frozen) -> Section:
-    location = freeze(f"{staged.open() / code.file.name}:{code.name}", code.sources)
-    return pickle.loads(section).model_copy(update={setting: location})
+def _section(section: bytes, settings: Mapping[str, Any]) -> Section:
+    return pickle.loads(section).model_copy(update=settings)
+
+
+def _code(staged: StagedFolder, code: Frozen) -> Frozen:
+    return freeze(f"{staged.open() / code.file.name}:{code.name}", code.sources)

@@ -23,7 +23,7 @@ class Scorecard:
 
     def admit(self, reward: AnyReward) -> bool:
         """Whether the reward is to score this answer. If it is held back instead, that is entered."""
-        if not reward.applies_to(self.sample.source):
+        if self.sample.fault or not reward.applies_to(self.sample.source):
             return False
         if reward.only_if not in self._terms:  # no condition, or one that does not apply to this answer
             return True
@@ -44,6 +44,7 @@ class Scorecard:
         counted = [score for score in scores if score.unscored != NOT_APPLICABLE]
         failures = (score.unscored or "declined" for score in counted if score.value is None)
         unscored = next(failures, None) if counted else "declined" if scores else NO_REWARD_APPLIES
+        unscored = self.sample.fault or unscored
         values = {name: score.value for name, score in self._scores.items()}
         parts = {f"{name}/{key}": part for name, score in self._scores.items() for key, part in score.parts.items()}
         return replace(

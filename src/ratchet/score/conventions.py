@@ -8,7 +8,7 @@ from typing import Any, ClassVar, SupportsFloat
 
 from ratchet.files.cells import Line, cell
 from ratchet.functions import Parameters
-from ratchet.records import LARGEST_REWARD, Sample
+from ratchet.records import LARGEST_REWARD, Message, Sample
 from ratchet.score.reward import NOT_APPLICABLE, Score
 
 
@@ -28,6 +28,10 @@ class Call:
         """All that the function may declare."""
         return {name: getattr(self.sample, "question" if name == "prompt" else name) for name in self.offered}
 
+    @property
+    def transcript(self) -> list[Message]:
+        return self.sample.transcript or [{"role": "assistant", "content": self.sample.response}]
+
     def score(self, result: object) -> Score:
         parts = {}
         if isinstance(result, Mapping):
@@ -43,6 +47,16 @@ class Call:
     def advice(self, error: Exception) -> str:
         """What may be behind an error that the function raised."""
         return ""
+
+
+class TranscriptCall(Call):
+    """Apart from `Call`, so that a function that takes any keyword is given none that it does not expect."""
+
+    signs = ("transcript",)
+    offered = *Call.offered, "transcript"
+
+    def keywords(self) -> dict[str, Any]:
+        return super().keywords() | {"transcript": self.transcript}
 
 
 class VerlCall(Call):
@@ -92,9 +106,7 @@ class TrlCall(BatchCall):
 
     def keywords(self) -> dict[str, Any]:
         sample = self.sample
-        reply = (
-            sample.response if isinstance(sample.prompt, str) else [{"role": "assistant", "content": sample.response}]
-        )
+        reply = sample.response if isinstance(sample.prompt, str) else self.transcript
         lists = {name: value for name, value in sample.row.items() if name not in ("prompt", "completion")}
         lists |= {"prompts": sample.prompt, "completions": reply, "completion_ids": sample.token_ids}
         # Held-out answers are those of their own iteration's weights. The gate needs them all scored by one rule.
@@ -127,7 +139,8 @@ class TrlCall(BatchCall):
 def convention_of(parameters: Parameters, args: Collection[str]) -> type[Call]:
     """A function that takes `response` is Ratchet's, whatever optional parameters it has."""
     declared = {*(parameters.required if "response" in parameters.names else parameters.names)} - {*args}
-    return next((each for each in (TrlCall, VerlCall, VerlBatchCall) if declared.intersection(each.signs)), Call)
+    ours = TranscriptCall if {*parameters.names}.difference(args).intersection(TranscriptCall.signs) else Call
+    return next((each for each in (TrlCall, VerlCall, VerlBatchCall) if declared.intersection(each.signs)), ours)
 
 
 def _number(value: object) -> float | None:

@@ -3,16 +3,13 @@
 import asyncio
 import inspect
 import sys
-import threading
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any
 
-import psutil
-
 from ratchet.errors import InputError, suggest
-from ratchet.functions import Parameters, UserCode, forget_imports
+from ratchet.functions import Parameters, UserCode, forget_imports, threads_and_files
 from ratchet.recipe.rewards import PythonReward
 from ratchet.records import Sample
 from ratchet.score.conventions import Call, convention_of
@@ -29,9 +26,9 @@ class FunctionReward(Reward):
 
     def __init__(self, settings: PythonReward, iterations: int) -> None:
         self._settings, self._iterations = settings, iterations
-        before = _threads_and_files()
+        before = threads_and_files()
         self._code = UserCode(settings.function)
-        self._survives_a_fork = _threads_and_files() == before
+        self._survives_a_fork = threads_and_files() == before
         self._parameters = Parameters(self._code.value)
         self._convention = convention_of(self._parameters, settings.args)
         self._check_keywords()
@@ -95,10 +92,6 @@ class FunctionReward(Reward):
             return self
         forget_imports()
         return FunctionReward(self._settings, self._iterations)
-
-
-def _threads_and_files() -> tuple[int, int]:
-    return threading.active_count(), psutil.Process().num_fds()
 
 
 def _is_async(function: Any) -> bool:

@@ -56,7 +56,7 @@ class Failures:
     def add(self, samples: Sequence[Sample]) -> "Failures":
         self.rows += len(samples)
         for sample in samples:
-            reason, _, detail = (sample.unscored or "").partition(": ")
+            reason, _, detail = (sample.unscored or sample.fault or "").partition(": ")
             if reason and reason != NO_REWARD_APPLIES:
                 self.reasons[reason] += 1
                 self.detail = self.detail or detail

@@ -21,7 +21,7 @@ class BestOfN(Selector):
         seen: set[str] = set()
         kept = 0
         for index, sample in sorted(enumerate(group), key=lambda pair: -reward(pair[1])):
-            text = sample.response.strip()
+            text = sample.content
             if not sample.finished and not settings.keep_cut_off:
                 decisions[index] = "cut_off"
             elif settings.min_reward is not None and reward(sample) < settings.min_reward:

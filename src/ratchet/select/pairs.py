@@ -54,5 +54,5 @@ def _allowed(right: list[Sample], wrong: list[Sample], settings: Select) -> Iter
     lowest = min(map(reward, wrong), default=float("inf"))
     for chosen in (sample for sample in right if is_apart(reward(sample), lowest)):
         for rejected in wrong:
-            if is_apart(reward(chosen), reward(rejected)) and chosen.response.strip() != rejected.response.strip():
+            if is_apart(reward(chosen), reward(rejected)) and chosen.content != rejected.content:
                 yield chosen, rejected

@@ -29,7 +29,7 @@ SELECTORS: dict[str, type[Selector]] = {
 SelectSamples = Callable[[Sequence[Sample]], Outcome[Sample]]
 
 _ADVICE = {
-    "cut_off": "Raise generate.max_new_tokens, or give a base model generate.stop",
+    "cut_off": "Raise generate.max_new_tokens (or max_turns, for episodes), or give a base model generate.stop",
     "below_min_reward": "Lower select.min_reward, raise generate.n, or use easier prompts",
     "tied": "Raise generate.n or generate.temperature, or use prompts that the model gets right only sometimes",
     "no_pair": "Lower select.min_margin or select.min_reward, or raise generate.n",

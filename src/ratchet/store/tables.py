@@ -26,6 +26,7 @@ _DRAW = {
     "tools": pa.string(),
     "answer": pa.string(),
     "row": pa.string(),
+    "row_digest": pa.string(),
 }
 _SAMPLE = _DRAW | {
     "k": pa.int32(),
@@ -37,6 +38,10 @@ _SAMPLE = _DRAW | {
     "logprobs": pa.list_(pa.float32()),
     "calls": _CALLS,
     "transcript": pa.string(),
+    "tool_calls": pa.int32(),
+    "tool_errors": pa.int32(),
+    "environment_reward": pa.float64(),
+    "fault": pa.string(),
     "seed": pa.int64(),
     "weights_from": pa.int32(),
     "origin": pa.string(),
@@ -121,7 +126,7 @@ def _to_row(record: Draw) -> Row:
     if isinstance(record, Sample):
         row |= {"num_tokens": len(record.token_ids or ()), "rewards": _json(record.rewards)}
         row |= {"reasoning": _json(record.reasoning), "calls": [vars(call) for call in record.calls]}
-        row["transcript"] = record.transcript and _json(record.transcript)
+        row["transcript"] = None if record.transcript is None else _json(record.transcript)
     return row
 
 

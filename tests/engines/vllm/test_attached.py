@@ -21,6 +21,7 @@ from ratchet.roles.sampler import Sampler
 from tests.engines.contract import EngineContract
 from tests.support import models, vllm
 from tests.support.data import draw, read_rows, sample, settings, snapshot
+from tests.support.episodes import PICKS, TEMPLATES, gap_to_the_trainer, write_code
 from tests.support.processes import wait_for
 from tests.support.rewards import scored
 
@@ -232,6 +233,20 @@ def test_stop_texts_and_penalties_act_as_in_the_transformers_engine(server, atta
         sampling = GREEDY.model_copy(update=change)
         assert samples(embedded, sampling) != samples(embedded)
         assert_same(samples(sampler, sampling), samples(embedded, sampling))
+
+
+@pytest.mark.parametrize("template", [None, "qwen3"])
+def test_over_three_turns_the_trainer_has_the_servers_logprobs(server, attach, served, other, tmp_path, template):
+    write_code(PICKS, "picks.py")
+    data = {"chat_template": (TEMPLATES / "qwen3.jinja").read_text(), "chat_template_args": {"enable_thinking": False}}
+    generate = {"engine": "vllm", "vllm": {"url": server}, "environment": "picks.py:Picks", "max_new_tokens": 4}
+    recipe = settings(device="cpu", generate=generate, data=data if template else {})
+    sampler = Sampler(recipe, served, tmp_path, 1, False, True)
+    sampler.load(other)
+    played = samples(sampler, recipe.generate, [draw("Hi", each, row={"again": each}) for each in range(3)])
+    sampler.close()
+    assert {sample.turns for sample in played} == {3}
+    assert gap_to_the_trainer(other.path, sampler._chat, played) < 1e-3
 
 
 def test_an_end_token_that_the_server_does_not_know_finishes_an_answer(server, attach):

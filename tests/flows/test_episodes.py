@@ -1,0 +1,145 @@
+"""Whole runs, and single stages, whose model takes several turns."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ratchet import InputError, RatchetError, run_recipe
+from ratchet.calls import to_rows
+from ratchet.models.locate import locate_model
+from ratchet.roles.sampler import Sampler
+from ratchet.store.journal import Journal
+from ratchet.store.location import open_store
+from tests.support.data import draw, settings
+from tests.support.episodes import PICKS, PLAYS_PICKS, gap_to_the_trainer, qwen_like, write_code, write_picks
+from tests.support.processes import running, wait_for
+from tests.support.runs import weights
+
+pytestmark = pytest.mark.slow
+SET = [f"--set={each}" for each in PLAYS_PICKS]
+
+
+@pytest.fixture
+def recipe(recipe, monkeypatch):
+    write_picks()
+    monkeypatch.setenv("TROUBLE", "trouble.py")
+    write_code("", "trouble.py")
+    return recipe
+
+
+def shards(table, store="runs"):
+    entries = Journal(open_store(store) / "demo").entries
+    return [entry for entry in entries if entry.kind == "shard" and entry.table == table]
+
+
+@pytest.mark.parametrize(("thinks", "rows"), [(True, 1), (False, 3)], ids=["extended", "rewritten"])
+def test_over_three_turns_under_qwen3s_template_the_trainer_has_the_samplers_logprobs(tmp_path, thinks, rows):
+    write_code(PICKS, "picks.py")
+    model = qwen_like(tmp_path / "model", initializer_range=0.2)
+    recipe = settings(
+        device="cpu",
+        data={"chat_template_args": {"enable_thinking": thinks}},
+        generate={"environment": "picks.py:Picks", "max_new_tokens": 6, "batch_size": 5},
+    )
+    sampler = Sampler(recipe, start := locate_model(str(model)), tmp_path, 1, False, False)
+    sampler.load(start)
+    [outcome] = sampler.sample([[draw(number=each, row={"again": each}) for each in range(4)]], recipe.generate, 0)
+    sampler.close()
+    assert {sample.turns for sample in outcome.kept} == {3}
+    counts = [len(to_rows(each.prompt_token_ids, each.token_ids, each.calls)) for each in outcome.kept]
+    assert counts.count(rows) > 12  # a random reply may close a thought, which the template then drops
+    assert gap_to_the_trainer(model, sampler._chat, outcome.kept) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        [],
+        ["select={method: pairs}", "train={loss: dpo, learning_rate: 3e-3, batch_size: 2}"],
+        ["select={method: groups}", "train={loss: grpo, learning_rate: 1e-3, batch_size: 12, lora: true}"],
+    ],
+    ids=["sft", "dpo", "grpo"],
+)
+def test_a_run_trains_on_whole_episodes(bare, recipe, method):
+    run = run_recipe(recipe, overrides=[*PLAYS_PICKS, "evaluate.gate=always", *method])
+    scores = run.table("scores", 1).to_pylist()
+    assert len(scores) == 48 and all(row["reward"] == row["environment_reward"] for row in scores)
+    assert sum(shard.counts["turns"] for shard in shards("samples")) == 2 * 48 * 3
+    trained = run.status()["iterations"][0]["stages"]["train"]
+    assert trained["figures"].get("sampler_gap", 0) < 1e-4
+    assert len(set(weights(run))) == 2
+    if not method:
+        before, after = (sum(run.table("scores", each)["reward"].to_pylist()) / 48 for each in (1, 2))
+        assert after > before + 0.1
+
+
+def test_a_broken_episode_is_unscored_and_an_outage_is_not_stored(bare, recipe):
+    overrides = [*PLAYS_PICKS, "iterations=1", "score.rewards=[{kind: length, limit: 100}]", "select.min_reward=null"]
+    write_code("assert again >= 200, 'Down'", "trouble.py")
+    with pytest.raises(RatchetError, match=r"48 of 48 .* unscored \(48 environment_error\).*AssertionError: Down"):
+        run_recipe(recipe, overrides=overrides)
+    assert shards("eval_samples") and not shards("samples")
+    write_code("import random; assert again >= 200 or random.random() > 0.2, 'Down'", "trouble.py")
+    rows = run_recipe(recipe, overrides=overrides).table("scores").to_pylist()
+    broken = [row for row in rows if row["finish_reason"] == "broken"]
+    assert 0 < len(broken) < 24 and {(row["reward"], row["unscored"][:17]) for row in broken} == {
+        (None, "environment_error")
+    }
+
+    Path("picks.py").write_text(PICKS + "# edited")
+    with pytest.raises(InputError, match=r"generate.environment: .*picks.py has been edited"):
+        run_recipe(recipe, overrides=[*overrides, "iterations=2"])
+
+
+def test_killed_in_mid_episode_a_run_plays_nothing_committed_again_and_ends_as_the_unbroken_one(
+    inline, prefect, recipe
+):
+    overrides = [*PLAYS_PICKS, "iterations=1", "generate.batch_size=1", "generate.shard_size=8"]
+    overrides += ["select={method: groups}", "train={loss: grpo, learning_rate: 1e-3, batch_size: 12}"]
+    unbroken = run_recipe(recipe, overrides=overrides, store="unbroken")
+    agains = [row["again"] for row in map(json.loads, unbroken.table("prompts")["row"].to_pylist())]
+    noting = "print(again, file=open('played', 'a'), flush=True)\n"
+    hanging = "self.step = lambda reply: (pathlib.Path('waiting').touch(), time.sleep(600))"
+    write_code(f"{noting}if again == {agains[7]}: {hanging}", "trouble.py")
+    options = [f"--set={each}" for each in (*overrides, "generate.concurrency=12")]
+    process = subprocess.Popen([sys.executable, "-m", "ratchet", "run", recipe, "--store=runs", *options])
+    try:
+        wait_for(lambda: process.poll() is not None or (Path("waiting").exists() and len(shards("samples")) == 3), 300)
+        family = psutil.Process(process.pid).children(recursive=True)
+    finally:
+        process.kill()
+        process.wait()
+    wait_for(lambda: not running(family))
+
+    Path("played").unlink()
+    write_code(noting, "trouble.py")
+    resumed = run_recipe(recipe, overrides=overrides, store="runs")
+    assert sorted(int(each) for each in Path("played").read_text().split() if int(each) < 200) == sorted(agains[6:] * 4)
+    assert weights(resumed) == weights(unbroken) and resumed.table("scores") == unbroken.table("scores")
+
+
+def test_check_plays_an_episode_without_weights(inline, cli, recipe):
+    write_code("print('reset', again, file=open('played', 'a'))", "trouble.py")
+    cli("check", recipe, *SET)
+    assert Path("played").read_text() == "reset 200\n"
+    write_code("self.step = lambda reply: int(reply)", "trouble.py")
+    assert "step raised ValueError" in " ".join("".join(vars(cli("check", recipe, *SET)).values()).split())
+    write_code("self.step = lambda reply: 1", "trouble.py")
+    assert "step should return (observation, reward, done)" in " ".join(cli("check", recipe, *SET, code=2).err.split())
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("select.method=conditional", "takes no episodes"),
+        ("generate.environment=null", "needs generate.environment"),
+        ("generate.tools=[calculator]", "write the tool as 'file.py:name', or as python"),
+        ("data.format=plain", "Episodes need a chat template"),
+    ],
+)
+def test_settings_that_do_not_fit_episodes_are_refused(inline, cli, recipe, override, message):
+    assert message in " ".join(cli("check", recipe, *SET, f"--set={override}", code=2).err.split())

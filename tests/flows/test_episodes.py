@@ -65,7 +65,7 @@ def test_over_three_turns_under_qwen3s_template_the_trainer_has_the_samplers_log
     ids=["sft", "dpo", "grpo"],
 )
 def test_a_run_trains_on_whole_episodes(bare, recipe, method):
-    run = run_recipe(recipe, overrides=[*PLAYS_PICKS, "evaluate.gate=always", *method])
+    run = run_recipe(recipe, overrides=[*PLAYS_PICKS, "evaluate.gate=off", *method])
     scores = run.table("scores", 1).to_pylist()
     assert len(scores) == 48 and all(row["reward"] == row["environment_reward"] for row in scores)
     assert sum(shard.counts["turns"] for shard in shards("samples")) == 2 * 48 * 3
@@ -91,7 +91,7 @@ def test_a_broken_episode_is_unscored_and_an_outage_is_not_stored(bare, recipe):
     }
 
     Path("picks.py").write_text(PICKS + "# edited")
-    with pytest.raises(InputError, match=r"generate.environment: .*picks.py has been edited"):
+    with pytest.raises(InputError, match=r"generate.environment: .*picks.py:Picks has been edited"):
         run_recipe(recipe, overrides=[*overrides, "iterations=2"])
 
 

@@ -77,10 +77,10 @@ def tool_call_exchange(chat: ChatFormat, prompt: Prompt, message: Message) -> tu
 def _calling(chat: ChatFormat, prompt: Prompt, asked: str, message: Message) -> tuple[str, str | None]:
     """Like `_turn`. Reasoning that the template has no place for goes in the content, if that precedes the calls."""
     messages = _messages(chat, prompt)
-    whole = chat.template([*messages, _in_form(chat, message)], tools=prompt.tools)
+    whole = chat.template([*messages, _in_form(chat, message)], tools=chat.tools_for(prompt))
     if (reasoning := reasoning_of(message)) and reasoning.strip() not in whole:
         turn = _in_form(chat, message | {"content": replies.as_text(message)})
-        joined = chat.template([*messages, turn], tools=prompt.tools)
+        joined = chat.template([*messages, turn], tools=chat.tools_for(prompt))
         if message["tool_calls"][0]["function"]["name"] in joined.rpartition(THINK_END)[2]:
             whole = joined
     start = _start_of_reply(chat, prompt, asked, whole)
@@ -92,11 +92,11 @@ def _turn(chat: ChatFormat, prompt: Prompt, response: str, finished: bool) -> tu
     messages = _messages(chat, prompt)
 
     def write(turn: Message) -> str:
-        return chat.template([*messages, _in_form(chat, turn)], tools=prompt.tools)
+        return chat.template([*messages, _in_form(chat, turn)], tools=chat.tools_for(prompt))
 
     for id in chat.end_ids if finished else ():
         response = response.removesuffix(chat.decode([id]))
-    asked = chat.template(messages, tools=prompt.tools, add_generation_prompt=True)
+    asked = chat.template(messages, tools=chat.tools_for(prompt), add_generation_prompt=True)
     whole = replies.written(asked, response, finished, write)
     if not whole or (start := _start_of_reply(chat, prompt, asked, whole.text)) is None:
         return "", None
@@ -106,7 +106,7 @@ def _turn(chat: ChatFormat, prompt: Prompt, response: str, finished: bool) -> tu
 def _start_of_reply(chat: ChatFormat, prompt: Prompt, asked: str, whole: str) -> int | None:
     if (start := shared_length(whole, asked)) == len(asked):
         return start
-    if start < shared_length(asked, chat.template(_messages(chat, prompt), tools=prompt.tools)):
+    if start < shared_length(asked, chat.template(_messages(chat, prompt), tools=chat.tools_for(prompt))):
         return None
     return _between_tokens(chat, whole, start)
 

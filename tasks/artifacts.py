@@ -96,7 +96,7 @@ def _verdict(run: Results, iteration: Status) -> str:
         f"## Iteration {iteration['index']}: {words.verdict(iteration, name_sources=False)}",
         f"Held-out {words.figures_line(iteration['eval'])}. Against iteration {gate['against']}, the best before it, "
         f"the gain is {gain}{' on some of the prompts' * gate['partial']}. {words.clipping(run.status)}",
-        words.MEANINGS[measure],
+        words.meaning(run.status),
         "The table of results names the source that broke its guard." * bool(gate["broken_guards"]),
         f"Training goes on from iteration {run.state.head}, and best is now iteration {run.state.best}. "
         f"{words.certainty(run.status)} {words.gain_line(run.status)}",

@@ -16,8 +16,8 @@ Measure = Literal["reward", "loss", "accuracy"]
 """A run's held-out figure: of sampled responses, of the rows' own responses, or of the rows' pairs."""
 FinishReason = Literal["stop", "length", "max_turns", "context", "broken"]
 """`length`: a reply was cut off. The last three end episodes: the turns or the context ran out, or there is a fault."""
-Origin = Literal["sampled", "fixed", "file"]
-"""Where an answer comes from: the policy, a run's `select.fixed`, or any other row of a user's file."""
+Origin = Literal["sampled", "teacher", "fixed", "file"]
+"""Where an answer comes from: the policy, the teacher, a run's `select.fixed`, or any other row of a user's file."""
 
 LARGEST_REWARD = 1e100
 """Anything larger counts as not finite, since its square would not be."""
@@ -133,6 +133,8 @@ class Sample(Draw):
     final_answer: str | None = None
     reasoning: dict[str, list[str]] = field(default_factory=dict)
     """What each judge wrote, by the reward's name: one text for each vote."""
+    teacher_logprobs: list[float] | None = None
+    """Of `token_ids`, under a loss that needs them. None also if the teacher's context is too short."""
     advantage: float | None = None
     beats: list[int] = field(default_factory=list)
     """The `k` of each answer of its group that it is paired with, as the chosen one."""
@@ -242,6 +244,7 @@ class Example:
     old_logprobs: Sequence[float] | None = None
     """Under the weights that the stage began with. None while the trainer still has those."""
     reference_logprobs: Sequence[float] | None = None
+    teacher_logprobs: Sequence[float] | None = None
     place: Place | None = None
     calls: Sequence[Call] = ()
 

@@ -74,8 +74,10 @@ def run(status: Status, store: str | None = None, stages: bool = False) -> None:
         cells = _cells(each["eval"], names, words.mark(status, each["index"]))
         rows.append([str(each["index"]), *cells, kept, words.verdict(each)])
     print_table(["iteration", *names, "kept", "gate"], rows)
-    if status["by"] == "data":
-        line("\n".join(filter(None, [words.MEANINGS[status["measure"]], words.NOT_UNDONE])) + "\n")
+    if notes := "\n".join(filter(None, [words.meaning(status), words.NOT_UNDONE * (status["by"] == "data")])):
+        line(notes + "\n")
+    if used := words.teachers_tokens([each["stages"]["generate"] for each in iterations]):
+        line(f"For these responses the teacher {used}.\n")
     if status["outdated"]:
         line(words.OUTDATED + "\n")
     if any(each["eval"] and each["eval"]["partial"] for each in shown):

@@ -9,6 +9,7 @@ from ratchet.blend.overlap import Overlap, Pair, Use
 from ratchet.cli.show import line, print_table
 from ratchet.cli.show_gate import power
 from ratchet.cli.show_marked import show_marked
+from ratchet.generate.teacher import teachers_sampling
 from ratchet.history.passes import Passes
 from ratchet.preflight.check import Findings
 from ratchet.preflight.inputs import Inputs
@@ -16,6 +17,7 @@ from ratchet.recipe import Recipe
 from ratchet.recipe.evaluate import HELD_OUT
 from ratchet.report.text import counted
 from ratchet.report.words import NOT_UNDONE
+from ratchet.roles.teaching import distils
 from ratchet.select.stage import traits_of
 
 _WHY_LEFT_OUT = {
@@ -103,13 +105,16 @@ def _size(recipe: Recipe, held_out: int) -> str:
     most = n * (n - 1) if traits_of(select).gives == "pairs" else n
     pairs = n * n // 4 if select.pairing == "all" else 1
     from_a_group = {"best_of_n": min(select.top_k, n), "pairs": pairs}.get(select.method, most)
+    from_a_group = n if distils(recipe) else from_a_group
+    longest = (teachers_sampling(recipe) if recipe.generate.by == "teacher" else recipe.generate).max_new_tokens
+    samples = "asks the teacher for" if recipe.generate.by == "teacher" else "samples"
     fixed = (select.fixed_per_iteration or recipe.data.prompts_per_iteration) if select.fixed else 0
     examples = (refill.groups if refill else prompts) * from_a_group + fixed
     varies = bool(refill or recipe.generate.adaptive)
     steps = math.ceil(examples / recipe.train.batch_size) * recipe.train.epochs
     return (
-        f"{_each(recipe.iterations, 'iteration')} samples {'up to ' * varies}{prompts * n:,} responses to "
-        f"{prompts:,} prompts (at most {prompts * n * recipe.generate.max_new_tokens:,} tokens), and trains for at "
+        f"{_each(recipe.iterations, 'iteration')} {samples} {'up to ' * varies}{prompts * n:,} responses to "
+        f"{prompts:,} prompts (at most {prompts * n * longest:,} tokens), and trains for at "
         f"most {steps:,} steps{' and those on earlier examples' if select.accumulate else ''}. "
         f"{_each(math.ceil(recipe.iterations / recipe.checkpoint_every), 'checkpoint')} is evaluated on "
         f"{held_out * recipe.evaluate.answers:,} responses."

@@ -11,8 +11,9 @@ def power(recipe: Recipe, prompts: int, checkpoints: int) -> str:
     """How small a gain the held-out prompts can show."""
     if (measure := measure_of(recipe)) == "loss":
         needs = "a fall that the test proves" if recipe.evaluate.gate == "proven" else "any fall"
+        what = "loss" if recipe.generate.by == "data" else "divergence from the teacher"
         return (
-            f"The gate compares the loss on {prompts:,} held-out rows. Lower is better, and {needs} makes a new best."
+            f"The gate compares the {what} on {prompts:,} held-out rows. Lower is better, and {needs} makes a new best."
         )
     first, last = (smallest_gain(prompts, risk_of(number, recipe.evaluate.risk)) for number in (1, checkpoints))
     if first is None:

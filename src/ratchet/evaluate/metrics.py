@@ -29,6 +29,7 @@ def _figures(samples: Sequence[Sample], settings: Evaluate) -> Metrics:
     groups = list(by_draw.values())
     rewards, losses, accuracies = (_means(groups, measure) for measure in get_args(Measure))
     passes = [[each.reward is not None and each.reward >= settings.pass_reward for each in group] for group in groups]
+    is_sampled = samples[0].origin == "sampled" or not (losses or accuracies)
     return Metrics(
         prompts=len(groups),
         reward=fmean(rewards) if rewards else None,
@@ -36,7 +37,7 @@ def _figures(samples: Sequence[Sample], settings: Evaluate) -> Metrics:
         accuracy=fmean(accuracies) if accuracies else None,
         interval=mean_interval(rewards or losses or accuracies),
         finished=fmean(sample.finished for sample in samples),
-        length=None if losses or accuracies else fmean(len(sample.token_ids or ()) for sample in samples),
+        length=fmean(len(each.token_ids or ()) for each in samples) if is_sampled else None,
         unscored=sum(merit_of(sample) is None for sample in samples),
         pass_at={str(k): fmean(_pass_at(k, passed) for passed in passes) for k in settings.pass_at},
         majority=fmean(map(_majority, groups, passes)) if settings.majority else None,

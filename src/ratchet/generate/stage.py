@@ -66,6 +66,12 @@ def generate(
             yield Outcome(samples, dropped)
 
 
+def skipped(draws: Sequence[Draw], chat: ChatFormat, sampling: Sampling) -> dict[int, str]:
+    """By number, the draws that the model cannot take whole, and why."""
+    whole = sampling.model_copy(update={"truncate_prompts": False})
+    return {drop.draw: drop.reason for drop in _prepare(draws, chat, whole, 0, range(1), False)[1]}
+
+
 def preview(prompts: Sequence[Prompt], chat: ChatFormat, sampling: Sampling) -> Preview:
     """What the model would be shown. Raises `InputError` if it could take none of the prompts."""
     limit = prompt_limit(chat, sampling)

@@ -179,6 +179,8 @@ class Branch:
             if (stage := first_stage(key)) is None:
                 raise InputError(f"A rerun keeps its parent's starting model, but {key} {change}. Start a new run.")
             starts[key] = iteration, stage
+            if under([key], "teacher") and after.generate.by != "teacher":
+                starts[key] = iteration, "score"
             if shapes_an_adapter(key, after) and then.trained:
                 starts[key] = 1, "train"  # an adapter of one shape cannot go on from a checkpoint of another
             if (

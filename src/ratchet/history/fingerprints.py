@@ -9,6 +9,7 @@ from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
 from ratchet.recipe.base import LOCATION, is_code
 from ratchet.recipe.rewards import AnyReward, JudgeReward, PythonReward
+from ratchet.roles.teaching import teacher_of
 from ratchet.store.entries import Fingerprint, Opened
 
 GRADING_RULES = {"math": 2}
@@ -34,6 +35,15 @@ def reward_fingerprints(recipe: Recipe, models: Mapping[str, ModelFolder]) -> di
         if key in found:
             found[key].rules = GRADING_RULES.get(reward.kind, 1)
     return found
+
+
+def teacher_fingerprint(recipe: Recipe, models: Mapping[str, ModelFolder]) -> dict[str, Fingerprint]:
+    """Nothing, unless a stage uses the teacher."""
+    if not (teacher := teacher_of(recipe)):
+        return {}
+    if teacher.is_remote:
+        return {"teacher": Fingerprint(location=f"the endpoint's {teacher.model}", digest=teacher.model)}
+    return {"teacher": Fingerprint(location=teacher.model, digest=models[teacher.model].digest())}
 
 
 def class_fingerprints(recipe: Recipe) -> dict[str, Fingerprint]:

@@ -77,6 +77,8 @@ def evaluation_scoring_differs(before: Recipe, after: Recipe, changes: Mapping[s
     figures = ["evaluate.rewards", "evaluate.pass_at", "evaluate.majority", "evaluate.pass_reward", "evaluate.guards"]
     if after.evaluate.gate == "proven" and after.evaluate.risk < before.evaluate.risk:
         return True  # best must be proven again
+    if under(changes, "teacher") and not after.evaluation_rewards:
+        return True  # the loss is the divergence from it
     return under(changes, *figures, *([] if before.evaluate.rewards and after.evaluate.rewards else ["score.rewards"]))
 
 

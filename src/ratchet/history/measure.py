@@ -3,15 +3,26 @@
 from ratchet.recipe import Recipe
 from ratchet.recipe.hardware import Role
 from ratchet.records import Measure
+from ratchet.roles.teaching import distils, teacher_of
 from ratchet.train.losses import needs_of
 
 
 def measure_of(recipe: Recipe) -> Measure:
-    if recipe.generate.by != "data" or recipe.evaluation_rewards:
+    if recipe.evaluation_rewards:
         return "reward"
+    if recipe.generate.by != "data":
+        return "loss" if distils(recipe) else "reward"
     return "accuracy" if needs_of(recipe.train).trains_on == "pairs" else "loss"
 
 
+def samples_held_out(recipe: Recipe) -> bool:
+    """Whether the model answers the held-out prompts. Otherwise the trainer measures the rows' own responses."""
+    return recipe.generate.by != "data" or bool(recipe.evaluation_rewards)
+
+
 def roles_of(recipe: Recipe) -> tuple[Role, ...]:
-    """The trainer itself measures a loss or an accuracy."""
-    return ("sampler", "trainer", "scorer") if measure_of(recipe) == "reward" else ("trainer", "scorer")
+    if not samples_held_out(recipe):
+        return "trainer", "scorer"
+    teacher = teacher_of(recipe)
+    has_worker = teacher and (distils(recipe) or not teacher.is_remote)
+    return ("sampler", "trainer", "scorer", "teacher") if has_worker else ("sampler", "trainer", "scorer")

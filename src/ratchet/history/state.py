@@ -103,6 +103,12 @@ class State:
         return self.opened.measure if self.opened else "reward"
 
     @property
+    def distils(self) -> bool:
+        """Whether its loss reads a teacher's log-probs. The stored recipe cannot say that of a user's loss."""
+        opened = self.opened
+        return bool(opened and "teacher" in opened.fingerprints and opened.recipe["generate"]["by"] == "model")
+
+    @property
     def first_own(self) -> int:
         """The first iteration that the run did not wholly inherit."""
         return self.opened.parent.iteration if self.opened and self.opened.parent else 1

@@ -98,11 +98,10 @@ class Driver:
         blend(self.run, self.inputs.training, iteration, wave)
 
     def generate(self, iteration: int) -> None:
-        workers = self.workers
         if self.recipe.generate.by == "data":
             take_responses(self.run, self.inputs.training, iteration)
             return
-        generate(self.run, workers.weights, workers.sampler, workers.scorer, workers.pool.select, iteration)
+        generate(self.run, self.workers, iteration)
 
     def score(self, iteration: int) -> None:
         score(self.run, self.workers.scorer, self.workers.pool.select, iteration)
@@ -179,7 +178,8 @@ def _drive(
             log.info(
                 "%s the run '%s' in %s", "Resuming" if state.opened else "Starting", recipe.name, journal.folder.url
             )
-            for warning in _with_second_try(lambda: check(given, inputs, workers, weights=True)).warnings:
+            is_new = not (state.opened or branch)
+            for warning in _with_second_try(lambda: check(given, inputs, workers, True, teacher=is_new)).warnings:
                 log.warning("%s", warning)
             if opening.set_aside:
                 log.warning(

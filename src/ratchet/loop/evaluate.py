@@ -12,6 +12,7 @@ from ratchet.evaluate.metrics import evaluate as metrics
 from ratchet.history import plan
 from ratchet.history.gate import Gate, Standing
 from ratchet.history.guards import job_start
+from ratchet.history.measure import samples_held_out
 from ratchet.history.state import State
 from ratchet.loop.generate import sample
 from ratchet.loop.images import stored
@@ -48,7 +49,7 @@ def evaluate(run: RunWriter, pools: Sequence[Pool], workers: Workers, iteration:
     is_judged = is_candidate and not plan.has_figures(state, split, iteration)
     standing, verdict = _standing(run, held_out, iteration, best) if is_judged else None, None
     for waves, end in enumerate(held_out.ends, 1):
-        if state.measure == "reward":
+        if samples_held_out(run.recipe):
             job, spans = held_out.job(end, run.weights(iteration))
             if spans:
                 sample(run, workers.sampler, workers.scorer, iteration, sampled, job, spans, end)
@@ -106,7 +107,7 @@ class _HeldOut:
         folder, state = of or (self._run.folder, self._run.state)
         shards = state.shards(iteration, "eval_scores")
         samples = (sample for shard in shards for sample in decode(folder.read_checked(shard.file)))
-        answers = {"loss": 1, "accuracy": 2}.get(self._run.state.measure, self._run.recipe.evaluate.answers)
+        answers = 2 if self._run.state.measure == "accuracy" else self._run.recipe.evaluate.answers
         return Scores.of(samples, len(self.draws), answers)
 
 

@@ -9,25 +9,19 @@ from ratchet.loop.broken_episodes import unless_broken
 from ratchet.loop.replay import recover
 from ratchet.loop.score import Scoring
 from ratchet.loop.shards import Draft, JournalTable, numbers, read
+from ratchet.loop.teacher import teachers_drafts
 from ratchet.loop.writer import RunWriter
-from ratchet.records import Sample, batched
+from ratchet.records import Draw, Sample, batched
 from ratchet.runtime.sampler_client import SamplerClient, SamplingJob
 from ratchet.runtime.scorer_client import ScorerClient
 from ratchet.runtime.shards import missing, run_shards
-from ratchet.runtime.weights import WeightSync
+from ratchet.runtime.workers import Workers
 from ratchet.select.stage import SelectSamples
 from ratchet.store.entries import Table
 from ratchet.train.losses import needs_of
 
 
-def generate(
-    run: RunWriter,
-    weights: WeightSync,
-    sampler: SamplerClient,
-    scorer: ScorerClient,
-    select: SelectSamples,
-    iteration: int,
-) -> None:
+def generate(run: RunWriter, workers: Workers, iteration: int) -> None:
     """Under `generate.adaptive`, one round."""
     state, recipe, prompts = run.state, run.recipe, run.state.shards(iteration, "prompts")
     if adaptive := recipe.generate.adaptive:
@@ -39,13 +33,19 @@ def generate(
         sampling, first_k, wanted = recipe.generate, 0, list(range(rows(prompts)))
         table = JournalTable(run, iteration, "samples")
         todo = missing(table, range(len(wanted)), recipe.generate.draws_in_a_shard(sampling))
-    if todo:
-        recover(run, weights)
-        draws, conditioning = read(run, prompts), recipe.select if state.latest else None
-        shards = [[draws[number] for number in shard] for shard in todo]
-        spans = [range(shard[0], shard[-1] + 1) for shard in todo]
-        job = SamplingJob(shards, sampling, recipe.seed, run.weights(state.latest), first_k, conditioning)
-        sample(run, sampler, scorer, iteration, "samples", job, spans, len(wanted), numbers(prompts), select)
+    if not todo:
+        return
+    draws, scorer, select = read(run, prompts), workers.scorer, workers.pool.select
+    shards = [[draws[number] for number in shard] for shard in todo]
+    if recipe.generate.by == "teacher":
+        ks, inputs = range(first_k, first_k + sampling.n), [run.weights_entry(0), *numbers(prompts)]
+        with teachers_drafts(run, workers, iteration, shards, ks, inputs) as drafts:
+            _commit(run, scorer, iteration, "samples", drafts, shards, sampling.n, len(wanted), select)
+        return
+    recover(run, workers.weights)
+    spans, conditioning = [range(shard[0], shard[-1] + 1) for shard in todo], recipe.select if state.latest else None
+    job = SamplingJob(shards, sampling, recipe.seed, run.weights(state.latest), first_k, conditioning)
+    sample(run, workers.sampler, scorer, iteration, "samples", job, spans, len(wanted), numbers(prompts), select)
 
 
 def sample(
@@ -60,21 +60,43 @@ def sample(
     inputs: Sequence[int] = (),
     select: SelectSamples | None = None,
 ) -> None:
-    """Each shard is scored while the next is sampled. `draws` counts those of earlier attempts too."""
+    """`draws` counts those of earlier attempts too."""
     shards, inputs = list(job.shards), [run.weights_entry(job.weights.iteration or 0), *inputs]
+    is_training = name == "samples"
+    needs_logprobs = needs_of(run.recipe.train).needs_sampler_logprobs if is_training else run.state.measure == "loss"
 
     def drafts() -> Iterator[Draft]:
-        scoring.keep_up(*scoring.pending())  # what an earlier attempt has sampled
         for span, outcome in unless_broken(run, iteration, name, zip(spans, sampler.sample(job), strict=True)):
-            if name == "samples" and needs_of(run.recipe.train).needs_sampler_logprobs:
+            if needs_logprobs:
                 _require_logprobs(outcome.kept)
             yield Draft(span, outcome, inputs, first_k=job.first_k)
-            if span is not spans[-1]:
-                scoring.keep_up(run.state.newest_shard(iteration, name))
 
     sampler.load(job.weights)
+    _commit(run, scorer, iteration, name, drafts(), shards, job.sampling.n, draws, select)
+
+
+def _commit(
+    run: RunWriter,
+    scorer: ScorerClient,
+    iteration: int,
+    name: Table,
+    drafts: Iterator[Draft],
+    shards: Sequence[Sequence[Draw]],
+    n: int,
+    draws: int,
+    select: SelectSamples | None,
+) -> None:
+    """Each shard is scored while the next is written."""
+
+    def scored_meanwhile() -> Iterator[Draft]:
+        scoring.keep_up(*scoring.pending())  # what an earlier attempt has sampled
+        for number, draft in enumerate(drafts, 1):
+            yield draft
+            if number < len(shards):
+                scoring.keep_up(run.state.newest_shard(iteration, name))
+
     table, scoring = JournalTable(run, iteration, name), Scoring(run, scorer, iteration, name, select)
-    run_shards(table, drafts(), table.label, draws * job.sampling.n, sum(map(len, shards)) * job.sampling.n)
+    run_shards(table, scored_meanwhile(), table.label, draws * n, sum(map(len, shards)) * n)
     scoring.warn_of_failures()
 
 

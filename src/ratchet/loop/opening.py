@@ -55,6 +55,8 @@ def _iterations(recipe: Recipe, state: State, opening: Opened) -> int:
 
 def _changes(old: Opened, new: Opened) -> dict[str, str]:
     changes = changed_settings(Recipe.model_validate(old.recipe), Recipe.model_validate(new.recipe))
+    if ("teacher" in old.fingerprints) != (is_used := "teacher" in new.fingerprints):
+        changes["teacher"] = "is now in use" if is_used else "is no longer in use"
     for key, before in old.fingerprints.items():
         if (now := new.fingerprints.get(key)) and now.digest != before.digest and not key.startswith(HELD_OUT):
             moved = f"was {before.location}, is now {now.location}"

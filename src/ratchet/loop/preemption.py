@@ -59,6 +59,10 @@ def is_noticed() -> bool:
     return bool((notice := _current.get()) and notice.is_given)
 
 
+def has_run_out() -> bool:
+    return bool((notice := _current.get()) and notice.has_run_out)
+
+
 def stop_if_noticed() -> None:
     """At a point where nothing would be lost."""
     if is_noticed():

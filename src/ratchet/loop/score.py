@@ -43,7 +43,10 @@ class Scoring:
         self._source, self._table = source, dict(SPLITS.values())[source]
         self._rewards = run.recipe.score.rewards if source == "samples" else run.recipe.evaluation_rewards
         self._limit = run.recipe.score.max_unscored
+        # Held-out responses need its log-probs only where no reward measures them.
+        self._teacher = run.recipe.teacher if run.state.distils and (source == "samples" or not self._rewards) else None
         self._keeps_up = scorer.works_beside_sampler(self._rewards)
+        self._keeps_up &= not self._teacher or scorer.teacher_works_beside_sampler(self._teacher)
         self._failures = Failures()
         self._at_once = rows_at_once(self._rewards)
         self._waiting: list[Shard] = []
@@ -111,9 +114,11 @@ class Scoring:
             if rows(together) >= self._at_once or shard is shards[-1]:
                 samples = read(self._run, together)
                 scored = iter(self._scorer.score(samples, self._rewards) if self._rewards else samples)
-                yield from (
-                    scored_draft(self._run, each, list(islice(scored, each.rows)), self._select) for each in together
-                )
+                for each in together:
+                    own = list(islice(scored, each.rows))
+                    if self._teacher:  # a shard at a time, so that its batches are the same after a resume
+                        own = self._scorer.with_teacher_logprobs(own, as_loss=self._source != "samples")
+                    yield scored_draft(self._run, each, own, self._select)
                 together = []
 
     def _mostly_failed(self, draft: Draft) -> bool:

@@ -11,6 +11,7 @@ from ratchet.loop.rounds import whole_groups
 from ratchet.loop.shards import Draft, JournalTable, StoredRun, numbers, read
 from ratchet.loop.writer import RunWriter
 from ratchet.runtime.shards import run_shards
+from ratchet.select.distilled import select_to_distil
 from ratchet.select.normalize import Normalizer
 from ratchet.select.rows import select_rows
 from ratchet.select.stage import SelectSamples
@@ -40,9 +41,14 @@ def selected(run: StoredRun, select_samples: SelectSamples, iteration: int, scor
         samples, sources = whole_groups(run, shard)
         if recipe.score.normalize:
             samples = list(map(normalizer(next(wave for wave in waves if shard.start in wave)), samples))
-        outcome = select_rows(samples, recipe.select) if recipe.generate.by == "data" else select_samples(samples)
+        if recipe.generate.by == "data":
+            outcome = select_rows(samples, recipe.select)
+        elif run.state.distils:
+            outcome = select_to_distil(samples, recipe.select, select_samples)
+        else:
+            outcome = select_samples(samples)
         progress.advance(len(samples))
         sizes = Counter(sample.draw for sample in outcome.kept) if recipe.select.refill else {}
-        weights = run.state.latest
+        weights = 0 if recipe.generate.by == "teacher" else run.state.latest  # which no verdict rejects
         groups = [Group(iteration=iteration, draw=each, rows=sizes[each], weights_from=weights) for each in sizes]
         yield Draft(shard.draws, outcome, numbers(sources), groups=groups)

@@ -34,6 +34,8 @@ def train_file(recipe: Recipe, folder: Path, overrides: Sequence[str] = ()) -> R
     if "loss" not in settings.model_fields_set and (loss := examples.loss_for(source)) != settings.loss:
         log.info("The file's columns are those of the %s loss, so that is used.", loss)
         settings.loss = loss
+    if needs_of(settings).needs_teacher:
+        raise InputError(f"train.loss {settings.loss} asks a teacher about fresh samples, so it works only in a run.")
     trains_on = needs_of(settings).trains_on
     asked = recipe.generate.temperature if "temperature" in recipe.generate.model_fields_set else None
     stated = examples.sampling_temperature(source) if trains_on == "advantages" else None

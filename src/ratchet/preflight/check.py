@@ -8,10 +8,12 @@ from ratchet.blend.overlap import Overlap
 from ratchet.blend.pool import Pool
 from ratchet.errors import InputError, suggest
 from ratchet.files.columns import identity
+from ratchet.history.measure import samples_held_out
 from ratchet.preflight.episodes import Trial, episode_warnings, try_episode
 from ratchet.preflight.inputs import Inputs
 from ratchet.preflight.overlap import find_overlap, overlap_warnings
 from ratchet.preflight.preview import first_responses, previewed
+from ratchet.preflight.teacher import check_teacher, teacher_doubts
 from ratchet.preflight.trial import try_functions
 from ratchet.preflight.unused import unused_settings
 from ratchet.progress import tally
@@ -22,6 +24,7 @@ from ratchet.recipe.generate import Sampling
 from ratchet.recipe.rewards import AnyReward, RuleReward, reward_range
 from ratchet.recipe.trackers import require_trackers
 from ratchet.records import Preview
+from ratchet.roles.teaching import distils
 from ratchet.runtime.workers import Workers
 from ratchet.urls import is_stand_in
 
@@ -39,10 +42,13 @@ class Findings:
     """Whether one of the warnings is of something that can keep the run from training."""
 
 
-def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool, calls_functions: bool = False) -> Findings:
+def check(
+    recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool, calls_functions: bool = False, teacher: bool = True
+) -> Findings:
     """Raises `InputError` for what cannot work, and warns of what may be a mistake.
 
-    With `calls_functions`, as under `ratchet check`, it also calls each of the user's functions once.
+    With `calls_functions`, as under `ratchet check`, it also calls each of the user's functions once. A run that has
+    work stored leaves the `teacher` alone, since it may never need it again.
     """
     require_trackers(recipe.trackers)
     findings = Findings(find_overlap(inputs))
@@ -61,8 +67,10 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool, calls
             findings.warnings += check_rewards(pool, own)
 
     workers.prepare([each for each in rewards if each.kind != "model" or not is_stand_in(each.local_model)], weights)
-    plays = recipe.generate.plays_episodes and inputs.measure == "reward"
+    plays = recipe.generate.plays_episodes and samples_held_out(recipe)
     findings.warnings += episode_warnings(recipe, inputs, workers) if plays else ()
+    if teacher:
+        check_teacher(recipe, inputs, workers)
     for key, pool in inputs.pools():
         sampling = recipe.generate if _trains(key) else recipe.evaluation_sampling
         if recipe.generate.by == "data" and (_trains(key) or inputs.measure != "reward"):
@@ -103,7 +111,12 @@ def check(recipe: Recipe, inputs: Inputs, workers: Workers, weights: bool, calls
     if recipe.select.refill and recipe.select.refill.order:
         workers.pool.order.remote.priorities([], 0)
     findings.warnings += overlap_warnings(findings.overlap, inputs.measure)
-    findings.warnings += [*_about_the_gate(recipe, inputs), *_doubts(recipe), *unused_settings(recipe)]
+    findings.warnings += [
+        *_about_the_gate(recipe, inputs),
+        *_doubts(recipe),
+        *teacher_doubts(recipe),
+        *unused_settings(recipe),
+    ]
     findings.warnings += idle_rewards(recipe.score.rewards, _sources_scored(recipe, inputs, "score"))
     findings.warnings += idle_rewards(recipe.evaluate.rewards or [], _sources_scored(recipe, inputs, "evaluate"))
     trial = try_episode(inputs, workers) if plays and calls_functions else Trial()
@@ -169,10 +182,12 @@ def _doubts(recipe: Recipe) -> Iterator[str]:
             yield "The rows are scored, but none is dropped for it. Set select.min_reward, or use evaluate.rewards."
         return
     right_or_wrong = all(isinstance(reward, RuleReward) for reward in rewards)
-    if select.method == "best_of_n" and select.min_reward is None and right_or_wrong:
+    if select.method == "best_of_n" and select.min_reward is None and right_or_wrong and not distils(recipe):
         yield "With no select.min_reward, a wrong response is kept where a prompt has no right one."
-    if recipe.generate.temperature == 0 and recipe.generate.n > 1:
-        yield "generate.temperature is 0, so the n responses to a prompt will all be the same."
+    own = recipe.teacher if recipe.generate.by == "teacher" and recipe.teacher else None
+    section, author = ("teacher", own) if own and own.temperature is not None else ("generate", recipe.generate)
+    if author.temperature == 0 and recipe.generate.n > 1:
+        yield f"{section}.temperature is 0, so the n responses to a prompt will all be the same."
     if recipe.score.normalize and select.min_reward is not None:
         yield "With score.normalize, select.min_reward counts in standard deviations above the mean."
     has_no_scale = any(reward.kind == "model" for reward in rewards) and not recipe.score.normalize

@@ -6,13 +6,16 @@ from functools import partial
 
 from ratchet.errors import InputError
 from ratchet.functions import Frozen
+from ratchet.generate.teacher import teachers_sampling
 from ratchet.history.fingerprints import with_frozen_functions
 from ratchet.preflight.phases import ResolvedPhase, resolve_phases
+from ratchet.preflight.teacher import require_teacher_to_fit
 from ratchet.recipe import Recipe, load
 from ratchet.recipe.base import is_code
 from ratchet.recipe.fit import require_data_to_fit, require_episodes_to_fit
 from ratchet.recipe.phases import in_phase, inherited, merged
 from ratchet.roles import build
+from ratchet.select.distilled import adds_rewards
 from ratchet.select.stage import SELECTORS, traits_of
 from ratchet.store.jobs import JobRecord
 from ratchet.train.losses import LOSSES, needs_of
@@ -69,6 +72,7 @@ def require_fit(recipe: Recipe) -> None:
             f"train.loss {loss} trains a reward model, which cannot write responses to be scored. Give it rows that "
             "hold pairs, with generate.by set to data and no rewards."
         )
+    require_teacher_to_fit(recipe)
     if sampling.by == "data":
         require_data_to_fit(recipe)
         if needs.trains_on == "advantages":
@@ -77,7 +81,8 @@ def require_fit(recipe: Recipe) -> None:
                 "pairs. Choose a loss such as sft or dpo, or remove generate.by."
             )
         return
-    if selector.gives != needs.trains_on:
+    needs_no_selector = needs.needs_teacher and not adds_rewards(recipe.select)
+    if selector.gives != needs.trains_on and not needs_no_selector:
         policies = {name: each for name, each in LOSSES.items() if not each.trains_reward_model}
         losses = " or ".join(name for name, each in policies.items() if each.trains_on == selector.gives)
         methods = " or ".join(name for name, each in SELECTORS.items() if each.gives == needs.trains_on)
@@ -85,10 +90,11 @@ def require_fit(recipe: Recipe) -> None:
             f"train.loss {loss} trains on {needs.trains_on}, and select.method {method} gives {selector.gives}. "
             f"{_name(method)} needs the loss {losses}, and {_name(loss)} needs the method {methods}."
         )
-    if selector.compares and (sampling.n < 2 or sampling.temperature == 0):
+    temperature = (teachers_sampling(recipe) if sampling.by == "teacher" else sampling).temperature
+    if selector.compares and (sampling.n < 2 or temperature == 0):
         raise InputError(
             f"select.method {method} compares different responses to one prompt. Set generate.n to 2 or more, and "
-            "generate.temperature above 0."
+            f"{'teacher' if sampling.by == 'teacher' else 'generate'}.temperature above 0."
         )
     if sampling.adaptive and not selector.drops_groups:
         raise InputError(

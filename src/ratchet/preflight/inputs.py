@@ -14,6 +14,7 @@ from ratchet.history.fingerprints import (
     function_fingerprints,
     reward_fingerprints,
     rewards_by_key,
+    teacher_fingerprint,
 )
 from ratchet.history.measure import measure_of
 from ratchet.history.state import State
@@ -23,6 +24,7 @@ from ratchet.recipe import Recipe
 from ratchet.recipe.data import Data
 from ratchet.recipe.evaluate import HELD_OUT, Evaluate
 from ratchet.recipe.rewards import AnyReward
+from ratchet.roles.teaching import teacher_of
 from ratchet.store.entries import Fingerprint, Phase, Split
 from ratchet.train.losses import needs_of
 
@@ -47,6 +49,7 @@ class Inputs:
         known = past.opened.fingerprints if past.opened else {}
         commits = {fingerprint.location: fingerprint.digest for fingerprint in known.values()}
         self.models = locate_models(recipe.model, rewards_by_key(recipe).values(), commits, weights)
+        self.models |= locate_teacher(recipe, commits, weights)
 
     @property
     def rows(self) -> int:
@@ -75,6 +78,7 @@ class Inputs:
             if pool.source.filter and not key.startswith(HELD_OUT):
                 found |= function_fingerprints(f"{key}.filter", pool.source.filter)
         found |= episode_fingerprints(self._recipe)
+        found |= teacher_fingerprint(self._recipe, self.models)
         return found | reward_fingerprints(self._recipe, self.models) | class_fingerprints(self._recipe)
 
 
@@ -83,6 +87,11 @@ def locate_models(
 ) -> dict[str, ModelFolder]:
     names = [policy, *(reward.local_model for reward in rewards)]
     return {name: locate_model(name, commits.get(name), weights) for name in names if name}
+
+
+def locate_teacher(recipe: Recipe, commits: Mapping[str, str], weights: bool = True) -> dict[str, ModelFolder]:
+    teacher = teacher_of(recipe)
+    return locate_models(teacher.model, [], commits, weights) if teacher and not teacher.is_remote else {}
 
 
 def _responses(recipe: Recipe) -> ReadResponses:

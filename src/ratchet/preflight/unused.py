@@ -16,7 +16,9 @@ from ratchet.recipe.rewards import JudgeReward, ModelReward, NeuralReward, Pytho
 from ratchet.recipe.select import Select
 from ratchet.recipe.sources import Columns, Source
 from ratchet.recipe.text import key_steps
+from ratchet.roles.teaching import distils, teacher_of
 from ratchet.runtime.gpus import visible_gpus
+from ratchet.select.distilled import adds_rewards
 from ratchet.select.selector import Selector
 from ratchet.select.stage import SELECTORS, traits_of
 from ratchet.train.losses import LOSSES, needs_of
@@ -50,7 +52,7 @@ _READS: dict[Command, str] = {
 _OF_THE_LOOP = """
     generate.adaptive select.accumulate select.fixed select.fixed_per_iteration select.refill train.reference
     train.restart train.snapshot_minutes evaluate.sources evaluate.hold_out evaluate.hold_out_at_most evaluate.test
-    evaluate.gate evaluate.guards evaluate.patience
+    evaluate.gate evaluate.guards evaluate.patience generate.by
 """
 _OF_SAMPLING = """
     generate.engine generate.vllm generate.batch_size generate.shard_size gpus.sampler ray.samplers score.max_unscored
@@ -91,7 +93,7 @@ def unused_keys(
     """The keys of `unused_settings`, each with the reason."""
     chosen = list(_chosen(recipe, typed))
     read = f"data.sources {_READS[command]} {_read_by_rewards(recipe, command)} {reads}".split()
-    rules = [*_by_command(recipe, command), *_of_data(recipe, command)]
+    rules = [*_by_command(recipe, command), *_of_data(recipe, command), *_of_teacher(recipe, command)]
     rules += [*_idle(recipe, command), *_of_sources(recipe, command, chosen), *more]
     idle = [(key, why) for applies, keys, why in rules if applies for key in keys.split()]
     notices: dict[str, str] = {}
@@ -131,14 +133,14 @@ def _has_judge(recipe: Recipe, command: Command) -> bool:
     return any(isinstance(reward, JudgeReward) for reward in _neural_rewards(recipe, command))
 
 
-def _starts_a_server_for_a_reward(recipe: Recipe, command: Command) -> bool:
+def _starts_another_server(recipe: Recipe, command: Command) -> bool:
+    if command == "run" and (teacher := teacher_of(recipe)) and teacher.engine == "vllm" and not teacher.is_remote:
+        return True
     return any(reward.needs_gpu and reward.engine == "vllm" for reward in _neural_rewards(recipe, command))
 
 
 def _read_by_rewards(recipe: Recipe, command: Command) -> str:
-    keys = [
-        f"generate.vllm.{name}" for name in _OF_ANY_STARTED_SERVER if _starts_a_server_for_a_reward(recipe, command)
-    ]
+    keys = [f"generate.vllm.{name}" for name in _OF_ANY_STARTED_SERVER if _starts_another_server(recipe, command)]
     for reward in _neural_rewards(recipe, command):
         keys += ["trust_remote_code"] * bool(reward.local_model) + ["device precision gpus.scorer"] * reward.needs_gpu
         keys += ["seed", *["image_processor"] * reward.needs_gpu] if isinstance(reward, JudgeReward) else ()
@@ -201,6 +203,33 @@ def _of_data(recipe: Recipe, command: Command) -> Iterator[Rule]:
     yield measure != "reward", f"{' '.join(of_sampling)} {_OF_SAMPLING}", f"where the gate compares the {measure}"
 
 
+def _of_teacher(recipe: Recipe, command: Command) -> Iterator[Rule]:
+    if not (teacher := teacher_of(recipe) if command == "run" else None):
+        yield command == "run", "teacher gpus.teacher", "without generate.by: teacher or train.loss: distill"
+        return
+    in_worker = not teacher.is_remote and teacher.engine == "transformers"
+    if distils(recipe):
+        why, writing = f"with the loss {recipe.train.loss}", "system temperature max_new_tokens keep_reasoning"
+        yield True, " ".join(f"teacher.{name}" for name in f"{writing} chat_template_args extra_body".split()), why
+        yield True, "select.min_reward select.top_k select.keep_duplicates select.keep_cut_off select.max_cut_off", why
+        yield True, "generate.adaptive select.refill select.accumulate select.fixed", why  # refused, unless inherited
+        yield not adds_rewards(recipe.select), "score.normalize", f"{why} and no select.method"
+        yield (
+            not recipe.evaluation_rewards,
+            "evaluate.pass_at evaluate.majority evaluate.pass_reward",
+            "without rewards",
+        )
+        yield in_worker, "teacher.concurrency", "with this engine, which takes train.micro_batch_tokens"
+    else:
+        is_unread = teacher.temperature is not None and (
+            recipe.evaluate.temperature is not None or recipe.evaluate.answers == 1
+        )
+        yield is_unread, "generate.temperature", "with teacher.temperature"
+    yield teacher.is_remote, "teacher.engine teacher.chat_template_args gpus.teacher", "with a url or a block"
+    yield not teacher.is_remote, "teacher.api_key_variable teacher.extra_body", "without a url or a block"
+    yield in_worker, "teacher.request_timeout", "with this engine"
+
+
 def _idle(recipe: Recipe, command: Command) -> Iterator[Rule]:
     select, train = recipe.select, recipe.train
     selects, why = command in ("run", "select"), f"with the method {select.method}"
@@ -242,7 +271,7 @@ def _unread(section: str, classes: Iterable[type[Loss] | type[Selector]], reads:
 def _of_hardware(recipe: Recipe, command: Command) -> Iterator[Rule]:
     vllm, ray, on_vllm = recipe.generate.vllm, recipe.ray, recipe.generate.engine == "vllm"
     is_attached = on_vllm and bool(vllm.url or vllm.block)
-    shared = _OF_ANY_STARTED_SERVER if _starts_a_server_for_a_reward(recipe, command) else ()
+    shared = _OF_ANY_STARTED_SERVER if _starts_another_server(recipe, command) else ()
 
     def of_vllm(names: Collection[str]) -> str:
         return " ".join(f"generate.vllm.{name}" for name in names if name not in shared)
@@ -253,7 +282,11 @@ def _of_hardware(recipe: Recipe, command: Command) -> Iterator[Rule]:
     yield not is_attached, of_vllm(_OF_AN_ATTACHED_SERVER), "with a server that Ratchet starts"
     yield not any(each.needs_gpu for each in _neural_rewards(recipe, command)), "gpus.scorer", "without a local model"
     on_gpus = recipe.device in ("auto", "cuda") and ((ray.address and command == "run") or visible_gpus())
-    yield not on_gpus, "gpus.trainer gpus.sampler gpus.scorer generate.vllm.gpu_memory_utilization", "without GPUs"
+    yield (
+        not on_gpus,
+        "gpus.trainer gpus.sampler gpus.scorer gpus.teacher generate.vllm.gpu_memory_utilization",
+        "without GPUs",
+    )
     of_ray = " ".join(f"ray.{name}" for name in type(ray).model_fields if name != "address")
     yield not ray.address, of_ray, "without ray.address"
     has_function = any(isinstance(each, PythonReward) for each in (*recipe.score.rewards, *recipe.evaluation_rewards))

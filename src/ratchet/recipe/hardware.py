@@ -12,7 +12,7 @@ from ratchet.errors import InputError
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Section
 from ratchet.urls import refuse_credentials
 
-Role = Literal["sampler", "trainer", "scorer"]
+Role = Literal["sampler", "trainer", "scorer", "teacher"]
 Indices = Annotated[list[NonNegativeInt] | None, Field(min_length=1), HOW_TO_RUN]
 VllmArguments = Annotated[
     list[str], BeforeValidator(lambda given: _words(given)), AfterValidator(lambda words: _arguments(words)), HOW_TO_RUN
@@ -30,6 +30,8 @@ class Gpus(Section):
     scorer: Indices = None
     """For reward models and judges, which are spread over all that are named; a judge on `transformers` takes the
     first. Defaults to a GPU that is still free, else to the sampler's last."""
+    teacher: Indices = None
+    """On `vllm` it is spread over all of them. Defaults to a GPU that is still free, else to the sampler's last."""
 
 
 class Endpoint(Section):

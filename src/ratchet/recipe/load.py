@@ -88,7 +88,9 @@ def _for_the_loop(recipe: Recipe) -> Recipe:
     if recipe.phases:  # it is each of those that must be whole
         return recipe
     for key, section, setting, declared in recipe.walk():
-        is_optional = key == "score.rewards" and recipe.generate.by == "data"
+        may_distil = recipe.train.loss == "distill" or (recipe.teacher and is_code(recipe.train.loss))
+        by = recipe.generate.by
+        is_optional = key == "score.rewards" and (by == "data" or (by == "model" and may_distil))
         if NEEDED_BY_LOOP in declared.metadata and not (is_optional or getattr(section, setting)):
             raise InputError(f"The recipe needs {key}. {declared.description}")
     if recipe.generate.adaptive and recipe.score.normalize:

@@ -94,6 +94,7 @@ class Recipe(Section):
     def evaluation_sampling(self) -> Sampling:
         n, temperature = self.evaluate.answers, self.evaluate.temperature
         if temperature is None:
-            temperature = self.generate.temperature if n > 1 else 0.0
+            estimates_divergence = self.teacher and self.generate.by == "model" and not self.evaluation_rewards
+            temperature = self.generate.temperature if n > 1 or estimates_divergence else 0.0
         max_new_tokens = self.evaluate.max_new_tokens or self.generate.max_new_tokens
         return self.generate.model_copy(update={"n": n, "temperature": temperature, "max_new_tokens": max_new_tokens})

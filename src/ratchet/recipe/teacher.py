@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, ValidationError, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
-from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Section
+from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Arguments, Keywords, Section
 from ratchet.recipe.hardware import Endpoint, Variable, VllmArguments
 
 
@@ -36,6 +36,10 @@ class Teacher(Endpoint):
     """In the teacher's own tokens, reasoning included. Defaults to `generate.max_new_tokens`."""
     keep_reasoning: bool = True
     """Whether the student learns the teacher's reasoning too, or only what follows it."""
+    chat_template_args: Arguments = {}
+    """Without a `url`: variables for the teacher's chat template, such as `enable_thinking: false`."""
+    extra_body: Keywords = {}
+    """With a `url`: more fields for each request, such as `reasoning_effort: low`. They are stored with the run."""
 
     @property
     def is_remote(self) -> bool:
@@ -65,4 +69,6 @@ class Teacher(Endpoint):
             raise ValueError("vllm_args are for a server that Ratchet starts: set engine to vllm, and give no url")
         if self.temperature == "omit" and not self.is_remote:
             raise ValueError("temperature: omit is for an endpoint; give a url, or a number")
+        for name in self.extra_body.keys() & {"model", "messages", "n", "stream", "seed", "tools"}:
+            raise ValueError(f"Ratchet decides a request's {name}; remove it from extra_body")
         return self

@@ -16,7 +16,7 @@ from ratchet.recipe.base import (
     one_of_or_class,
 )
 
-LossName = Literal["sft", "dpo", "grpo", "dr_grpo", "gspo", "cispo", "reward"]
+LossName = Literal["sft", "dpo", "grpo", "dr_grpo", "gspo", "cispo", "distill", "reward"]
 TrainsOn = Literal["responses", "pairs", "advantages"]
 """What a selector gives, and a loss takes."""
 Turns = Literal["all", "last"]
@@ -78,12 +78,18 @@ class RewardLoss(Section):
     """Of a penalty that keeps the scores around 0, which the pairs alone do not. 0.01 is usual."""
 
 
+class Distill(Section):
+    weight: Annotated[float, Field(gt=0)] = 1.0
+    """Of the divergence from the teacher, beside the advantages that `select.method` gives."""
+
+
 class Train(Section):
     """How the model is updated. The optimizer is AdamW, and its state carries over from one iteration to the next."""
 
     loss: Annotated[LossName | Function, one_of_or_class(LossName), LOCATION, OR_BUILT_IN] = "sft"
-    """`sft` imitates responses, `dpo` learns from pairs, `reward` trains a reward model on pairs, and the others learn
-    from advantages. It must fit `select.method`. `file.py:Class` is [a loss of your own](extending.md)."""
+    """`sft` imitates responses, `dpo` learns from pairs, `reward` trains a reward model on pairs, `distill` learns from
+    the `teacher`'s log-probs, and the others from advantages. It must fit `select.method`. `file.py:Class` is
+    [a loss of your own](extending.md)."""
     loss_args: Keywords = {}
     """Keyword arguments for the class of a loss of your own."""
     turns: Turns | None = None
@@ -94,6 +100,7 @@ class Train(Section):
     gspo: Gspo = Gspo()
     cispo: Cispo = Cispo()
     reward: RewardLoss = RewardLoss()
+    distill: Distill = Distill()
     reference: Literal["start", "previous"] = "start"
     """What `dpo` and `grpo.kl_weight` hold the model near: the starting model, or the weights that each iteration's
     training begins with."""

@@ -8,14 +8,21 @@ from typing import Any, NamedTuple
 from ratchet.blend.mix import draw
 from ratchet.blend.responses import responses_of
 from ratchet.errors import RatchetError
-from ratchet.history.fingerprints import class_fingerprints, reward_fingerprints, rewards_by_key, with_frozen_functions
+from ratchet.history.fingerprints import (
+    class_fingerprints,
+    reward_fingerprints,
+    rewards_by_key,
+    teacher_fingerprint,
+    with_frozen_functions,
+)
+from ratchet.history.measure import samples_held_out
 from ratchet.history.state import State
 from ratchet.loop import batch
 from ratchet.loop.blend import prompt_mix
 from ratchet.loop.select import selected
 from ratchet.loop.shards import Draft, read, sums_of
 from ratchet.preflight.fit import with_user_code
-from ratchet.preflight.inputs import Inputs, locate_models
+from ratchet.preflight.inputs import Inputs, locate_models, locate_teacher
 from ratchet.preflight.references import fetched
 from ratchet.recipe import Recipe
 from ratchet.recipe.base import is_code
@@ -79,7 +86,7 @@ class Remaker:
 
         if shard.table in _SCORED_AS and (scores := beside(_SCORED_AS[shard.table])):
             yield "from their scores", scores, lambda: Outcome(read(self, scores))
-        is_scored = shard.table == "scores" or self.state.measure == "reward"  # a loss would take the model
+        is_scored = shard.table == "scores" or samples_held_out(self.recipe)  # else it would take the model
         if shard.table in _SAMPLED_AS and is_scored and (samples := beside(_SAMPLED_AS[shard.table])):
             yield "by scoring their responses", samples, partial(self._scored, shard, samples)
         if shard.table == "examples" and (first := beside("scores")):
@@ -124,6 +131,8 @@ class Remaker:
         scored = workers.scorer.score(read(self, samples), rewards) if rewards else read(self, samples)
         if sums_of(scored).get("unscored", 0) > shard.counts.get("unscored", 0):
             Failures().add(scored).require_at_most(recipe.score.max_unscored)
+        if self.state.distils and (shard.table == "scores" or not rewards):
+            scored = self._teacher.scorer.with_teacher_logprobs(scored, as_loss=shard.table != "scores")
         return Outcome(scored)
 
     def _image(self, sha256: str) -> bytes:
@@ -135,8 +144,8 @@ class Remaker:
 
     @cached_property
     def _inputs(self) -> Inputs:
-        reads_responses = self.recipe.select.fixed or self.recipe.generate.by == "data"
-        recipe = self._fetched(self._with_classes if reads_responses else self.recipe, weights=False)
+        asks_the_loss = self.recipe.select.fixed or self.recipe.generate.by == "data" or self.recipe.teacher
+        recipe = self._fetched(self._with_classes if asks_the_loss else self.recipe, weights=False)
         inputs = Inputs(recipe, self.state, weights=False, phase=self.state.phase)
         self._require_unchanged({key: each for key, each in inputs.fingerprints().items() if each.rows is not None})
         return inputs
@@ -160,6 +169,14 @@ class Remaker:
         models = locate_models("", rewards_by_key(recipe).values(), commits)
         self._require_unchanged(reward_fingerprints(recipe, models))
         return recipe, self._stack.enter_context(start_workers(recipe, models, ["scorer"]))
+
+    @cached_property
+    def _teacher(self) -> Workers:
+        recipe = self._fetched(self._attach(self._with_classes), weights=True)
+        commits = {each.location: each.digest for each in self._known.values()}
+        models = locate_models(recipe.model, [], commits) | locate_teacher(recipe, commits)
+        self._require_unchanged(teacher_fingerprint(recipe, models))
+        return self._stack.enter_context(start_workers(recipe, models, ["teacher"]))
 
     def _fetched(self, recipe: Recipe, weights: bool) -> Recipe:
         return self._stack.enter_context(fetched(recipe, self.folder.parent.url, self.state, weights))[0]

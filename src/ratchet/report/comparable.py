@@ -23,6 +23,9 @@ def conditions(run: Overview, split: Split) -> dict[str, str]:
     found = {
         f"{name} prompts": f"{counted(len(prompts), 'prompt')} ({digest(sorted(each.prompt for each in prompts))})"
     }
+    if run.state.measure != "reward" and run.state.opened and run.state.distils:
+        found["teacher"] = run.state.opened.fingerprints["teacher"].digest[:12]
+        return found | _as_text(sampling_conditions(run.recipe))
     if run.state.measure != "reward":  # of the rows' own responses, as the template renders them
         shown = {key: each for key, each in sampling_conditions(run.recipe).items() if key.startswith("data.")}
         found |= {"measure": run.state.measure, f"{name} rows": digest(sorted(each.row for each in prompts))}

@@ -48,7 +48,7 @@ class Lineage:
     def __init__(self, state: State, iteration: int) -> None:
         self._state = state
         self._iteration = iteration
-        self._is_sampled = recipe_of(state).generate.by != "data"
+        self._is_sampled = recipe_of(state).generate.by == "model"
         self._uses: dict[int, list[_Use]] = {}
         todo = {iteration} - {0}
         while todo:

@@ -22,6 +22,8 @@ Status = dict[str, Any]
 
 _OF_A_REFERENCE = {"location", "use", "run", "iteration"}
 _TABLES: dict[str, Table] = {"blend": "prompts", "generate": "samples", "score": "scores", "select": "examples"}
+_USAGE = ("prompt_tokens", "completion_tokens", "uncounted")
+"""The last is how many replies came with no counts."""
 
 
 def with_gain(status: Status, folder: Store, state: State, iteration: int | None = None) -> Status:
@@ -153,6 +155,8 @@ def _stages(state: State, index: int) -> Status:
     }
     if recipe["generate"].get("by") == "data":  # only the trainer tokenizes them
         stages["generate"] |= {"tokens": None, "length": None}
+    if recipe["generate"].get("by") == "teacher":
+        stages["generate"]["teacher"] = {name: int(total(samples, f"teacher_{name}")) for name in _USAGE}
     stages["score"] |= _rewards(state.shards(index, "scores"), recipe["score"]["rewards"])
     stages["select"]["pairs"] = int(total(state.shards(index, "examples"), "pairs"))
     stages["train"] = _training(state, index)

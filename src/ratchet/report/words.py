@@ -1,6 +1,6 @@
 """Status in words, for log lines and table cells."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ratchet.progress import tally
 from ratchet.report.origin import shareable
@@ -8,7 +8,7 @@ from ratchet.report.status import Status, figure, held_out, measure_in, merit_in
 from ratchet.report.text import counted, one_line
 from ratchet.store.entries import Split
 
-_TRAINING_FIGURES = ("entropy", "margin", "accuracy", "kl", "clipped")
+_TRAINING_FIGURES = ("entropy", "margin", "accuracy", "kl", "teacher_kl", "clipped")
 SPLIT_NAMES: dict[Split, str] = {"eval": "held-out", "test": "test"}
 OUTDATED = (
     "* Measured in an earlier way: with other prompts, rewards or sampling than the run has now. "
@@ -19,11 +19,30 @@ PARTIAL = (
     "These figures cover only some of the prompts, so do not compare them with the others."
 )
 NOT_UNDONE = "Training goes on through all of the data, whatever the gate says. The gate only chooses the best."
-MEANINGS = {
+_MEANINGS = {
     "reward": "",
     "loss": "The held-out loss is the mean of the rows' losses per token. Lower is better: a gain is a fall in it.",
     "accuracy": "The held-out accuracy is the share of pairs that are ranked rightly. A tie counts as half.",
 }
+
+
+def meaning(status: Status) -> str:
+    """Of the held-out figure, unless that is a reward."""
+    if status["measure"] == "loss" and status["by"] != "data":
+        return (
+            "The held-out loss estimates the divergence from the teacher, per sampled token. Lower is better: a gain "
+            "is a fall in it."
+        )
+    return _MEANINGS[status["measure"]]
+
+
+def teachers_tokens(stages: Sequence[Status]) -> str:
+    """Of some generate stages. Empty unless a teacher wrote their responses."""
+    if not (used := [each["teacher"] for each in stages if "teacher" in each]):
+        return ""
+    read, wrote, uncounted = (sum(each[name] for each in used) for name in used[0])
+    lacking = f", not counting {uncounted:,} replies that came with no usage" if uncounted else ""
+    return f"read {read:,} tokens and wrote {wrote:,}{lacking}"
 
 
 def highest(status: Status) -> str:
@@ -209,6 +228,9 @@ def stage_line(iteration: Status, name: str) -> str:
             return f"{rows} responses from the rows"
         case "score" if stage["reward"] is None and not stage["unscored"] and stage["rows"]:
             return "no rewards to score them with"
+        case "generate" if "teacher" in stage:
+            finished = number(stage["finished"], ".0%")
+            return f"{rows} responses, {finished} finished{dropped}; the teacher {teachers_tokens([stage])}"
         case "generate":
             return f"{rows} responses, {stage['tokens']:,} tokens, {number(stage['finished'], '.0%')} finished{dropped}"
         case "score":

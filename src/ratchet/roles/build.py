@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from ratchet.models.chat import ChatFormat
     from ratchet.models.merge import Merger
     from ratchet.roles.sampler import Sampler
+    from ratchet.roles.teacher_sampler import TeacherSampler
+    from ratchet.roles.teacher_scorer import TeacherScorer
     from ratchet.roles.trainer import SamplingTrainer, Trainer
 
 
@@ -42,6 +44,19 @@ def sampling_trainer(recipe: Recipe, start: ModelFolder, scratch: Path) -> "Samp
     from ratchet.roles.trainer import SamplingTrainer
 
     return SamplingTrainer(recipe, start, scratch)
+
+
+def teacher(
+    recipe: Recipe, folder: ModelFolder | None, start: ModelFolder, scratch: Path, gpus: int, takes_turns: bool
+) -> "TeacherSampler | TeacherScorer":
+    if recipe.generate.by == "teacher":
+        from ratchet.roles.teacher_sampler import TeacherSampler
+
+        assert folder
+        return TeacherSampler(recipe, folder, scratch, gpus, takes_turns)
+    from ratchet.roles.teacher_scorer import TeacherScorer
+
+    return TeacherScorer(recipe, folder, start, scratch, gpus, takes_turns)
 
 
 def reward(

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -13,7 +14,7 @@ from ratchet import progress
 from ratchet.engines.transformers.engine import TransformersEngine
 from ratchet.errors import InputError, RatchetError
 from ratchet.generate.episodes import Episodes
-from ratchet.generate.stage import generate, preview
+from ratchet.generate.stage import generate, preview, skipped
 from ratchet.generate.trial import try_episode
 from ratchet.generate.user_code import Offer
 from ratchet.models.chat import ChatFormat
@@ -26,7 +27,7 @@ from ratchet.progress import tally
 from ratchet.recipe import Recipe
 from ratchet.recipe.base import is_code
 from ratchet.recipe.generate import Sampling
-from ratchet.records import Assessed, Draw, Example, Outcome, Place, Preview, Prompt, Row, Sample, Step, Workload
+from ratchet.records import Assessed, Draw, Drop, Example, Outcome, Place, Preview, Prompt, Row, Sample, Step, Workload
 from ratchet.store.entries import File
 from ratchet.store.objects import Store
 from ratchet.train import assess, export, lora, state
@@ -77,6 +78,22 @@ class Trainer:
     def notices(self, prompts: Sequence[Prompt]) -> list[str]:
         """Of what the model would not be shown."""
         return unshown(prompts, self._chat)
+
+    def skipped(self, draws: Sequence[Draw]) -> dict[int, str]:
+        """By number, the draws that the model could not be asked, and why."""
+        return skipped(draws, self._chat, self._recipe.generate)
+
+    def tokenize(self, samples: Sequence[Sample]) -> Outcome[Sample]:
+        """Gives responses that came as text the ids that they will be trained on."""
+        examples, left_out = to_examples(samples, self._chat)
+        by_place, outcome = {sample.place: sample for sample in samples}, Outcome[Sample]()
+        for each in examples:
+            assert each.place
+            ids = {"prompt_token_ids": each.prompt_token_ids, "token_ids": each.token_ids, "calls": list(each.calls)}
+            outcome.kept.append(replace(by_place[each.place], **ids))
+        for reason, places in left_out.items():
+            outcome.dropped += [Drop(by_place[place].prompt_id, place.draw, place.k, reason) for place in places]
+        return outcome
 
     @out_of_memory_advice(SHARD_MORE)
     def reset(self, model: ModelFolder) -> None:

@@ -33,6 +33,13 @@ if TYPE_CHECKING:
 
 _AWS = ["ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN", "ENDPOINT_URL", "ENDPOINT_URL_S3", "DEFAULT_REGION"]
 
+_SLOT_NAMES: dict[Role, str] = {
+    "trainer": "rank {} of the trainer",
+    "sampler": "replica {} of the sampler",
+    "scorer": "the rewards",
+    "teacher": "the teacher",
+}
+
 
 class ClusterLauncher(LocalLauncher):
     """A path under `scratch` is here only a name for the folder that each node has in its own."""
@@ -49,10 +56,8 @@ class ClusterLauncher(LocalLauncher):
         for role in roles:
             for index, share in enumerate(assignment.shares(role)):
                 block = next((block for block in blocks if set(share) & set(block)), [])
-                name = {"trainer": f"rank {index} of the trainer", "sampler": f"replica {index} of the sampler"}.get(
-                    role, "the rewards"
-                )
-                if block or (one_worker and role != "scorer"):
+                name = _SLOT_NAMES[role].format(index)
+                if block or (one_worker and role in ("sampler", "trainer")):
                     name = names.setdefault(",".join(block), name)
                 needs[name] = len(block)
                 self._slots_of[role].append((name, [block.index(gpu) for gpu in share]))

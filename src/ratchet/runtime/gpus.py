@@ -10,7 +10,7 @@ from ratchet.errors import InputError
 from ratchet.recipe import Recipe
 from ratchet.recipe.hardware import Role
 
-ROLES: tuple[Role, ...] = ("sampler", "trainer", "scorer")
+ROLES: tuple[Role, ...] = ("sampler", "trainer", "scorer", "teacher")
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class GpuAssignment:
         return {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[role])} if self.gpus[role] else {}
 
     def shares(self, role: Role) -> list[list[str]]:
-        """The GPUs of each rank of the trainer, of each replica of the sampler, or of all the scorers."""
-        count, gpus = {"trainer": self.ranks, "sampler": self.replicas, "scorer": 1}[role], self.gpus[role]
+        """The GPUs of each rank of the trainer, of each replica of the sampler, or of another role as a whole."""
+        count, gpus = {"trainer": self.ranks, "sampler": self.replicas}.get(role, 1), self.gpus[role]
         each = len(gpus) // count
         return [gpus[index * each :][:each] for index in range(count)]
 
@@ -79,18 +79,22 @@ def assign_gpus(recipe: Recipe, roles: Collection[Role], visible: list[str]) -> 
     def free(*taken: list[int] | None) -> list[int]:
         return [index for index in everything if not any(index in each for each in taken if each)]
 
-    unclaimed = free(asked.sampler, asked.scorer)
+    local = recipe.teacher if "teacher" in roles and recipe.teacher and not recipe.teacher.is_remote else None
+    reserved = [*(asked.scorer or ()), *((local and asked.teacher) or ())]
+    unclaimed = free(asked.sampler, reserved)
     ranks = 1 if recipe.train.backend == "single" else recipe.train.processes
     ranks = ranks or len(asked.trainer or unclaimed or everything)
     trainer = take("trainer", ranks, "train.processes", unclaimed)
     if managed:
         setting = "generate.vllm.replicas times tensor_parallel_size"
-        sampler = take("sampler", replicas * vllm.tensor_parallel_size, setting, free(trainer, asked.scorer))
+        sampler = take("sampler", replicas * vllm.tensor_parallel_size, setting, free(trainer, reserved))
     else:
-        beside_trainer = trainer if recipe.train.backend == "single" else free(trainer, asked.scorer)
+        beside_trainer = trainer if recipe.train.backend == "single" else free(trainer, reserved)
         sampler = take("sampler", replicas * embedded, "the transformers engine", beside_trainer)
     has_model = any(reward.needs_gpu for reward in (*recipe.score.rewards, *recipe.evaluation_rewards))
     spread = len(set(asked.scorer or ())) or 1
-    scorer = take("scorer", spread * has_model, "a reward model", free(trainer, sampler), sampler[-1:])
-    indices: dict[Role, list[int]] = {"trainer": trainer, "sampler": sampler, "scorer": scorer}
+    scorer = take("scorer", spread * has_model, "a reward model", free(trainer, sampler, reserved), sampler[-1:])
+    spread = (len(set(asked.teacher or ())) or 1) if local and local.engine == "vllm" else int(bool(local))
+    teacher = take("teacher", spread, "a teacher on transformers", free(trainer, sampler, scorer), sampler[-1:])
+    indices: dict[Role, list[int]] = {"trainer": trainer, "sampler": sampler, "scorer": scorer, "teacher": teacher}
     return GpuAssignment({role: [visible[index] for index in each] for role, each in indices.items()}, ranks, replicas)

@@ -22,6 +22,8 @@ from ratchet.workers.worker import Worker
 
 if TYPE_CHECKING:
     from ratchet.roles.sampler import Sampler
+    from ratchet.roles.teacher_sampler import TeacherSampler
+    from ratchet.roles.teacher_scorer import TeacherScorer
     from ratchet.roles.trainer import Trainer
 
 _LESS_MEMORY = " If it did, lower train.micro_batch_tokens, or set train.gradient_checkpointing or train.lora."
@@ -60,6 +62,14 @@ class WorkerPool:
         return self._running("trainer")
 
     @property
+    def teacher_sampler(self) -> "Handle[TeacherSampler]":
+        return self._running("teacher")
+
+    @property
+    def teacher_scorer(self) -> "Handle[TeacherScorer]":
+        return self._running("teacher")
+
+    @property
     def order(self) -> Handle[Order]:
         """The recipe's `select.refill.order`."""
         return self._running("order")
@@ -90,7 +100,7 @@ class WorkerPool:
     def _running(self, name: str) -> Handle[Any]:
         if name not in self._workers or not self._workers[name].alive:
             starts = {"sampler": self._start_sampler, "trainer": self._start_trainer}
-            starts |= {"selector": self._start_selector, "order": self._start_order}
+            starts |= {"selector": self._start_selector, "order": self._start_order, "teacher": self._start_teacher}
             self._workers[name] = starts[name]()
         return self._workers[name]
 
@@ -108,6 +118,15 @@ class WorkerPool:
         kind = build.sampling_trainer if self.trainer_samples else build.trainer
         trainer = partial(kind, self._recipe, self.start_model, self._launcher.make_scratch("trainer"))
         return self._launcher.start_trainer(trainer, self._stuck_after, _LESS_MEMORY)
+
+    def _start_teacher(self) -> Handle[Any]:
+        launcher, recipe = self._launcher, self._recipe
+        assert recipe.teacher
+        gpus, scratch = len(launcher.gpus.gpus["teacher"]), launcher.make_scratch("teacher")
+        takes_turns = any(launcher.gpus.overlap("teacher", other) for other in self.roles)
+        folder = None if recipe.teacher.is_remote else self._models[recipe.teacher.model]
+        teacher = partial(build.teacher, recipe, folder, self.start_model, scratch, gpus, takes_turns)
+        return Worker("teacher", teacher, stuck_after=self._stuck_after, **launcher.where("teacher"))
 
     def _start_selector(self) -> Handle[Any]:
         selection = partial(Selection, self._recipe.select, self._recipe.seed)

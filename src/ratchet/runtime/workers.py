@@ -16,6 +16,7 @@ from ratchet.runtime.launcher import LocalLauncher, without_cluster
 from ratchet.runtime.pool import WorkerPool
 from ratchet.runtime.sampler_client import SamplerClient
 from ratchet.runtime.scorer_client import ScorerClient
+from ratchet.runtime.teacher_client import TeacherClient
 from ratchet.runtime.turns import GpuTurns
 from ratchet.runtime.weights import WeightSync
 from ratchet.select.stage import Selection, SelectSamples
@@ -31,6 +32,7 @@ class Workers:
         self.pool = WorkerPool(recipe, models, roles, launcher)
         self.weights = WeightSync(self.pool, turns, launcher)
         self.sampler = SamplerClient(self.pool, self.weights)
+        self.teacher = TeacherClient(recipe, self.pool, turns)
         self.scorer = ScorerClient(self.pool, turns, launcher.gpus)
 
     def prepare(self, rewards: Sequence[AnyReward], weights: bool) -> None:

@@ -34,6 +34,8 @@ _ADVICE = {
     "tied": "Raise generate.n or generate.temperature, or use prompts that the model gets right only sometimes",
     "no_pair": "Lower select.min_margin or select.min_reward, or raise generate.n",
     "unscored": "Fix the reward that fails",
+    "teacher_too_long": "Use a teacher with a longer context, or shorter prompts and responses",
+    "teacher_empty": "Raise teacher.max_new_tokens, which counts its reasoning too",
     "prompt_too_long": "Raise generate.max_prompt_tokens, or lower generate.max_new_tokens",
     "prompt_unrenderable": "Use conversations that the model's chat template accepts",
     "unknown_token": "Give the model its own tokenizer, or resize its embeddings",

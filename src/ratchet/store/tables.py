@@ -53,6 +53,7 @@ _SCORED = _SAMPLE | {
     "unscored": pa.string(),
     "final_answer": pa.string(),
     "reasoning": pa.string(),
+    "teacher_logprobs": pa.list_(pa.float32()),
 }
 _EXAMPLE = _SCORED | {"advantage": pa.float64()}
 _HELD_OUT = _SCORED | {"loss": pa.float64(), "accuracy": pa.float64()}

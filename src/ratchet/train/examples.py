@@ -54,14 +54,14 @@ def _to_example(sample: Sample, group: int, chat: ChatFormat) -> Example | str:
         return "empty"
     episode = from_calls(turns)
     example = Example(**episode._asdict(), group=group, advantage=sample.advantage or 0.0, place=sample.place)
-    example.sampler_logprobs = sample.logprobs
+    example.sampler_logprobs, example.teacher_logprobs = sample.logprobs, sample.teacher_logprobs
     if rendered and rendered.images:
         example.images = partial(chat.process, rendered)
         if sample.origin != "sampled" and sample.prompt_token_ids and example.images().token_ids != with_images:
             raise _not_its_ids(sample)
         if not _all_rows_hold_the_images(episode, with_images, chat):
             return "images_rewritten"
-    if sample.token_ids and sample.origin != "sampled":
+    if sample.token_ids and sample.origin not in ("sampled", "teacher"):
         _require_ids_to_spell_the_text(example, sample, chat)
     added = (id for call in episode.calls for id in call.added)
     return example if chat.vocabulary.knows([*episode.token_ids, *added]) else UnknownToken.reason

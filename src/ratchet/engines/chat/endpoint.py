@@ -1,6 +1,7 @@
 """The client of an OpenAI-compatible chat endpoint: keys, retries and refusals."""
 
 import asyncio
+import json
 import logging
 import math
 import re
@@ -19,7 +20,7 @@ from ratchet.engines.shards import run_shards
 from ratchet.errors import InputError, RatchetError, first_line
 from ratchet.open_files import connections_that_fit
 from ratchet.progress import SECONDS_BETWEEN_LINES
-from ratchet.records import Message
+from ratchet.records import Message, Row
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +36,12 @@ class ChatRequest:
 
     messages: list[Message]
     seed: int
+    tools: list[Row] | None = None
+    key: str = ""
+    """The caller's name for it."""
 
 
-_TRIAL = ChatRequest([{"role": "user", "content": "Reply with the word OK, and nothing else."}], 0)
+TRIAL = ChatRequest([{"role": "user", "content": "Reply with the word OK, and nothing else."}], 0)
 
 
 class ChatSettings(Protocol):
@@ -74,10 +78,10 @@ class _Rejected(_Failure):
 
 
 class ChatEndpoint(HttpEngine[ChatRequest, Reply]):
-    def __init__(self, settings: ChatSettings, role: str) -> None:
-        """`role`, such as `judge`, is what messages call it."""
+    def __init__(self, settings: ChatSettings, role: str, fields: Row | None = None) -> None:
+        """`role`, such as `judge`, is what messages call it. `fields` go into the body of every request."""
         super().__init__()
-        self._settings, self._role = settings, role
+        self._settings, self._role, self._fields = settings, role, fields or {}
         self._key = settings.api_key
         url = httpx.URL(settings.url or "")
         url = url.copy_with(path=url.path.rstrip("/").removesuffix(_ROUTE) + _ROUTE)
@@ -95,7 +99,7 @@ class ChatEndpoint(HttpEngine[ChatRequest, Reply]):
         """Before any other request. One short trial finds a wrong address, key, model or setting."""
         while not self._tried:
             try:
-                next(run_shards(self, [[_TRIAL]]))
+                next(run_shards(self, [[TRIAL]]))
                 self._tried = True
             except _Fault as fault:
                 kind = InputError if fault.status in (None, 200) else RatchetError
@@ -105,7 +109,7 @@ class ChatEndpoint(HttpEngine[ChatRequest, Reply]):
                     raise InputError(f"{self._name} {rejection}. {self._advice(rejection)}") from None
 
     def _send(self, request: ChatRequest) -> Future[Reply]:
-        return spawn(self._with_retries(request) if request is _TRIAL else self._reply(request))
+        return spawn(self._with_retries(request) if request is TRIAL else self._reply(request))
 
     def _step(self) -> None:
         super()._step()
@@ -153,11 +157,11 @@ class ChatEndpoint(HttpEngine[ChatRequest, Reply]):
     async def _find_blame(self, request: ChatRequest, failure: _Failure) -> Reply:
         """An outage must fail the stage, and one text that the endpoint cannot take must not fail every resume."""
         if isinstance(failure, _Rejected):
-            await self._with_retries(_TRIAL)  # an account that has run out of credit may be refused in the same way
+            await self._with_retries(TRIAL)  # an account that has run out of credit may be refused in the same way
             return Reply(failure=f"{'too_long' if failure.status == 413 else 'refused'}: the {self._role} {failure}")
         if failure.status not in (200, 500):
             raise failure
-        await self._post(_TRIAL)
+        await self._post(TRIAL)
         try:
             return await self._post(request)  # it may have come back just now
         except _Fault as again:
@@ -194,14 +198,17 @@ class ChatEndpoint(HttpEngine[ChatRequest, Reply]):
             self._length_field: settings.max_new_tokens,
             "seed": request.seed % 2**31,  # some take no more than 32 bits
         }
-        body = {key: value for key, value in body.items() if key not in self._left_out}
+        body = {key: value for key, value in body.items() if key not in self._left_out} | self._fields
+        body |= {"tools": request.tools} if request.tools else {}
         timeout = httpx.Timeout(settings.request_timeout, connect=min(settings.request_timeout, 20))
         try:
             response = await self._http.request("POST", "", body, timeout)
         except httpx.HTTPError as error:
             raise _Fault(f"gave no answer: {self._without_key(first_line(error))}") from None
         if reply := read_reply(response):
-            return replace(reply, text=self._without_key(reply.text))
+            calls = json.loads(self._without_key(json.dumps(reply.tool_calls)))
+            failure = reply.failure and self._without_key(reply.failure)
+            return replace(reply, text=self._without_key(reply.text), tool_calls=calls, failure=failure)
         raise self._failure(response)
 
     def _failure(self, response: httpx.Response) -> Exception:

@@ -1,13 +1,16 @@
 """Reads what an OpenAI-compatible endpoint answers, in its providers' dialects."""
 
+import json
 import re
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
+
+from ratchet.records import Row
 
 # Finish reasons. Gemini adds its own to OpenAI's, as in "content_filter: SAFETY", and gateways pass those on bare.
 _FILTERED = re.compile(r"(?i)content_filter|safety|recitation|blocklist|prohibited_content|spii|refusal|guardrail")
@@ -21,13 +24,19 @@ class Reply:
     cut_off: bool = False
     failure: str | None = None
     """Why this request can get no reply, as `reason: detail`. A fault that may pass is raised instead."""
+    tool_calls: list[Row] = field(default_factory=list)
+    """As chat templates take them."""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    """As the model's provider counts them, reasoning included. Both are 0 if it does not say."""
 
 
 def read_reply(response: httpx.Response) -> Reply | None:
     """None if it holds no whole chat completion."""
     if response.is_success:
         with suppress(ValueError, LookupError, TypeError, AttributeError):
-            return _read_choice(response.json()["choices"][0])
+            body = response.json()
+            return (reply := _read_choice(body["choices"][0])) and _with_usage(reply, body.get("usage"))
     return None
 
 
@@ -44,7 +53,25 @@ def _read_choice(choice: Any) -> Reply | None:
         text = "".join(part.get("text", "") for part in text)
     if thought := message.get("reasoning_content") or message.get("reasoning"):
         text = f"<think>{thought}</think>{text}"
-    return Reply(_storable(text), is_cut_off)
+    try:
+        calls = list(map(_tool_call, message.get("tool_calls") or ()))
+    except (ValueError, LookupError, TypeError):  # asking again would only be paid for again
+        return Reply(failure="bad_tool_call: it made a call whose arguments are no JSON object")
+    return Reply(_storable(text), is_cut_off, tool_calls=calls)
+
+
+def _tool_call(call: Any) -> Row:
+    name, arguments = call["function"]["name"], call["function"]["arguments"] or {}
+    function = {"name": name, "arguments": {**(json.loads(arguments) if isinstance(arguments, str) else arguments)}}
+    return {"type": "function", "function": json.loads(_storable(json.dumps(function, ensure_ascii=False)))}
+
+
+def _with_usage(reply: Reply, usage: Any) -> Reply:
+    """Gemini leaves reasoning out of `completion_tokens`, but not out of the total."""
+    counts = {name: count for name, count in usage.items() if type(count) is int} if isinstance(usage, dict) else {}
+    prompt = counts.get("prompt_tokens", 0)
+    completion = max(counts.get("completion_tokens", 0), counts.get("total_tokens", 0) - prompt)
+    return replace(reply, prompt_tokens=prompt, completion_tokens=completion)
 
 
 def read_error(response: httpx.Response) -> tuple[int, str, object]:

@@ -23,11 +23,17 @@ _NOT_ITS_OWN = "ratchet-run"
 
 class AttachedServer(Server):
     def __init__(
-        self, settings: Vllm, start: ModelFolder, probe: list[int], gets_weights: bool, section: str = "generate.vllm."
+        self,
+        settings: Vllm,
+        start: ModelFolder,
+        probe: list[int],
+        gets_weights: bool,
+        section: str = "generate.vllm.",
+        model_key: str = "served_model",
     ) -> None:
         """Refuses a server with another model, or one that must get new weights and cannot.
 
-        `section` tells the user where the settings came from.
+        `section` and `model_key` tell the user where the settings came from.
         """
         url = (settings.url or "").rstrip("/").removesuffix("/v1")
         super().__init__(settings, url, key=settings.api_key)
@@ -45,7 +51,7 @@ class AttachedServer(Server):
         if card is None:
             raise InputError(
                 f"{self.name} serves {', '.join(each['id'] for each in cards) or 'nothing'}, not {start.name}. "
-                f"If one of those is the same model, name it in {section}served_model."
+                f"If one of those is the same model, name it in {section}{model_key}."
             )
         self.model, self.context = card["id"], card.get("max_model_len")
         if gets_weights:

@@ -94,10 +94,14 @@ class Server(ABC):
         return choice | {"logprobs": {"token_logprobs": [each["logprob"] for each in choice["logprobs"]["content"]]}}
 
     def logprobs_of(self, ids: list[int]) -> list[float]:
+        return spawn(self.prompt_logprobs(ids)).result()
+
+    def detokenize(self, ids: list[int]) -> str:
+        return self.request("POST", "/detokenize", {"model": self.model, "tokens": ids})["prompt"]
+
+    async def prompt_logprobs(self, ids: list[int]) -> list[float]:
         """Those of each token after the first."""
-        positions = spawn(self.complete(ids, max_tokens=1, temperature=0, prompt_logprobs=0)).result()[
-            "prompt_logprobs"
-        ]
+        positions = (await self.complete(ids, max_tokens=1, temperature=0, prompt_logprobs=0))["prompt_logprobs"]
         return [position[str(token)]["logprob"] for token, position in zip(ids[1:], positions[1:], strict=True)]
 
     async def classify(self, ids: list[int], timeout: float | None = None) -> list[float]:

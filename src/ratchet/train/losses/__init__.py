@@ -4,6 +4,7 @@ from ratchet.functions import Frozen
 from ratchet.recipe.train import Train
 from ratchet.train.losses.base import Loss, Needs
 from ratchet.train.losses.cispo import CispoLoss
+from ratchet.train.losses.distill import DistillLoss
 from ratchet.train.losses.dpo import DpoLoss
 from ratchet.train.losses.dr_grpo import DrGrpoLoss
 from ratchet.train.losses.grpo import GrpoLoss
@@ -19,6 +20,7 @@ LOSSES: dict[str, type[Loss]] = {
     "gspo": GspoLoss,
     "cispo": CispoLoss,
     "reward": RewardLoss,
+    "distill": DistillLoss,
 }
 
 

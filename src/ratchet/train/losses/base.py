@@ -23,6 +23,7 @@ class Needs(BaseModel, from_attributes=True, frozen=True):
     needs_reference: StrictBool
     needs_sampler_logprobs: StrictBool
     trains_reward_model: StrictBool
+    needs_teacher: StrictBool
     reads: tuple[str, ...]
 
 
@@ -77,6 +78,12 @@ class Response:
         return self.logprobs.new_tensor(self.example.reference_logprobs)
 
     @cached_property
+    def teacher_logprobs(self) -> "Tensor":
+        """At temperature 1."""
+        _require(self.needs.needs_teacher, "teacher_logprobs", "set needs_teacher = True")
+        return self.logprobs.new_tensor(self.example.teacher_logprobs)
+
+    @cached_property
     def sampler_logprobs(self) -> "Tensor | None":
         """None for a response that was not sampled, such as a row of `select.fixed`."""
         sampled = self.example.sampler_logprobs
@@ -120,6 +127,11 @@ class Loss(ABC):
     @cached_property
     def needs_sampler_logprobs(self) -> bool:
         """Whether `sampler_logprobs` must be those that the tokens were really drawn with."""
+        return False
+
+    @cached_property
+    def needs_teacher(self) -> bool:
+        """Whether it uses `teacher_logprobs`. Every response is then trained on, whatever the selector says of it."""
         return False
 
     @abstractmethod

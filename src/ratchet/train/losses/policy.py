@@ -61,7 +61,7 @@ class PolicyLoss(Loss):
         return loss
 
 
-def clipped_loss(ratio: "Tensor", advantage: float, low: float, high: float, batch: Batch) -> "Tensor":
+def clipped_loss(ratio: "Tensor", advantage: "float | Tensor", low: float, high: float, batch: Batch) -> "Tensor":
     """PPO's -min(r A, clip(r, 1 - low, 1 + high) A)."""
     unclipped, clipped = ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage
     batch.log("clipped", clipped < unclipped)

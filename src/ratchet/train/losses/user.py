@@ -39,6 +39,7 @@ class UserLoss(Loss):
             logprobs = torch.linspace(-2.0, -0.5, length, device=device, requires_grad=True)
             example = Example([1], list(range(length)), advantage=advantage)
             example.old_logprobs = example.sampler_logprobs = example.reference_logprobs = [-1.2] * length
+            example.teacher_logprobs = [-0.8] * length
             of_tokens = torch.empty(0) if self.trains_reward_model else logprobs
             responses.append(Response(example, self.needs, of_tokens, -of_tokens, logprobs.sum()))
         items = [responses] if self.trains_on == "pairs" else [[each] for each in responses]

@@ -1,0 +1,259 @@
+"""`generate.by: teacher`: the student learns a teacher's responses, and none is paid for twice."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer
+
+from ratchet import InputError, RatchetError, load_recipe, open_run, rerun, run_recipe
+from ratchet.errors import TransientError
+from ratchet.roles.teacher_sampler import TeacherSampler
+from ratchet.store.disk import LocalStore
+from tests.support import models
+from tests.support.data import flip_a_bit, snapshot, write_rows
+from tests.support.endpoint import Raw, completion, endpoint
+from tests.support.processes import wait_for
+from tests.support.runs import weights
+
+pytestmark = pytest.mark.slow
+
+KEY = "sk-teacher-7f3a9c1e"
+SMALL = ["generate.by=teacher", "iterations=1", "generate.n=2", "generate.shard_size=8", "train.batch_size=12"]
+ASKED = 24
+
+
+def reply(content="2", finish_reason="stop", **message):
+    body = json.loads(completion(content, finish_reason, **message).body)
+    return Raw(200, json.dumps(body | {"usage": {"prompt_tokens": 11, "completion_tokens": 3}}))
+
+
+def by(served, *more):
+    return [*SMALL, f"teacher={{model: big, url: '{served['url']}', concurrency: 3}}", *more]
+
+
+def repeats(calls):
+    return len(calls) - len({call.body["seed"] for call in calls})
+
+
+def generated(run, iteration=1):
+    return run.status()["iterations"][iteration - 1]["stages"]["generate"]
+
+
+def test_the_student_learns_what_an_endpoint_writes_and_its_tokens_are_counted(bare, recipe, cli, monkeypatch):
+    monkeypatch.setenv("TEACHER_API_KEY", KEY)
+
+    def answer(call):
+        return reply(f"My key is {KEY}") if call.body["seed"] % 5 == 0 else reply()
+
+    with endpoint(answer) as (served, calls):
+        more = ["train.batch_size=2", "teacher.system=Say 2.", "generate.top_p=0.9", "teacher.extra_body={effort: 1}"]
+        run = run_recipe(recipe, overrides=by(served, *more))
+    status = run.status()
+    assert (status["baseline"]["reward"], status["iterations"][0]["eval"]["reward"]) == (0, 1)
+    assert generated(run)["teacher"] == {"prompt_tokens": 11 * ASKED, "completion_tokens": 3 * ASKED, "uncounted": 0}
+    assert f"read {11 * ASKED} tokens and wrote {3 * ASKED}" in cli("status", "demo").out
+
+    assert (len(calls), repeats(calls), {call.authorization for call in calls}) == (ASKED, 0, {f"Bearer {KEY}"})
+    body = calls[0].body
+    assert body["messages"][0] == {"role": "system", "content": "Say 2."}
+    assert (body["model"], body["max_tokens"], body["top_p"], body["effort"]) == ("big", 6, 0.9, 1)
+
+    rows = run.table("samples").to_pylist()
+    assert {(row["origin"], row["weights_from"], row["messages"]) for row in rows} == {("teacher", None, None)}
+    assert {row["response"] for row in rows} == {"2", "My key is ***"}
+    assert {row["num_tokens"] for row in rows if row["response"] == "2"} == {2}
+    assert not any(KEY.encode() in content for content in snapshot("runs").values())
+    assert run.lineage()["training"][0]["sampled_by"] == []
+    cli("verify", "demo")
+    cli("report", "demo", "-o", "demo.html")
+    cli("export", "demo", "--to", "best")
+    assert "written by big" in Path("best/README.md").read_text()
+
+
+def test_one_request_that_fails_for_good_loses_no_other_reply(bare, recipe):
+    is_broken, paid = True, []
+
+    def answer(call):
+        if is_broken and len(calls) > 4 and call is calls[4]:
+            return Raw(402, "Out of credit")
+        time.sleep(0.1)  # so that others are under way when it fails
+        paid.append(call)
+        return reply()
+
+    with endpoint(answer) as (served, calls):
+        with pytest.raises(InputError, match=r"The teacher at .* 402"):
+            run_recipe(recipe, overrides=by(served))
+        assert 4 <= len(paid) < 8
+        is_broken = False
+        run = run_recipe(recipe, overrides=by(served))
+    assert (len(paid), repeats(paid), generated(run)["teacher"]["prompt_tokens"]) == (ASKED, 0, 11 * ASKED)
+
+
+def test_nothing_more_is_bought_once_the_store_takes_no_replies(bare, recipe, monkeypatch):
+    write = LocalStore.write
+
+    def full(store, key, content):
+        if key.startswith("replies/"):
+            raise TransientError("The store is away.")
+        return write(store, key, content)
+
+    monkeypatch.setattr(LocalStore, "write", full)
+    with endpoint(lambda call: reply()) as (served, calls), pytest.raises(RatchetError, match="The store is away"):
+        run_recipe(recipe, overrides=by(served))
+    assert len(calls) <= 3
+
+
+def test_sigterm_waits_for_the_replies_under_way(bare, recipe):
+    class Terminated(BaseException): ...
+
+    def terminate(*_):
+        raise Terminated
+
+    def answer(call):
+        if len(calls) > 4 and call is calls[4]:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+            time.sleep(0.4)
+        time.sleep(0.05)
+        return reply()
+
+    before = signal.signal(signal.SIGTERM, terminate)
+    try:
+        with endpoint(answer) as (served, calls):
+            with pytest.raises(Terminated):
+                run_recipe(recipe, overrides=by(served))
+            assert len(calls) < 8
+            run_recipe(recipe, overrides=by(served))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert (len(calls), repeats(calls)) == (ASKED, 0)
+
+
+def test_a_kill_in_mid_shard_loses_only_the_requests_in_flight(bare, prefect, recipe, monkeypatch):
+    killed = threading.Event()
+
+    def answer(call):
+        if calls.index(call) >= 5:
+            killed.wait()
+        return reply()
+
+    with endpoint(answer) as (served, calls):
+        options = [f"--set={each}" for each in by(served)]
+        with subprocess.Popen([sys.executable, "-m", "ratchet", "run", recipe, *options]) as process:
+            try:
+                wait_for(lambda: len(calls) == 8 or process.poll() is not None, seconds=300)
+            finally:
+                os.kill(process.pid, signal.SIGKILL)
+                killed.set()
+        assert generated(open_run("demo"))["rows"] == 0
+        run_recipe(recipe, overrides=by(served))
+    asked_twice = {seed for seed, count in Counter(call.body["seed"] for call in calls).items() if count > 1}
+    assert asked_twice == {call.body["seed"] for call in calls[5:8]}
+
+
+def test_reruns_ask_only_what_no_ancestor_has(bare, recipe):
+    trials = []
+    with endpoint(lambda call: reply(), trial=lambda call: trials.append(call) or "OK") as (served, calls):
+        run_recipe(recipe, overrides=by(served, "iterations=2"))
+        tried = len(trials)
+        rerun("demo", "1:blend", name="child", overrides=["iterations=1", "generate.shard_size=4"])
+        grandchild = rerun(
+            "child", "1:train", name="grandchild", overrides=["iterations=2", "train.learning_rate=1e-3"]
+        )
+        assert (len(calls), len(trials), generated(grandchild, 2)["rows"]) == (2 * ASKED, tried, ASKED)
+
+        flip_a_bit(max(Path("runs/demo/replies/0002").iterdir(), key=lambda path: path.stat().st_size))
+        rerun("demo", "2:generate", name="damaged")
+        assert 0 < repeats(calls) < ASKED
+
+        calls.clear()
+        rerun("demo", "2:generate", name="warmer", overrides=["teacher.temperature=0.5"])
+        assert [call.body["temperature"] for call in calls] == [0.5] * ASKED
+        with pytest.raises(InputError, match=r"teacher.model: was .big.(.|\n)*start from 2:generate"):
+            rerun("demo", "2:score", name="other", overrides=["teacher.model=bigger"])
+
+
+@pytest.mark.parametrize(("keeps", "learnt"), [(True, "<think>Even.</think>2<end>"), (False, "2<end>")])
+def test_reasoning_that_comes_apart_is_learnt_or_left_out(bare, recipe, keeps, learnt):
+    replies = [
+        reply(reasoning_content="Even."),
+        reply("", "content_filter"),
+        Raw(400, "The context length is exceeded"),
+        reply(None, "stop", reasoning="Hm."),
+    ]
+    write_rows("train.jsonl", [{"prompt": f"Pick {n}", "answer": "2"} for n in (100, 101, 102, 103, "9" * 300)])
+    with endpoint(lambda call: replies[int(call.text[-1])]) as (served, calls):
+        more = [f"teacher.keep_reasoning={keeps}", "data.prompts_per_iteration=5", "score.rewards=[{kind: math}]"]
+        run = run_recipe(recipe, overrides=by(served, *more))
+    assert {models.tokenizer().decode(ids) for ids in run.table("examples")["token_ids"].to_pylist()} == {learnt}
+    reasons = ["teacher_refused", "teacher_too_long", "teacher_empty", "prompt_too_long"]
+    assert (generated(run)["dropped"], len(calls)) == (dict.fromkeys(reasons, 2), 8)
+    assert generated(run)["teacher"]["completion_tokens"] == 3 * 6
+
+
+@pytest.fixture(scope="module")
+def stranger(tmp_path_factory):
+    """The guesser, whose ids of 1 and 2 are swapped in its tokenizer. So greedily it says 2."""
+    folder = models.save(models.guesser(), tmp_path_factory.mktemp("stranger"))
+    core = json.loads(Tokenizer.from_file(str(folder / "tokenizer.json")).to_str())
+    ids = core["model"]["vocab"]
+    ids["1"], ids["2"] = ids["2"], ids["1"]
+    (folder / "tokenizer.json").write_text(json.dumps(core))
+    return folder
+
+
+def test_a_local_teacher_with_another_tokenizer_is_loaded_only_when_it_must_write(bare, recipe, stranger, monkeypatch):
+    built, build = [], TeacherSampler.__init__
+    monkeypatch.setattr(TeacherSampler, "__init__", lambda *arguments: built.append(1) or build(*arguments))
+    teacher = f"teacher={{model: {stranger}, temperature: 0}}"
+    run = run_recipe(recipe, overrides=[*SMALL, teacher, "generate.n=1", "train.batch_size=2"])
+    rows = run.table("samples").to_pylist()
+    assert {(row["response"], models.tokenizer().decode(row["token_ids"])) for row in rows} == {("2", "2<end>")}
+    assert generated(run)["teacher"]["completion_tokens"] == 2 * 12
+    assert (run.status()["iterations"][0]["eval"]["reward"], len(built)) == (1, 1)
+
+    assert weights(rerun("demo", "1:generate", name="again")) == weights(run)
+    run_recipe(recipe, name="alone", overrides=["iterations=1", "teacher={model: /no/such/model}"])
+    assert len(built) == 1
+
+
+def test_a_teachers_answers_fill_pairs_in_adaptive_rounds(bare, recipe):
+    with endpoint(lambda call: reply("12"[call.body["seed"] % 2])) as (served, calls):
+        more = ["generate={by: teacher, n: 4, adaptive: true}", "select={method: pairs}", "train.loss=dpo"]
+        run = run_recipe(recipe, overrides=by(served, *more, "generate.max_new_tokens=6"))
+    assert (repeats(calls), max(run.table("samples")["k"].to_pylist()) > 1) == (0, True)
+    assert run.status()["iterations"][0]["stages"]["train"]["rows"] > 6
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["teacher=null"], "generate.by: teacher needs a teacher"),
+        (["select={method: groups}", "train.loss=grpo"], "only right for responses that the student has sampled"),
+        (["select={method: rloo}", "train={loss: cispo, grpo: {importance_cap: null}}"], "only right for responses"),
+        (["train.loss=distill"], "judge the student's own responses"),
+        (["generate.prompt_suffix=So"], "Remove generate.prompt_suffix"),
+        (["teacher.temperature=omit"], "omit is for an endpoint"),
+        (["teacher={model: big, url: 'http://127.0.0.1:1', extra_body: {n: 2}}"], "remove it from extra_body"),
+        (["teacher.url=http://me:secret@127.0.0.1:1"], "^(?!.*secret@)"),
+        (["teacher.temperature=0", "select={method: pairs}", "train.loss=dpo"], "teacher.temperature above 0"),
+    ],
+)
+def test_what_cannot_be_right_is_refused(recipe, overrides, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe(recipe, [*SMALL, "teacher={model: big}", *overrides])
+
+
+def test_check_finds_a_wrong_key_and_a_teacher_with_no_room(bare, recipe, cli, tiny_model):
+    with endpoint(reply, trial=lambda call: Raw(401)) as (served, _):
+        assert "TEACHER_API_KEY" in cli("check", recipe, *(f"--set={each}" for each in by(served)), code=2).err
+    local = ["--set=generate.by=teacher", f"--set=teacher={{model: {tiny_model}, max_new_tokens: 250}}"]
+    assert "Lower teacher.max_new_tokens" in cli("check", recipe, *local, code=2).err
+    assert "teacher is ignored without" in cli("check", recipe, local[1]).out

@@ -155,6 +155,10 @@ class Sample(Draw):
         return sum(message["role"] == "assistant" for message in self.transcript or ()) or 1
 
     @property
+    def has_tools(self) -> bool:
+        return bool(self.tools) or any("tool_calls" in each for each in (*self.messages, *(self.transcript or ())))
+
+    @property
     def content(self) -> str:
         """Equal for duplicates."""
         return repr(self.transcript) if self.turns > 1 else self.response.strip()

@@ -7,14 +7,14 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
 from ratchet.errors import InputError
 from ratchet.files import run_rows
 from ratchet.files.attachments import attach
-from ratchet.files.cells import Line, brief, cell, has
+from ratchet.files.cells import Line, brief, cell, has, number
 from ratchet.files.choices import choice_columns
 from ratchet.files.images import image_columns, images_column, place_images, unread_media
 from ratchet.files.layouts import find_prompt, find_response, no_column, unread, with_choices
@@ -145,7 +145,16 @@ def to_sample(line: Line, source: Source, index: int) -> Sample:
 
 def sample_fields(line: Line, source: Source, index: int, with_reasoning: bool = True) -> dict[str, Any]:
     prompt = _prompt_fields(line, source, index) | _labels(line) | {"draw": index}
-    return prompt | answer_fields(line, source, with_reasoning=with_reasoning)
+    return prompt | answer_fields(line, source, with_reasoning=with_reasoning) | _from_its_environment(line)
+
+
+def _from_its_environment(line: Line) -> Row:
+    if not has(line, "finish_reason"):
+        return {}
+    fields: Row = {"fault": str(cell(line, "fault") or "broken")} if finish_reason(line, None) == "broken" else {}
+    if cell(line, "environment_reward") is not None:
+        fields["environment_reward"] = number(line, "environment_reward", "")
+    return fields
 
 
 def answer_fields(line: Line, source: Source, side: str | None = None, with_reasoning: bool = True) -> dict[str, Any]:
@@ -167,7 +176,7 @@ def answer_fields(line: Line, source: Source, side: str | None = None, with_reas
 
 def finish_reason(line: Line, side: str | None) -> FinishReason:
     given = cell(line, f"{side}_finish_reason" if side else "finish_reason")
-    return "length" if str(given).strip().lower() == "length" else "stop"
+    return next((each for each in get_args(FinishReason) if each == str(given).strip().lower()), "stop")
 
 
 def own_transcript(line: Line, side: str | None = None) -> list[Message] | None:

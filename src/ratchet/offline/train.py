@@ -51,6 +51,7 @@ def train_file(recipe: Recipe, folder: Path, overrides: Sequence[str] = ()) -> R
     if not samples:
         advice = " To train on cut-off responses all the same, set select.keep_cut_off." if dropped["cut_off"] else ""
         raise InputError(f"No row of {source.path} can be trained on: {progress.tally(dropped)}.{advice}")
+    recipe._has_tools = any(sample.has_tools and sample.transcript for sample in samples)
     if trains_on == "advantages" and not (stated or asked):
         log.info(
             "The responses are assumed to be sampled at temperature 1. If they were not, set generate.temperature."

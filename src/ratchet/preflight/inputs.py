@@ -19,6 +19,7 @@ from ratchet.history.fingerprints import (
 from ratchet.history.measure import measure_of
 from ratchet.history.state import State
 from ratchet.models.locate import ModelFolder, locate_model
+from ratchet.preflight.preview import first_responses
 from ratchet.preflight.readings import sources_at
 from ratchet.recipe import Recipe
 from ratchet.recipe.data import Data
@@ -45,6 +46,9 @@ class Inputs:
         self.reserved = identities([*gate, *test])
         untrained = self.reserved | (phase.identities if phase else set())
         self.training = read_pools(data, untrained, past.parts, own)
+        recipe._has_tools = bool(own) and any(
+            pool.recognised["tools"] or any(each.has_tools for each in first_responses(pool)) for pool in self.training
+        )
         self.fixed = [Pool(source, system, untrained, _responses(recipe)) for source in listed("select.fixed")]
         known = past.opened.fingerprints if past.opened else {}
         commits = {fingerprint.location: fingerprint.digest for fingerprint in known.values()}

@@ -54,7 +54,9 @@ _OF_THE_LOOP = """
     train.restart train.snapshot_minutes evaluate.sources evaluate.hold_out evaluate.hold_out_at_most evaluate.test
     evaluate.gate evaluate.guards evaluate.patience generate.by
 """
-_OF_SAMPLING = """
+_OF_EPISODES = "generate.max_turns generate.max_tool_output generate.tool_timeout generate.concurrency"
+_OF_SAMPLING = f"""
+    {_OF_EPISODES}
     generate.engine generate.vllm generate.batch_size generate.shard_size gpus.sampler ray.samplers score.max_unscored
     evaluate.n evaluate.temperature evaluate.max_new_tokens evaluate.pass_at evaluate.majority evaluate.pass_reward
 """
@@ -255,8 +257,7 @@ def _idle(recipe: Recipe, command: Command) -> Iterator[Rule]:
     yield not any(temperatures), "generate.top_p generate.top_k", "at temperature 0"
     is_random = any(temperatures) or _has_judge(recipe, command) or recipe.generate.plays_episodes
     yield command in ("generate", "evaluate") and not is_random, "seed", "at temperature 0"
-    of_episodes = "generate.max_turns generate.max_tool_output generate.tool_timeout generate.concurrency"
-    yield not recipe.generate.plays_episodes, of_episodes, "without tools or an environment"
+    yield not recipe.generate.plays_episodes, _OF_EPISODES, "without tools or an environment"
     yield recipe.generate.plays_episodes, "generate.truncate_prompts", "in episodes"
     yield from _of_hardware(recipe, command)
     yield from _of_rewards(recipe)

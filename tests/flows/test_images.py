@@ -87,3 +87,13 @@ def test_a_rerun_reads_its_parents_images_and_its_report_shows_them(recipe, cli)
     shown = re.findall(r'src="data:image/jpeg;base64,([^"]+)"', Path("report.html").read_text())
     assert {Pillow.open(io.BytesIO(base64.b64decode(each))).size for each in shown} == {(24, 16), (20, 30)}
     assert "could not be sampled: 1 prompt_too_long" in Path("report.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_rows_own_responses_are_trained_on_and_measured_with_their_images(recipe, tmp_path):
+    for path in tmp_path.glob("*.jsonl"):
+        write_rows(path, [row | {"response": "It is a square."} for row in read_rows(path)])
+    run = run_recipe(recipe, overrides=["generate={by: data}", "score.rewards=[]", "train.epochs=2"])
+    status = run.status()
+    assert all(any(run.table(name)["images"].to_pylist()) for name in ("examples", "eval_scores"))
+    assert status["baseline"]["unscored"] == 0 and status["gain"]["eval"]["mean"] > 0

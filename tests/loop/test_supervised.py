@@ -54,6 +54,7 @@ def direct_loss(folder, numbers):
     return sum(losses) / len(losses)
 
 
+@pytest.mark.slow
 def test_the_held_out_loss_is_that_of_the_exported_model_and_no_display_calls_it_a_reward(
     recipe, tiny_model, tmp_path, cli, monkeypatch
 ):
@@ -118,8 +119,24 @@ def test_rewards_filter_the_rows_and_the_model_is_sampled_to_evaluate_it(recipe,
     assert status["iterations"][-1]["eval"]["reward"] > 0.5
 
 
+def test_a_reward_sees_a_conversations_last_reply_after_all_that_precedes_it(recipe, tmp_path):
+    said = {"Pick 100": "1", "Again": "2"}
+    turns = [
+        {"role": role, "content": text}
+        for each in said.items()
+        for role, text in zip(("user", "assistant"), each, strict=True)
+    ]
+    write_rows(tmp_path / "train.jsonl", [{"messages": turns}])
+    (tmp_path / "turns.py").write_text(
+        "def score(prompt, response):\n    return float((prompt, response) == ('Again', '2'))"
+    )
+    done = run(recipe, "score.rewards=[{kind: python, function: turns.py:score}]", "generate.max_new_tokens=2")
+    [example] = done.table("examples").to_pylist()
+    assert (example["reward"], example["prompt"], len(json.loads(example["transcript"]))) == (1, "Pick 100", 3)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("overrides", [["train.schedule=cosine"], [*PAIRS, "train.lora={rank: 2}"]], ids=str)
+@pytest.mark.parametrize("overrides", [["train.schedule=cosine"], [*PAIRS, "train.lora={rank: 2}"]], ids=["sft", "dpo"])
 def test_a_run_that_is_stopped_after_every_commit_ends_as_the_unbroken_one(recipe, monkeypatch, overrides):
     overrides = [*overrides, "train.epochs=2", "checkpoint_every=2", "train.batch_size=6", "train.snapshot_minutes=0"]
     unbroken, append = run(recipe, *overrides, name="unbroken"), Journal.append
@@ -141,6 +158,7 @@ def test_a_run_that_is_stopped_after_every_commit_ends_as_the_unbroken_one(recip
     assert next(figures) == next(figures)
 
 
+@pytest.mark.slow
 def test_a_schedule_spans_all_passes_and_then_fixes_their_number(recipe):
     rates = run(recipe, "train.schedule=linear", "train.epochs=2").table("steps")["learning_rate"].to_pylist()
     assert rates == pytest.approx([1e-3 * (1 - step / 12) for step in range(12)])
@@ -169,6 +187,7 @@ def test_check_describes_the_run_and_names_the_settings_that_do_not_apply(recipe
         ("train.loss=grpo", "learns from the model's own samples"),
         ("select.accumulate=true", "Remove select.accumulate"),
         ("data.sources=[{path: ., growing: true}]", "cannot grow"),
+        ("score.rewards=[{kind: length, start: 1, limit: 5}]", "no 'num_tokens' column"),
         ("train.loss=dpo", "chosen"),
         ("evaluate.sources=[prompts.jsonl]", "response"),
     ],

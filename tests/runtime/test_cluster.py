@@ -25,7 +25,7 @@ from ratchet.store.location import open_store
 from ratchet.workers.worker import NodeLost, Worker, WorkerStuck
 from tests.support import extending
 from tests.support.cluster import QUIET, ray_nodes
-from tests.support.data import sample, settings
+from tests.support.data import read_rows, sample, settings, write_rows
 from tests.support.processes import free_ports, running, wait_for
 from tests.support.proxy import FaultyProxy
 from tests.support.s3 import SECRET
@@ -76,6 +76,21 @@ def on_ray(nodes, *overrides, function="reward"):
 def is_loopback(address):
     ip = ip_address(address.ip)
     return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
+
+
+def test_two_ranks_on_two_nodes_train_on_pairs_and_measure_them_as_one_process_does(
+    nodes, recipe, s3, prefect, monkeypatch
+):
+    monkeypatch.setattr("ratchet.tasks.artifacts.publish", lambda *_: None)
+    for name in ("train.jsonl", "valid.jsonl"):
+        write_rows(name, [row | {"chosen": "2", "rejected": "13"[n % 2]} for n, row in enumerate(read_rows(name))])
+    job = ["generate={by: data}", "score.rewards=[]", "data.rows_per_iteration=16"]
+    job += ["train={loss: dpo, learning_rate: 1e-4, batch_size: 8}"]
+    spread = ["device=auto", "train.backend=fsdp", f"ray={{address: '{nodes.address}', variables: [OMP_NUM_THREADS]}}"]
+    runs = [ratchet.run_recipe(recipe, name=f"on-{len(more)}", store=s3, overrides=job + more) for more in (spread, [])]
+    losses = [run.table("steps")["loss"].to_pylist() for run in runs]
+    accuracies = [[each["eval"]["accuracy"] for each in run.status()["iterations"]] for run in runs]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4) and accuracies[0] == accuracies[1] == [1, 1]
 
 
 def test_a_run_that_loses_two_nodes_gives_the_local_runs_samples_and_weights(

@@ -25,7 +25,7 @@ from ratchet.store import heartbeat, location, objects, packs, tables
 from tests.store.auditor import Auditor
 from tests.support import stand_in
 
-_READ_BY_INPUTS = {"model": True, "data": True, "score": True, "evaluate": True}
+_READ_BY_INPUTS = {"model": True, "data": True, "generate": {"by"}, "score": True, "evaluate": True}
 
 
 class Killed(BaseException):
@@ -174,9 +174,9 @@ def _remember(monkeypatch, owner, name, key_of):
     function, results = getattr(owner, name), {}
 
     @wraps(function, updated=())
-    def remembered(*arguments):
+    def remembered(*arguments, **keywords):
         if (key := key_of(*arguments)) not in results:
-            results[key] = function(*arguments)
+            results[key] = function(*arguments, **keywords)
         return results[key]
 
     monkeypatch.setattr(owner, name, remembered)

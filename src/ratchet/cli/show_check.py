@@ -37,17 +37,20 @@ def findings(recipe: Recipe, inputs: Inputs, found: Findings) -> None:
         line(f"The first prompt, as {recipe.model} sees it:\n")
         line("\n".join(f"  | {text}" for text in found.previews["data.sources.0"].first.split("\n")))
     shares = Mix(inputs.training, recipe.seed).shares
-    rows = []
+    rows, is_scored = [], inputs.measure == "reward"
     for key, pool in inputs.pools():
         if key.startswith("data."):
             use = f"train, {float(shares[pool.source.name]):.0%}"
         else:
             use = "test" if key.startswith("evaluate.test") else "gate"
-        counts = len(pool.prompts), pool.answered, round(found.previews[key].mean_tokens)
+        counts = len(pool.prompts), *[pool.answered] * is_scored, round(found.previews[key].mean_tokens)
         rows.append([pool.source.name, use, *(f"{count:,}" for count in counts)])
-    print_table(["source", "use", "prompts", "with a reference", "mean tokens"], rows)
+    print_table(
+        ["source", "use", "prompts" if is_scored else "rows", *["with a reference"] * is_scored, "mean tokens"], rows
+    )
     for pool in [*(pool for key, pool in inputs.pools() if not key.startswith(HELD_OUT)), *inputs.fixed]:
-        line(" ".join([f"'{pool.source.name}': {pool.read_as}.", *map(_left_out, pool.dropped.items())]))
+        read_as = [each for each in pool.read_as.split("; ") if is_scored or not each.startswith("answer from")]
+        line(" ".join([f"'{pool.source.name}': {'; '.join(read_as)}.", *map(_left_out, pool.dropped.items())]))
     held_out, iterations = sum(len(pool.prompts) for pool in inputs.held_out["eval"]), recipe.iterations
     if recipe.generate.by == "data":
         iterations = len(list((passes := Passes(recipe, inputs.rows)).sizes()))

@@ -13,6 +13,7 @@ from ratchet.history.sums import drops, rows, total
 from ratchet.loop.images import stored
 from ratchet.loop.shards import Draft, JournalTable, numbers, read
 from ratchet.loop.writer import RunWriter
+from ratchet.progress import tally
 from ratchet.recipe import Recipe
 from ratchet.recipe.select import Refill
 from ratchet.records import Outcome, Sample
@@ -43,6 +44,8 @@ def settle(run: RunWriter, fixed: Sequence[Pool], workers: WorkerPool, iteration
         JournalTable(run, iteration, "fixed").commit(draft)
     if reason or (run.state.batches[iteration].groups if settings.refill else rows(examples)):
         return reason
+    if run.recipe.generate.by == "data":
+        return f"No row was kept ({tally(drops(examples))}). Lower select.min_reward or select.min_margin."
     return nothing_kept(drops([*samples, *examples]))
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from ratchet import progress
@@ -10,7 +11,8 @@ from ratchet.history.sums import rows
 from ratchet.loop.rounds import scored_draft
 from ratchet.loop.shards import Draft, JournalTable, read
 from ratchet.loop.writer import RunWriter
-from ratchet.recipe.rewards import rows_at_once
+from ratchet.recipe.rewards import AnyReward, rows_at_once
+from ratchet.records import Sample
 from ratchet.runtime.scorer_client import ScorerClient
 from ratchet.runtime.shards import run_shards
 from ratchet.score.stage import Failures
@@ -112,8 +114,7 @@ class Scoring:
         for shard in shards:
             together.append(shard)
             if rows(together) >= self._at_once or shard is shards[-1]:
-                samples = read(self._run, together)
-                scored = iter(self._scorer.score(samples, self._rewards) if self._rewards else samples)
+                scored = iter(score_samples(self._scorer, read(self._run, together), self._rewards))
                 for each in together:
                     own = list(islice(scored, each.rows))
                     if self._teacher:  # a shard at a time, so that its batches are the same after a resume
@@ -127,3 +128,20 @@ class Scoring:
     def _can_score_again(self, control: Sequence[Shard]) -> bool:
         known = [sample for sample in read(self._run, control) if sample.reward is not None][:16]
         return bool(known) and not Failures().add(self._scorer.score(known, self._rewards)).exceed(self._limit)
+
+
+def score_samples(scorer: ScorerClient, samples: Sequence[Sample], rewards: Sequence[AnyReward]) -> list[Sample]:
+    """With no rewards they stay as they are."""
+    scored = scorer.score(list(map(_last_exchange, samples)), rewards) if rewards else samples
+    return [
+        replace(new, prompt=old.prompt, transcript=old.transcript) for old, new in zip(samples, scored, strict=True)
+    ]
+
+
+def _last_exchange(sample: Sample) -> Sample:
+    """A row's conversation is trained on from its first reply, but its last reply answers its last user turn."""
+    turns = sample.transcript or []
+    asked = max((place + 1 for place, turn in enumerate(turns[:-1]) if turn["role"] == "user"), default=0)
+    if sample.origin != "file" or not asked:
+        return sample
+    return replace(sample, prompt=[*sample.messages, *turns[:asked]], transcript=turns[asked:])

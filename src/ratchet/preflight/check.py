@@ -76,6 +76,7 @@ def check(
         if recipe.generate.by == "data" and (_trains(key) or inputs.measure != "reward"):
             preview = workers.pool.trainer.remote.survey(first_responses(pool))
             findings.warnings += [] if key.startswith(HELD_OUT) else _left_out(pool)
+            _require_token_counts(pool, recipe.score.rewards)
         else:
             preview = workers.pool.sampler.remote.preview(previewed(pool.prompts), sampling)
         findings.previews[key] = preview
@@ -125,6 +126,15 @@ def check(
     threats += try_functions(recipe, inputs, workers, trial.sample) if calls_functions else ()
     findings.warnings, findings.may_fail = list(dict.fromkeys(findings.warnings + threats)), bool(threats)
     return findings
+
+
+def _require_token_counts(pool: Pool, rewards: list[AnyReward]) -> None:
+    for reward in rewards:
+        if reward.kind == "length" and reward.applies_to(pool.source.name) and "num_tokens" not in pool.prompts[0].row:
+            raise InputError(
+                f"The reward '{reward.name}' counts tokens, and {pool.source.path} has no 'num_tokens' column. Add "
+                "one, or use that reward only in evaluate.rewards."
+            )
 
 
 def _left_out(pool: Pool) -> list[str]:

@@ -186,6 +186,7 @@ def _of_data(recipe: Recipe, command: Command) -> Iterator[Rule]:
     """Of a run on the rows' own responses."""
     if not (command == "run" and recipe.generate.by == "data"):
         yield True, "data.rows_per_iteration", "without generate.by: data"
+        yield recipe.generate.by == "data" and command != "train", "generate.by", "by this command"
         yield command == "run" and not recipe.select.fixed, "train.turns", "without generate.by: data or select.fixed"
         return
     why, measure = "under generate.by: data", measure_of(recipe)

@@ -19,6 +19,7 @@ from ratchet.history.measure import samples_held_out
 from ratchet.history.state import State
 from ratchet.loop import batch
 from ratchet.loop.blend import prompt_mix
+from ratchet.loop.score import score_samples
 from ratchet.loop.select import selected
 from ratchet.loop.shards import Draft, read, sums_of
 from ratchet.preflight.fit import with_user_code
@@ -128,7 +129,7 @@ class Remaker:
     def _scored(self, shard: Shard, samples: Sequence[Shard]) -> Outcome[Any]:
         recipe, workers = self._scorers
         rewards = recipe.score.rewards if shard.table == "scores" else recipe.evaluation_rewards
-        scored = workers.scorer.score(read(self, samples), rewards) if rewards else read(self, samples)
+        scored = score_samples(workers.scorer, read(self, samples), rewards)
         if sums_of(scored).get("unscored", 0) > shard.counts.get("unscored", 0):
             Failures().add(scored).require_at_most(recipe.score.max_unscored)
         if self.state.distils and (shard.table == "scores" or not rewards):

@@ -41,7 +41,7 @@ def write(path, rows):
 
 
 def run(seed, folder, store, overrides):
-    """For each held-out question, how its pairs were ranked: by the new head, after training, and by length."""
+    """For each held-out question, how its pairs were ranked: by the reward model, and by length."""
     chance, every = random.Random(seed), questions(folder)
     held_out = every[seed % FOLDS :: FOLDS]
     training = [chance.choice(pairs) for pairs in every if pairs not in held_out]
@@ -63,13 +63,10 @@ def run(seed, folder, store, overrides):
     recipe.phases = recipe.phases[: 1 if seed else 2]
     ratchet.run_recipe(recipe, name=name, store=store)
 
-    def ranked(iteration):
-        rows = ratchet.open_run(f"{name}.rm", store).table("eval_scores", iteration).to_pandas()
-        by_prompt = rows.drop_duplicates("draw").groupby("prompt").accuracy.apply(list)
-        return [by_prompt[pairs[0]["prompt"]] for pairs in held_out]
-
+    rows = ratchet.open_run(f"{name}.rm", store).table("eval_scores", 1).to_pandas()
+    by_prompt = rows.drop_duplicates("draw").groupby("prompt").accuracy.apply(list)
     shorter = [[(1 + np.sign(len(pair["rejected"]) - len(pair["chosen"]))) / 2 for pair in each] for each in held_out]
-    return ranked(0), ranked(1), shorter
+    return [by_prompt[pairs[0]["prompt"]] for pairs in held_out], shorter
 
 
 def accuracy(ranked):
@@ -86,7 +83,7 @@ def row(name, columns):
 
 def main(folder, store, *arguments):
     overrides, results = [each for each in arguments if "=" in each], []
-    print("| Seed | Held-out pairs | New head | Trained | Shorter wins |\n|---|---|---|---|---|")
+    print("| Seed | Held-out pairs | Reward model | Shorter wins |\n|---|---|---|---|")
     for seed in [int(each) for each in arguments if "=" not in each] or range(FOLDS):
         results.append(run(seed, Path(folder).absolute(), Path(store).absolute(), overrides))
         print(row(seed, results[-1]), flush=True)

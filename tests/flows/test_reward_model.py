@@ -33,7 +33,7 @@ def test_the_shipped_recipe_trains_one_whose_scores_teach_the_next_phase(cli, re
     run_recipe("reward-model", overrides=overrides)
     rm, policy = (open_run(f"reward-model.{phase}") for phase in ("rm", "policy"))
     status = rm.status()
-    assert status["baseline"]["accuracy"] < status["iterations"][status["best"] - 1]["eval"]["accuracy"] == 1
+    assert (status["baseline"]["accuracy"], status["iterations"][status["best"] - 1]["eval"]["accuracy"]) == (0.5, 1)
     status = policy.status()
     assert (status["baseline"]["reward"], status["iterations"][status["best"] - 1]["eval"]["reward"]) == (0, 1)
 

@@ -161,4 +161,4 @@ def test_a_reward_model_reads_no_second_block_of_reasoning(tmp_path):
     template = (TEMPLATES / "laguna_v4.jinja").read_text()
     model = models.random_model(auto_class=AutoModelForSequenceClassification, num_labels=1)
     reward = build({"kind": "model", "model": str(models.save(model, tmp_path, template))}, weights=False)
-    assert "<assistant><think>Because.</think>So." in reward._conversation(sample(WITH_REASONING))
+    assert "<assistant><think>Because.</think>So." in reward._text._conversation(sample(WITH_REASONING))

@@ -3,7 +3,9 @@
 import pytest
 
 from ratchet import InputError
-from tests.support import vllm
+from ratchet.models.locate import locate_model
+from ratchet.roles.trainer import Trainer
+from tests.support import models, preferences, vllm
 from tests.support.data import read_rows, sample, write_rows
 from tests.support.rewards import OPENRLHF, build, value_model
 
@@ -43,6 +45,26 @@ def test_a_reward_model_scores_on_vllm_as_it_does_in_a_worker(tmp_path, monkeypa
             assert values(build(ordinary | {"url": url, "served_model": server.model})) == pytest.approx(
                 [*in_worker[:2], None, in_worker[3]], abs=1e-4
             )
+    finally:
+        server.close()
+
+
+def test_a_reward_model_that_was_trained_here_scores_alike_in_vllm_and_transformers(tmp_path, monkeypatch):
+    """Its start pads with the end token, which ends every conversation."""
+    monkeypatch.setenv("RATCHET_VLLM", vllm.program())
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
+    start = models.save(models.random_model(head_dim=32, tie_word_embeddings=True), tmp_path / "start")
+    trainer = Trainer(preferences.recipe(learning_rate=0.01, epochs=5), locate_model(str(start)), tmp_path)
+    for index in range(trainer.begin(preferences.SAMPLES, 0, 0).steps):
+        trainer.step(index)
+    trainer.save_model(out := tmp_path / "out")
+    expected = pytest.approx(preferences.scores_of(out), abs=1e-4)
+    managed = build({"kind": "model", "model": str(out), "engine": "vllm"})
+    server = managed._network._server
+    try:
+        assert [score.value for score in managed.score(preferences.SAMPLES)] == expected
+        asked = ({"messages": preferences.conversation(each)} for each in preferences.SAMPLES)
+        assert [server.request("POST", "/classify", each)["data"][0]["probs"][0] for each in asked] == expected
     finally:
         server.close()
 

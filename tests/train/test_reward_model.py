@@ -133,18 +133,18 @@ def test_a_conversation_that_is_too_long_is_dropped_with_its_pair(start):
     ]
 
 
-def test_a_loss_of_the_users_can_train_one(start, tmp_path):
+def test_a_start_with_no_head_ranks_no_pair_and_one_with_a_head_is_measured(start, tmp_path):
+    assert [each.value for each in trainer_of(start).assess(SAMPLES, at_start=True)] == [0] * len(PAIRS)
+    with_head = trainer_of(classifier(tmp_path / "rm", num_labels=1))
+    assert [each.value for each in with_head.assess(SAMPLES, at_start=True)] == margins(with_head) != [0] * len(PAIRS)
+
+
+def test_a_loss_of_the_users_cannot_train_one(start, tmp_path):
     (tmp_path / "mine.py").write_text(
-        "from ratchet import Loss\n"
-        "class Hinge(Loss):\n"
-        "    trains_on, trains_reward_model = 'pairs', True\n"
-        "    def compute(self, responses, batch):\n"
-        "        return (1 - responses[0].score + responses[1].score).relu() / batch.size\n"
+        "from ratchet import Loss\nclass Mine(Loss):\n    trains_reward_model = True\n    def compute(*_): ..."
     )
-    trainer = trainer_of(start, loss=f"{tmp_path}/mine.py:Hinge")
-    trainer.check(given_gpus=False)
-    expected = sum(max(1 - margin, 0) for margin in margins(trainer)) / len(PAIRS)
-    assert trained(trainer)[0].loss == pytest.approx(expected, abs=1e-6)
+    with pytest.raises(InputError, match="Only the loss reward can"):
+        trainer_of(start, loss=f"{tmp_path}/mine.py:Mine")
 
 
 def test_what_cannot_become_a_reward_model_is_refused(start, tmp_path):

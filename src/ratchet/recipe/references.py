@@ -62,7 +62,8 @@ def require_right_kind(naming: Naming, recipe: Recipe, is_reward_model: bool) ->
         if not is_reward_model:
             raise InputError(
                 f"{naming.key} is {naming.location}, which writes text and has no trained reward head. Name a "
-                "checkpoint of a run with train.loss: reward, or use this one under kind: judge."
+                "checkpoint of a run with train.loss: reward, or use this one under kind: judge. If it is such a run, "
+                "no checkpoint beat its start on the held-out pairs: train it further, or add @ITERATION."
             )
     elif is_reward_model and (naming.key != "model" or trains_policy(recipe)):
         raise InputError(

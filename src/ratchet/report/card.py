@@ -7,6 +7,7 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ratchet.history.state import State
+from ratchet.recipe.references import trains_policy
 from ratchet.report import origin, text, words
 from ratchet.report.falls import falls
 from ratchet.report.lineage import Lineage
@@ -35,11 +36,14 @@ def model_card(status: Status, state: State, iteration: int, overlap: Overlap | 
     environment.globals |= {"words": words, "origin": origin}
     environment.filters |= {"number": words.number, "counted": text.counted, "spans": text.spans, "fenced": _fenced}
     recipe = origin.recipe_of(state)
+    is_reward_model = bool(iteration) and not trains_policy(recipe)
+    task = "text-classification" if is_reward_model else "image-text-to-text" if state.images else "text-generation"
     results = [
         (split, each, state.evaluated.get((split, each))) for split in ("eval", "test") for each in {0, iteration}
     ]
     return environment.get_template("card.md.jinja").render(
-        metadata=_metadata(recipe.model, iteration, bool(state.images)),
+        metadata=_metadata(recipe.model, iteration, task),
+        is_reward_model=is_reward_model,
         status=status,
         state=state,
         recipe=recipe,
@@ -52,9 +56,8 @@ def model_card(status: Status, state: State, iteration: int, overlap: Overlap | 
     )
 
 
-def _metadata(model: str, iteration: int, saw_images: bool) -> _Markdown:
+def _metadata(model: str, iteration: int, task: str) -> _Markdown:
     """What the Hugging Face hub reads. It refuses a `base_model` that is not on it."""
-    task = "image-text-to-text" if saw_images else "text-generation"
     fields: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": task, "tags": ["ratchet"]}
     if iteration and origin.shareable(model) == model:
         fields["base_model"] = model

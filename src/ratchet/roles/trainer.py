@@ -22,6 +22,7 @@ from ratchet.models.device import choose_placement, out_of_memory_advice, releas
 from ratchet.models.hybrid import warn_of_missing_kernels
 from ratchet.models.load import load_weights, require_language_model
 from ratchet.models.locate import ModelFolder
+from ratchet.models.reward_checkpoint import is_classifier
 from ratchet.models.unshown import unshown
 from ratchet.progress import tally
 from ratchet.recipe import Recipe
@@ -186,10 +187,11 @@ class Trainer:
         examples, backend = self._to_examples(samples)[0], self._backend
         if not examples:
             return []
+        # A new head's luck is no baseline: a start without one cannot be exported as a reward model.
+        if self._needs.trains_on == "pairs" and at_start and not is_classifier(self._chat.config):
+            return list(assess.margins(examples, dict.fromkeys(examples, 0.0)))
         if self._reward:
             return list(assess.margins(examples, compute_scores(backend, examples)))
-        if self._needs.trains_on == "pairs" and at_start:
-            return list(assess.margins(examples, dict.fromkeys(examples, 0.0)))
         own = compute_logprobs(backend.forward, backend, examples, 1.0)
         if self._needs.trains_on != "pairs":
             return list(assess.losses(examples, own))

@@ -78,3 +78,7 @@ def test_repair_makes_a_lost_table_again(stand_in_recipe, tmp_path, cli, table):
     next((tmp_path / "runs/sft/iterations/0001").glob(f"*/{table}/*")).unlink()
     cli("repair", "sft")
     assert ratchet.open_run("sft").table(table).to_pylist() == before
+
+
+def test_a_threshold_with_no_rewards_drops_no_row(stand_in_recipe):
+    assert len(trained_on(run(stand_in_recipe, "select.min_reward=1", "score.normalize=true"))) == 5

@@ -143,7 +143,8 @@ class Auditor:
 
     def _judge(self, run, entry):
         iteration, verdict = entry["iteration"], entry["verdict"]
-        run.rewards[iteration] = entry["evaluation"]["reward"]
+        figures = entry["evaluation"]
+        run.rewards[iteration] = figures["reward"] if figures.get("loss") is None else -figures["loss"]
         run.finished = max(run.finished, iteration)
         if not verdict:
             return

@@ -24,7 +24,7 @@ from tests.support.workers import InlineWorker
 START = "start"
 BEST_THIRD_OF_FIVE = ["iterations=5", "evaluate.gate='off'", "data.prompts_per_iteration=4"]
 """Overrides under which head is the fifth checkpoint, and best the third."""
-FROM_DATA = ["generate={by: data}", "score.rewards=[]", "select.min_reward=null", "data.rows_per_iteration=2"]
+FROM_DATA = ["generate={by: data}", "score.rewards=[]", "data.rows_per_iteration=2"]
 """Overrides under which it trains on the rows' own responses, in two iterations a pass."""
 
 

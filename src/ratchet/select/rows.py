@@ -22,7 +22,8 @@ def select_rows(samples: Sequence[Sample], settings: Select) -> Outcome[Sample]:
 
 def _why_dropped(row: Sequence[Sample], settings: Select) -> str | None:
     chosen, rejected = row[0], row[1:] if settings.min_margin else []
-    if settings.min_reward is None and not rejected:
+    has_rewards = chosen.reward is not None or chosen.unscored
+    if not has_rewards or (settings.min_reward is None and not rejected):
         return None
     if any(each.reward is None for each in (chosen, *rejected)):
         return "unscored"

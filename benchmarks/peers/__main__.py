@@ -9,7 +9,9 @@ import typer
 
 from benchmarks.peers.bench import Bench
 
-Name = StrEnum("Name", ["sampling", "vllm", "training", "race", "adaptive", "overhead", "tables", "status"])
+Name = StrEnum(
+    "Name", ["sampling", "vllm", "training", "conversations", "race", "adaptive", "overhead", "tables", "status"]
+)
 
 
 def main(

@@ -76,12 +76,9 @@ def ratchet(bench, loss, tokens, kernel):
     return _figures(work, watch)
 
 
-def trl(bench, loss, size):
+def step_timer(bench, watch):
+    """A callback that times all of a TRL trainer's steps but the first."""
     from transformers import TrainerCallback
-
-    from benchmarks.peers import contenders
-
-    watch, work = Stopwatch(), steps(bench, loss)
 
     class Timer(TrainerCallback):
         def on_step_begin(self, *_, **__):
@@ -90,6 +87,13 @@ def trl(bench, loss, size):
         def on_step_end(self, args, state, control, **_):
             watch.seconds += (bench.now() - self.started) * (state.global_step > 1)
 
+    return Timer()
+
+
+def trl(bench, loss, size):
+    from benchmarks.peers import contenders
+
+    watch, work = Stopwatch(), steps(bench, loss)
     settings = contenders.trl_settings(bench) | {
         "max_steps": STEPS,
         "gradient_accumulation_steps": ANSWERS // size,
@@ -98,7 +102,7 @@ def trl(bench, loss, size):
         "pad_to_multiple_of": None,
     }
     trainer = {"sft": _trl_sft, "dpo": _trl_dpo, "grpo": _trl_grpo}[loss](contenders, settings, work)
-    trainer.add_callback(Timer())
+    trainer.add_callback(step_timer(bench, watch))
     trainer.train()
     return _figures(work, watch)
 

@@ -58,6 +58,18 @@ ANSWERS = [
 PAIRS = [(one, other) for one in ANSWERS for other in ANSWERS if one.draw == other.draw and other.k in one.beats]
 
 
+def conversation(number, *texts):
+    turns = [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
+    return sample(texts[-1], number, prompt=turns[:1], transcript=turns[1:])
+
+
+CONVERSATIONS = [
+    conversation(0, "Hello", "Good day to you", "Count to five", "1, 2, 3, 4, 5", "Back", "5 4 3 2 1"),
+    conversation(1, "Hello", "Hi"),
+    conversation(2, "Name a bird", "The heron, which waits by the weir", "Another", "Wren"),
+]
+
+
 def three_models(folder, model):
     """The starting model, which is the reference; the weights that a stage began with; and those in its midst."""
     old = _moved(model, 1)
@@ -109,6 +121,21 @@ def trl_sft(three):
         processing_class=models.tokenizer(),
     )
     return _result(trainer, trainer.data_collator(rows))
+
+
+def trl_conversations(three):
+    """From text, so that the masks are compared too. Only TRL's copy of the template has generation marks."""
+    from trl import SFTConfig, SFTTrainer
+
+    turn = "{{ message.content.split('</think>')[-1] }}<end>"
+    marked = "{% if message.role == 'assistant' %}{% generation %}TURN{% endgeneration %}{% else %}TURN{% endif %}"
+    trainer = SFTTrainer(
+        _load(three.current),
+        SFTConfig(**_plain(), assistant_only_loss=True),
+        train_dataset=Dataset.from_list([{"messages": each.messages + each.transcript} for each in CONVERSATIONS]),
+        processing_class=models.tokenizer(models.TEMPLATE.replace(turn, marked.replace("TURN", turn))),
+    )
+    return _result(trainer, trainer.data_collator(list(trainer.train_dataset)))
 
 
 def trl_dpo(three, **options):

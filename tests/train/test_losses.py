@@ -111,6 +111,12 @@ def test_sft_agrees_with_trl(three, tmp_path):
     oracles.assert_agree(ours(three, tmp_path), oracles.trl_sft(three))
 
 
+def test_sft_on_conversations_agrees_with_trl(three, tmp_path):
+    trainer = Trainer(settings(device="cpu", **oracles.sections({})), three.start, tmp_path)
+    found = oracles.first_step(trainer, three, open_store("store"), oracles.CONVERSATIONS)
+    oracles.assert_agree(found, oracles.trl_conversations(three))
+
+
 def differentiate(train, *examples):
     """The loss of one response or pair, each given as (log-probs, fields), and its gradient by those log-probs."""
     loss, leaves = built_in_loss(train), [torch.tensor(logprobs, requires_grad=True) for logprobs, _ in examples]

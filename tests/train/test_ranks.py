@@ -174,6 +174,8 @@ def test_on_two_ranks_losses_and_gradients_agree_with_trl(shared, three, backend
     ]:
         recipe = settings(device="cpu", **oracles.sections(train | backend | {"micro_batch_tokens": tokens}))
         oracles.assert_agree(oracles.first_step(shared(recipe, three.start), three, open_store("store")), expected)
+    found = oracles.first_step(shared(recipe, three.start), three, open_store("store"), oracles.CONVERSATIONS)
+    oracles.assert_agree(found, oracles.trl_conversations(three))
 
 
 @pytest.mark.parametrize("loss", oracles.VARIANTS)

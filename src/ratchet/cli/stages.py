@@ -111,14 +111,23 @@ def train(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
     overrides: Overrides = None,
     store: StoreOfRuns = None,
+    validation: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Held-out rows like those of the first file, to measure on.")
+    ] = None,
+    validate_every: Annotated[
+        int | None, typer.Option(metavar="STEPS", min=1, help="How often to measure. Defaults to every epoch.")
+    ] = None,
 ) -> None:
-    """Train a model on a file's responses, pairs or advantages."""
-    from ratchet.offline.train import train_file
+    """Train a model on a file's responses, conversations, pairs or advantages."""
+    from ratchet.offline.train import Validation, train_file
 
-    _report(
-        train_file(_recipe(context, store, "train", [file], overrides, model=model), output, overrides or ()),
-        f"trained into {output}",
-    )
+    held_out: dict[str, Any] = {} if validation is None else {"evaluate": {"sources": [{"path": validation}]}}
+    recipe = _recipe(context, store, "train", [file], overrides, model=model, **held_out)
+    for source in recipe.evaluate.sources if held_out else ():
+        if "columns" not in source.model_fields_set:
+            source.columns = recipe.data.sources[0].columns
+    asked = Validation(is_required=bool(held_out), every=validate_every)
+    _report(train_file(recipe, output, overrides or (), asked), f"trained into {output}")
 
 
 @app.command()

@@ -48,7 +48,7 @@ class ShardCache:
         for file in folder.glob("[0-9]*-[0-9]*.json.gz"):
             span = range(*map(int, file.name.partition(".")[0].split("-")))
             try:
-                self._read(span)
+                self.read(span)
                 self._spans[span.start] = span
             except RatchetError as error:
                 log.warning("%s Its rows are done again.", error)
@@ -70,16 +70,16 @@ class ShardCache:
 
     def discard(self, is_bad: Callable[[Row], bool]) -> None:
         """Forget every shard that holds such an entry."""
-        for span in [span for span in self._spans.values() if any(map(is_bad, self._read(span)))]:
+        for span in [span for span in self._spans.values() if any(map(is_bad, self.read(span)))]:
             self._file(self._spans.pop(span.start)).unlink()
 
     def __iter__(self) -> Iterator[Any]:
-        return (entry for span in self.finished for entry in self._read(span))
+        return (entry for span in self.finished for entry in self.read(span))
 
     def _file(self, span: range) -> Path:
         return self._folder / f"{span.start:09d}-{span.stop:09d}.json.gz"
 
-    def _read(self, span: range) -> list[Any]:
+    def read(self, span: range) -> list[Any]:
         try:
             return json.loads(gzip.decompress(self._file(span).read_bytes()))
         except (OSError, EOFError, ValueError, zlib.error) as error:

@@ -43,7 +43,7 @@ _READS: dict[Command, str] = {
     "generate": f"{_SAMPLING} data.deduplicate",
     "score": f"{_SCORING} score.normalize data.system",
     "select": "seed select score.normalize stuck_after_minutes",
-    "train": f"{_MODEL} seed data.system train gpus.trainer {_OF_SOME_LOSSES}",
+    "train": f"{_MODEL} seed data.system train gpus.trainer evaluate.sources {_OF_SOME_LOSSES}",
     "evaluate": f"{_SAMPLING} {_SCORING} data.deduplicate evaluate",
     "drop-in generate": _SAMPLING,
     "drop-in score": f"{_SCORING} seed",
@@ -51,8 +51,8 @@ _READS: dict[Command, str] = {
 """Besides `data.sources`. A key stands for all that is under it, and a key that is not here gets a notice."""
 _OF_THE_LOOP = """
     generate.adaptive select.accumulate select.fixed select.fixed_per_iteration select.refill train.reference
-    train.restart train.snapshot_minutes evaluate.sources evaluate.hold_out evaluate.hold_out_at_most evaluate.test
-    evaluate.gate evaluate.guards evaluate.patience generate.by
+    train.restart evaluate.hold_out evaluate.hold_out_at_most evaluate.test evaluate.gate evaluate.guards
+    evaluate.patience generate.by
 """
 _OF_EPISODES = "generate.max_turns generate.max_tool_output generate.tool_timeout generate.concurrency"
 _OF_SAMPLING = f"""
@@ -153,6 +153,7 @@ def _by_command(recipe: Recipe, command: Command) -> Iterator[Rule]:
     """The exceptions to `_READS`."""
     select, evaluate = recipe.select, recipe.evaluate
     yield command != "run", _OF_THE_LOOP, "by this command"
+    yield command not in ("run", "train"), "train.snapshot_minutes evaluate.sources", "by this command"
     if command == "blend":
         mixes = "prompts_per_iteration" in recipe.data.model_fields_set or any(s.weight for s in recipe.data.sources)
         yield not mixes, "seed", "without weights or data.prompts_per_iteration, since the rows keep their order"

@@ -141,7 +141,7 @@ class Train(Section):
     gradient_checkpointing: Annotated[bool, HOW_TO_RUN] = False
     """Recompute activations in the backward pass, to save memory."""
     snapshot_minutes: Annotated[float, Field(ge=0), HOW_TO_RUN] = 30
-    """How often an iteration's training saves a snapshot to resume from."""
+    """How often training saves a snapshot to resume from."""
 
     @model_validator(mode="after")
     def _one_process_is_single(self) -> Self:

@@ -28,7 +28,8 @@ COMMANDS = {
 }
 # These look at every setting, to load, compare or report it, or to give notice of it.
 BOOKKEEPING = re.compile(
-    r"pydantic|test_unused|recipe/(base|load|changes|limits|fit)\.py|/(unused|unshown|fit|fingerprints)\.py|/report/"
+    r"pydantic|test_unused|recipe/(base|load|changes|limits|references)\.py|/(unused|unshown|fit|fingerprints)\.py"
+    r"|/report/"
 )
 READ_ON_OCCASION = {
     *("image_processor", "train.freeze_vision"),  # for a model with images
@@ -41,6 +42,7 @@ READ_TO_NO_EFFECT = {
     *("generate.vllm.url", "generate.vllm.block"),
     *("seed", "generate.n", "generate.temperature", "select.method", "evaluate.pass_reward"),  # handed on
     "generate.max_new_tokens",  # handed to every loss
+    "train.turns",  # handed to the reader, whatever the rows hold
     *("data.format", "data.sources.0.growing", "data.sources.0.columns.answer", "evaluate.sources.0.weight"),
 }
 

@@ -85,8 +85,8 @@ def is_disadvantaged(line: Line) -> bool:
 
 
 def _was_kept(line: Line) -> bool:
-    """The tables `examples` and `fixed` hold only what was kept."""
-    return cell(line, "outcome") == "kept" if has(line, "outcome") else has(line, "beats")
+    """The tables `examples` and `fixed` hold only what was kept, and only they have a column of advantages."""
+    return cell(line, "outcome") == "kept" if has(line, "outcome") else has(line, "advantage")
 
 
 def _is_sampled(line: Line) -> bool:

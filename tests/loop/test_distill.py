@@ -5,13 +5,16 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from transformers import AutoModelForCausalLM
 
 from ratchet import InputError, RatchetError, load_recipe, open_run, rerun, run_recipe
+from ratchet.calls import to_calls
+from ratchet.records import Call
 from ratchet.roles.teacher_scorer import TeacherScorer
 from tests.support import models
 from tests.support.data import flip_a_bit
+from tests.support.distilling import one_by_one
+from tests.support.episodes import PLAYS_PICKS, write_picks
 from tests.support.runs import stop_after_each_commit, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("bare")]
@@ -40,9 +43,8 @@ def asked(monkeypatch):
 
 
 def directly(folder, row):
-    ids = torch.tensor(row["prompt_token_ids"] + row["token_ids"])
-    logprobs = AutoModelForCausalLM.from_pretrained(folder)(ids[None]).logits[0, :-1].log_softmax(-1)
-    return logprobs.gather(1, ids[1:, None])[-len(row["token_ids"]) :, 0].tolist()
+    calls = [(row["prompt_token_ids"], row["token_ids"])]
+    return one_by_one(AutoModelForCausalLM.from_pretrained(folder), calls).tolist()
 
 
 def test_the_student_learns_from_the_teacher_alone_and_the_gate_measures_their_divergence(
@@ -76,6 +78,14 @@ def test_beside_a_reward_tied_groups_are_kept_with_no_advantage(recipe, distill,
     assert {len(each) for each in rewards.values()} == {1, 2}
     assert [row["advantage"] == 0 for row in rows] == [len(rewards[row["draw"]]) == 1 for row in rows]
     assert (len(rows), sum(asked), run.status()["measure"]) == (48, 48, "reward")
+
+
+def test_in_episodes_the_teacher_sees_what_each_call_saw(recipe, distill, teacher):
+    write_picks()
+    run = run_recipe(recipe, overrides=[*distill, *PLAYS_PICKS[:2], "iterations=1", "data.prompts_per_iteration=2"])
+    row, model = run.table("examples").to_pylist()[0], AutoModelForCausalLM.from_pretrained(teacher)
+    calls = list(to_calls(row["prompt_token_ids"], row["token_ids"], [Call(**each) for each in row["calls"]]))
+    assert (len(calls), row["teacher_logprobs"]) == (3, pytest.approx(one_by_one(model, calls).tolist(), abs=1e-5))
 
 
 def test_no_log_prob_is_computed_twice_in_resumes_or_reruns(recipe, distill, asked, monkeypatch, cli):
@@ -119,10 +129,7 @@ def test_check_refuses_another_vocabulary_and_takes_a_padded_one(recipe, distill
     models.save(models.random_model(vocab_size=320), "padded")
     assert "ready to run" in cli("check", recipe, *options, "--set=teacher.model=./padded").out
 
-    core = json.loads(Path("padded/tokenizer.json").read_text())
-    ids = core["model"]["vocab"]
-    ids["1"], ids["2"] = ids["2"], ids["1"]
-    Path("padded/tokenizer.json").write_text(json.dumps(core))
+    models.with_ids_swapped(Path("padded"))
     error = " ".join(cli("check", recipe, *options, "--set=teacher.model=./padded", code=2).err.split())
     assert "another vocabulary" in error
     assert "'1' to the student and '2' to the teacher" in error

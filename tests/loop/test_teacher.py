@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,15 +12,17 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from ratchet import InputError, RatchetError, load_recipe, open_run, rerun, run_recipe
+from ratchet.blocks.endpoint import InferenceEndpoint
 from ratchet.errors import TransientError
 from ratchet.roles.teacher_sampler import TeacherSampler
 from ratchet.store.disk import LocalStore
-from tests.support import models
+from tests.support import models, vision
 from tests.support.data import flip_a_bit, snapshot, write_rows
 from tests.support.endpoint import Raw, completion, endpoint
+from tests.support.episodes import qwen_like
 from tests.support.processes import wait_for
 from tests.support.runs import weights
 
@@ -199,14 +202,9 @@ def test_reasoning_that_comes_apart_is_learnt_or_left_out(bare, recipe, keeps, l
 
 
 @pytest.fixture(scope="module")
-def stranger(tmp_path_factory):
-    """The guesser, whose ids of 1 and 2 are swapped in its tokenizer. So greedily it says 2."""
-    folder = models.save(models.guesser(), tmp_path_factory.mktemp("stranger"))
-    core = json.loads(Tokenizer.from_file(str(folder / "tokenizer.json")).to_str())
-    ids = core["model"]["vocab"]
-    ids["1"], ids["2"] = ids["2"], ids["1"]
-    (folder / "tokenizer.json").write_text(json.dumps(core))
-    return folder
+def stranger(tiny_model, tmp_path_factory):
+    """Greedily it says 2, with the id that is 1 to the student."""
+    return models.with_ids_swapped(shutil.copytree(tiny_model, tmp_path_factory.mktemp("stranger") / "model"))
 
 
 def test_a_local_teacher_with_another_tokenizer_is_loaded_only_when_it_must_write(bare, recipe, stranger, monkeypatch):
@@ -222,6 +220,56 @@ def test_a_local_teacher_with_another_tokenizer_is_loaded_only_when_it_must_writ
     assert weights(rerun("demo", "1:generate", name="again")) == weights(run)
     run_recipe(recipe, name="alone", overrides=["iterations=1", "teacher={model: /no/such/model}"])
     assert len(built) == 1
+
+
+def test_a_teachers_tool_call_is_learnt_in_the_students_own_format(bare, recipe, tmp_path):
+    tool = {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}
+    called = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]}
+    history = [{"role": "user", "content": "Add"}, called, {"role": "tool", "content": "1"}]
+    write_rows("train.jsonl", [{"prompt": [*history, {"role": "user", "content": "Again"}], "tools": [tool]}])
+    arguments = iter(['{"a": 2}', '{"a": '])
+
+    def answer(call):
+        return reply(
+            None, "tool_calls", tool_calls=[{"id": "x", "function": {"name": "add", "arguments": next(arguments)}}]
+        )
+
+    more = [f"model={qwen_like(tmp_path / 'qwen')}", "data.prompts_per_iteration=1", "select={}"]
+    with endpoint(answer) as (served, calls):
+        run = run_recipe(recipe, overrides=by(served, *more, "score.rewards=[{kind: length, limit: 99}]"))
+    _, sent, result, _ = calls[0].body["messages"]
+    assert (calls[0].body["tools"], sent["tool_calls"][0]["function"]["arguments"]) == ([tool], '{"a": 1}')
+    assert result["tool_call_id"] == sent["tool_calls"][0]["id"]
+    [ids] = run.table("examples")["token_ids"].to_pylist()
+    learnt = AutoTokenizer.from_pretrained(tmp_path / "qwen").decode(ids)
+    assert learnt.endswith('<tool_call>\n{"name": "add", "arguments": {"a": 2}}\n</tool_call><|im_end|>')
+    assert generated(run)["dropped"] == {"teacher_bad_tool_call": 1}
+
+
+def test_a_teacher_that_writes_is_shown_the_images_and_one_that_distils_is_refused(bare, tmp_path, cli):
+    recipe = vision.write_recipe(tmp_path, model := vision.save("idefics3", tmp_path / "model"))
+    with endpoint(lambda call: reply("A")) as (served, calls):
+        run = run_recipe(recipe, overrides=by(served, "generate.n=1"))
+    contents = [call.body["messages"][0]["content"] for call in calls]
+    kinds = [[part["type"] for part in content] for content in contents if isinstance(content, list)]
+    assert sorted(kinds) == [["image_url", "text"]] * 2 + [["text", "image_url", "text", "image_url", "text"]]
+    assert run.status()["iterations"][0]["stages"]["train"]["rows"] == 4
+    local = [f"teacher.model={model}", "select.keep_cut_off=true"]
+    assert generated(run_recipe(recipe, name="local", overrides=[*SMALL, *local]))["rows"] > 4
+    assert "has images" in cli("check", recipe, f"--set={local[0]}", "--set=train.loss=distill", code=2).err
+
+
+def test_a_block_supplies_the_teacher_of_one_phase_and_the_next_does_without(bare, prefect, recipe):
+    phases = "phases=[{name: warm, generate: {by: teacher}}, {name: rl, select: {method: groups}, train: {loss: grpo}}]"
+    with endpoint(lambda call: reply()) as (served, calls):
+        InferenceEndpoint(url=served["url"], api_key=KEY).save("tutor", overwrite=True)
+        run_recipe(
+            recipe,
+            overrides=["iterations=1", "teacher={model: 'big:70b', block: tutor}", "train.learning_rate=3e-4", phases],
+        )
+    assert {(call.authorization, call.body["model"]) for call in calls} == {(f"Bearer {KEY}", "big:70b")}
+    assert (len(calls), "teacher" in generated(open_run("demo.rl"))) == (48, False)
+    assert not any(KEY.encode() in content for content in snapshot("runs").values())
 
 
 def test_a_teachers_answers_fill_pairs_in_adaptive_rounds(bare, recipe):
@@ -240,6 +288,7 @@ def test_a_teachers_answers_fill_pairs_in_adaptive_rounds(bare, recipe):
         (["select={method: rloo}", "train={loss: cispo, grpo: {importance_cap: null}}"], "only right for responses"),
         (["train.loss=distill"], "judge the student's own responses"),
         (["generate.prompt_suffix=So"], "Remove generate.prompt_suffix"),
+        (["generate.tools=[python]"], "plays no episodes"),
         (["teacher.temperature=omit"], "omit is for an endpoint"),
         (["teacher={model: big, url: 'http://127.0.0.1:1', extra_body: {n: 2}}"], "remove it from extra_body"),
         (["teacher.url=http://me:secret@127.0.0.1:1"], "^(?!.*secret@)"),

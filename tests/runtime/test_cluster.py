@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,9 +15,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import ratchet
 from ratchet import InputError, RatchetError
+from ratchet.models.locate import locate_model
 from ratchet.runtime.gpus import ROLES
 from ratchet.runtime.replicas import Replicas
 from ratchet.runtime.workers import start_workers
@@ -26,6 +29,7 @@ from ratchet.workers.worker import NodeLost, Worker, WorkerStuck
 from tests.support import extending
 from tests.support.cluster import QUIET, ray_nodes
 from tests.support.data import read_rows, sample, settings, write_rows
+from tests.support.distilling import one_by_one
 from tests.support.processes import free_ports, running, wait_for
 from tests.support.proxy import FaultyProxy
 from tests.support.s3 import SECRET
@@ -180,6 +184,17 @@ def test_a_users_loss_and_selector_run_on_nodes_that_do_not_have_their_files(nod
     job += ["device=auto", "ray.wait_minutes=1"]  # the trainer takes a GPU, and leaves the one CPU to the selector
     run = ratchet.run_recipe(recipe, overrides=job, store=s3)
     assert run.table("examples").num_rows and all(0 < each < 1 for each in run.table("steps")["gate"].to_pylist())
+
+
+def test_a_teacher_gets_a_node_and_its_model_from_the_store(nodes, tiny_model, s3):
+    teacher = shutil.copytree(tiny_model, Path("teacher").absolute())
+    recipe = on_ray(nodes, f"model={tiny_model}", f"teacher.model={teacher}", "train.loss=distill")
+    folders = {name: locate_model(name) for name in (recipe.model, recipe.teacher.model)}
+    with start_workers(recipe, folders, ["teacher"], open_store(s3)) as workers:
+        [taught] = workers.scorer.with_teacher_logprobs([sample(prompt_token_ids=[0, 9], token_ids=[7, 1])])
+        assert nodes.workers()
+    expected = one_by_one(AutoModelForCausalLM.from_pretrained(teacher), [([0, 9], [7, 1])])
+    assert taught.teacher_logprobs == pytest.approx(expected.tolist(), abs=1e-5)
 
 
 ON_A_NODE = """

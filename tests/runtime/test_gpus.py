@@ -37,7 +37,7 @@ ELSEWHERE = "score.rewards.0.url=http://127.0.0.1:1"
 )
 def test_each_role_gets_gpus_of_its_own_where_there_are_enough(visible, overrides, trainer, sampler, scorer):
     layout = assign_gpus(settings(*overrides), ROLES, list(visible))
-    assert layout.gpus == {"trainer": list(trainer), "sampler": list(sampler), "scorer": list(scorer)}
+    assert layout.gpus == {"trainer": list(trainer), "sampler": list(sampler), "scorer": list(scorer), "teacher": []}
     assert layout.ranks == max(len(trainer), 1)
 
 
@@ -46,12 +46,28 @@ def test_each_role_gets_gpus_of_its_own_where_there_are_enough(visible, override
     [
         ([FSDP, "train.processes=3"], "needs 3 GPUs, and only 2"),
         (["gpus.trainer=[2]"], "names GPU 2"),
+        (["teacher.model=org/big", "gpus.teacher=[0, 1]"], "a teacher on transformers needs 1"),
         ([VLLM, "gpus.sampler=[0]", "generate.vllm.tensor_parallel_size=2"], "names 1 GPUs.*needs 2"),
     ],
 )
 def test_a_layout_that_does_not_fit_is_refused(overrides, message):
     with pytest.raises(InputError, match=message):
         assign_gpus(settings(*overrides), ROLES, ["0", "1"])
+
+
+@pytest.mark.parametrize(
+    ("visible", "overrides", "trainer", "teacher"),
+    [
+        ("a", [], "a", "a"),
+        ("ab", [], "a", "b"),
+        ("abc", [VLLM, REWARD_MODEL], "a", "b"),
+        ("abcd", [FSDP, "teacher.engine=vllm", "gpus.teacher=[0, 1]"], "cd", "ab"),
+        ("ab", [FSDP, "teacher.url=http://127.0.0.1:1", "gpus.teacher=[0]"], "ab", ""),
+    ],
+)
+def test_a_local_teacher_gets_a_free_gpu_or_the_samplers(visible, overrides, trainer, teacher):
+    layout = assign_gpus(settings("teacher.model=org/big", *overrides), ROLES, list(visible)).gpus
+    assert (layout["trainer"], layout["teacher"]) == (list(trainer), list(teacher))
 
 
 def test_a_rewards_server_shares_the_scorers_memory_and_takes_no_arguments_of_the_policys():
@@ -64,7 +80,7 @@ def test_a_rewards_server_shares_the_scorers_memory_and_takes_no_arguments_of_th
     assert (own.tensor_parallel_size, own.gpu_memory_utilization) == (2, 0.45)
 
 
-@pytest.mark.parametrize(("gpus", "reward"), [(1, REWARD_MODEL), (1, JUDGE), (3, REWARD_MODEL)])
+@pytest.mark.parametrize(("gpus", "reward"), [(1, REWARD_MODEL), (1, JUDGE), (4, REWARD_MODEL)])
 def test_roles_take_turns_on_a_shared_gpu_and_stay_loaded_on_their_own(monkeypatch, tmp_path, gpus, reward):
     on_gpu, most_at_once, parked = {}, [], []
 
@@ -80,20 +96,21 @@ def test_roles_take_turns_on_a_shared_gpu_and_stay_loaded_on_their_own(monkeypat
             def call(*arguments):
                 on_gpu[self._role] = self._gpu
                 most_at_once.append(0 if method == "stop" else list(on_gpu.values()).count(self._gpu))
-                return [Score(1)] if method == "score" else [Outcome()]
+                return {"score": [Score(1)], "logprobs": [[-1.0]]}.get(method, [Outcome()])
 
             return call
 
-    for module in ("runtime.launcher", "runtime.reward_worker"):
+    for module in ("runtime.launcher", "runtime.pool", "runtime.reward_worker"):
         monkeypatch.setattr(f"ratchet.{module}.Worker", Recorder)
-    monkeypatch.setattr("ratchet.runtime.workers.visible_gpus", lambda: list("abc"[:gpus]))
-    recipe = settings(VLLM, reward, model="org/model")
+    monkeypatch.setattr("ratchet.runtime.workers.visible_gpus", lambda: list("abcd"[:gpus]))
+    recipe = settings(VLLM, reward, "teacher.model=org/rm", model="org/model")
     with start_workers(
         recipe, {name: ModelFolder(name, tmp_path) for name in ("org/model", "org/rm")}, ROLES
     ) as workers:
         for _ in range(2):
             list(workers.sampler.sample(SamplingJob([[]], recipe.generate, 0)))
             workers.scorer.score([sample()], recipe.score.rewards)
+            workers.scorer.with_teacher_logprobs([sample(token_ids=[5])])
             workers.weights.load_trainer(Weights(), to_change=True)
     assert max(most_at_once) == 1
-    assert len(parked) == (5 if gpus == 1 else 0)
+    assert len(parked) == (7 if gpus == 1 else 0)

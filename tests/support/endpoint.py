@@ -28,7 +28,7 @@ class Call:
 
     @property
     def is_trial(self):
-        return self.text.startswith("Reply with the word OK")
+        return str(self.text).startswith("Reply with the word OK")
 
 
 def completion(content, finish_reason="stop", **message):

@@ -1,5 +1,6 @@
 """Tiny models that are built in seconds."""
 
+import json
 import random
 
 import torch
@@ -40,6 +41,15 @@ def random_model(kind="llama", auto_class=AutoModelForCausalLM, seed=0, **settin
 def save(model, folder, template=TEMPLATE):
     model.save_pretrained(folder)
     tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def with_ids_swapped(folder):
+    """Gives a saved model another vocabulary, in which 1 and 2 have each other's ids."""
+    core = json.loads((folder / "tokenizer.json").read_text())
+    ids = core["model"]["vocab"]
+    ids["1"], ids["2"] = ids["2"], ids["1"]
+    (folder / "tokenizer.json").write_text(json.dumps(core))
     return folder
 
 

@@ -18,7 +18,7 @@ from ratchet.runtime.workers import start_workers
 from ratchet.store.location import open_store
 from ratchet.train import export
 from ratchet.workers.worker import WorkerDied
-from tests.support import expert, models, oracles, preferences, vision
+from tests.support import distilling, expert, models, oracles, preferences, vision
 from tests.support.data import sample, settings
 from tests.support.processes import running, workers
 from tests.support.ranks import shared_ranks
@@ -324,3 +324,12 @@ def test_a_rank_that_runs_out_of_memory_names_the_setting_and_hangs_nothing(star
         with pytest.raises(RatchetError, match=r"Out of memory.*Lower train\.micro_batch_tokens"):
             together.step(0)
         assert not running(both)
+
+
+@pytest.mark.parametrize("train", [FSDP, ZERO[3]], ids=["fsdp", "zero3"])
+def test_two_ranks_distil_as_a_direct_computation_does(shared, start, train):
+    student = AutoModelForCausalLM.from_pretrained(start.path)
+    options = {"loss": "distill", "distill": {"weight": 0.7}, "micro_batch_tokens": 8, "max_grad_norm": None}
+    [step] = stage(shared(recipe_for(start, train | options), start), distilling.samples(student))
+    loss, gradient = distilling.directly(student, weight=0.7)
+    assert (step.loss, step.grad_norm) == pytest.approx((loss, gradient.norm().item()), rel=1e-5)

@@ -52,6 +52,7 @@ def start_workers(
     recipe: Recipe, models: Mapping[str, ModelFolder], roles: Collection[Role], handover: Store | None = None
 ) -> Iterator[Workers]:
     """`handover` is an empty folder of the store, through which files reach a cluster. Without it, none is used."""
+    roles = [role for role in roles if role != "teacher" or recipe.teacher]
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
         launcher: LocalLauncher

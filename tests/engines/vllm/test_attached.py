@@ -12,14 +12,17 @@ import httpx
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from ratchet import InputError, RatchetError, open_run, run_recipe
 from ratchet.blocks.endpoint import InferenceEndpoint
 from ratchet.models.locate import locate_model
 from ratchet.recipe.generate import Sampling
+from ratchet.records import Example
 from ratchet.roles.sampler import Sampler
+from ratchet.roles.teacher_scorer import TeacherScorer
 from tests.engines.contract import EngineContract
-from tests.support import models, vllm
+from tests.support import distilling, models, vllm
 from tests.support.data import draw, read_rows, sample, settings, snapshot
 from tests.support.episodes import PICKS, TEMPLATES, gap_to_the_trainer, write_code
 from tests.support.processes import wait_for
@@ -373,6 +376,52 @@ def test_a_judge_gets_the_same_verdicts_from_the_chat_route_as_from_its_own_engi
     *found, long = scored([*answers, sample("x" * 300)], remote)
     assert [each.reasoning for each in found] == [each.reasoning for each in scored(answers, judge)]
     assert long.unscored.startswith("too_long")
+
+
+def test_a_teacher_on_the_server_gives_the_logprobs_of_each_call(server, attach, served, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEACHER_API_KEY", vllm.KEY)
+    attach(server)  # which gives it its own weights back
+
+    def teacher(url, student=served, model=served.name):
+        return TeacherScorer(settings(teacher={"model": model, "url": url}), None, student, tmp_path, 0, False)
+
+    faults, model = [], AutoModelForCausalLM.from_pretrained(served.path)
+    with vllm.proxy(server, lambda *_: faults.pop() if faults else None) as url:
+        (scorer := teacher(f"{url}/v1")).unpark()
+        faults.append(503)
+        *found, long = scorer.logprobs([*distilling.examples(), Example([5] * 250, [6] * 6)])
+    assert (long, faults) == (None, [])
+    for logprobs, calls in zip(found, distilling.EPISODES, strict=True):
+        assert logprobs == pytest.approx(distilling.one_by_one(model, calls).tolist(), abs=1e-3)
+
+    with pytest.raises(InputError, match="another vocabulary"):
+        teacher(server, locate_model(str(models.with_ids_swapped(shutil.copytree(served.path, tmp_path / "odd")))))
+    with pytest.raises(InputError, match=r"name it in teacher\.model"):
+        teacher(server, model="bigger")
+    with (
+        vllm.proxy(server, lambda path, _: None if path.startswith("/v1/") else 404) as url,
+        pytest.raises(InputError, match="must be a vLLM server"),
+    ):
+        teacher(url)
+
+
+def test_a_teacher_writes_the_same_on_the_chat_route_as_in_a_worker(server, attach, served, recipe, bare, monkeypatch):
+    monkeypatch.setenv("TEACHER_API_KEY", vllm.KEY)
+    attach(server)
+    local = [
+        "iterations=1",
+        "generate={by: teacher, n: 1, max_new_tokens: 6}",
+        "select={}",
+        f"teacher.model={served.name}",
+        "teacher.temperature=0",
+    ]
+    runs = (
+        run_recipe(recipe, overrides=local),
+        run_recipe(recipe, name="far", overrides=[*local, f"teacher.url={server}/v1"]),
+    )
+    assert runs[0].table("samples") == runs[1].table("samples")
+    near, far = (run.status()["iterations"][0]["stages"]["generate"]["teacher"] for run in runs)
+    assert near == far and near["completion_tokens"] == 24
 
 
 def test_grpo_refuses_a_server_whose_logprobs_are_before_temperature(server, attach, cli, recipe, served, prefect):

@@ -24,6 +24,10 @@ ENV PATH=/opt/ratchet/bin:$PATH \
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY=false \
     PYTHONUNBUFFERED=1
 
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends bubblewrap \
+    && rm -rf /var/lib/apt/lists/*
+
 # torch first, so that a change to Ratchet does not fetch it again.
 COPY constraints.txt /src/
 RUN python3 -m venv /opt/ratchet \

@@ -18,7 +18,14 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_REWARD_ARGUMENTS = {"regex": "pattern", "python": "function", "model": "model", "judge": "model", "length": "limit"}
+_REWARD_ARGUMENTS = {
+    "code": "tests",
+    "regex": "pattern",
+    "python": "function",
+    "model": "model",
+    "judge": "model",
+    "length": "limit",
+}
 
 
 @app.command()

@@ -17,7 +17,7 @@ from ratchet.files.attachments import attach
 from ratchet.files.cells import Line, brief, cell, has, number
 from ratchet.files.choices import choice_columns
 from ratchet.files.images import image_columns, images_column, place_images, unread_media
-from ratchet.files.layouts import find_prompt, find_response, no_column, unread, with_choices
+from ratchet.files.layouts import find_prompt, find_response, no_column, unread, with_an_example, with_choices
 from ratchet.files.messages import Conversation, after_reasoning, as_messages, as_turns, is_turn, tool_definitions
 from ratchet.files.references import find_reference
 from ratchet.recipe.sources import Columns, Source
@@ -50,7 +50,7 @@ def _prompt_fields(line: Line, source: Source, index: int, recognised: Recognise
     line = run_rows.readable(line, named) if named.rules > 1 else line
     line = line._replace(row=attach(line, image_columns(line, named)))
     own = {name: given[name] for name in ("prompt", "final_answer") if name in given and run_rows.is_from_run(given)}
-    asked, reference = find_prompt(line, named), find_reference(line, named)
+    asked, reference = with_an_example(line, named, find_prompt(line, named)), find_reference(line, named)
     if reference.choices and (lettered := with_choices(line, named, asked, reference.choices)):
         asked, labels = lettered, list(reference.choices.shown)
         answer = reference.text if reference.place is None else labels[reference.place]

@@ -22,6 +22,8 @@ _RIVALS = (*_CONVERSATIONS, "question", "problem", "instruction", "query")
 _LAST_RESORTS = ("input", "inputs")
 STEMS = ("question_stem", "ctx", "startphrase", "sentence", "goal")
 """The prompt columns of OpenBookQA, HellaSwag, SWAG, WinoGrande and PIQA. They count only beside choices."""
+_BESIDE_TESTS = {"text": "test_list", "description": "public_tests", "question_content": "public_test_cases"}
+"""The prompt columns of MBPP, CodeContests and LiveCodeBench. They count only beside their tests."""
 _AFTER_AN_INSTRUCTION = ("input", "context")
 _RESPONSES = ("completion", "output", "generated_solution")
 _VERDICTS = dict.fromkeys(["true", "1", "1.0"], True) | dict.fromkeys(["false", "0", "0.0", "-1", "-1.0"], False)
@@ -56,6 +58,8 @@ def find_prompt(line: Line, named: Columns) -> Asked:
         return asked
     if (stems := [name for name in STEMS if name in keys]) and choice_columns(line, named):
         return _asked(line, named, stems[:1])
+    if statements := [name for name, tests in _BESIDE_TESTS.items() if name in keys and tests in keys]:
+        return _asked(line, named, statements[:1])
     if any(name in keys for name in ("prompt", *_RIVALS, *_LAST_RESORTS)):
         raise InputError(f"{line.place}: the prompt is empty. It should be text or a list of messages.")
     raise no_column(line, "prompt", "prompt column (prompt, messages, conversations, question, problem, instruction)")
@@ -113,6 +117,18 @@ def with_choices(line: Line, named: Columns, asked: Asked, choices: Choices) -> 
     return Asked(
         (*asked.columns, *choices.columns), replace(asked.conversation, messages=[*earlier, last]), asked.is_text
     )
+
+
+def with_an_example(line: Line, named: Columns, asked: Asked) -> Asked:
+    """MBPP's prompts do not name the function to write. As is usual, its first test is shown."""
+    tests = cell(line, "test_list") if named.rules > 1 and asked.is_text and not named.prompt else None
+    if not (isinstance(tests, list) and tests and isinstance(tests[0], str)):
+        return asked
+    [message] = asked.conversation.messages
+    if any(f"{name}(" in message["content"] for name in re.findall(r"(\w+) ?\(", tests[0])):
+        return asked
+    message = message | {"content": f"{message['content'].rstrip()}\nYour code should pass this test:\n{tests[0]}"}
+    return asked._replace(conversation=replace(asked.conversation, messages=[message]))
 
 
 def has_no_user_turn(line: Line, named: Columns) -> bool:

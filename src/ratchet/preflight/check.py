@@ -14,6 +14,7 @@ from ratchet.preflight.inputs import Inputs
 from ratchet.preflight.overlap import find_overlap, overlap_warnings
 from ratchet.preflight.preview import first_responses, previewed
 from ratchet.preflight.teacher import check_teacher, teacher_doubts
+from ratchet.preflight.tests import check_tests
 from ratchet.preflight.trial import try_functions
 from ratchet.preflight.unused import unused_settings
 from ratchet.progress import tally
@@ -214,6 +215,7 @@ def check_rewards(pool: Pool, rewards: list[AnyReward]) -> list[str]:
     applying = [reward for reward in rewards if reward.applies_to(name)]
     if not applying:
         raise InputError(f"No reward applies to the source '{name}'. Add it to a reward's sources.")
+    warnings = [each for reward in applying for each in check_tests(reward, pool.prompts, f"'{name}'")]
     needy = next((reward for reward in applying if reward.needs_answer), None)
     if needy and not pool.answered:
         raise InputError(
@@ -221,7 +223,7 @@ def check_rewards(pool: Pool, rewards: list[AnyReward]) -> list[str]:
             f"{', '.join(pool.prompts[0].row)}. Name the right one in the source's columns.answer."
         )
     if needy and (lacking := len(pool.prompts) - pool.answered):
-        return [
+        warnings.append(
             f"{lacking:,} of the prompts of '{name}' have no reference answer, so their responses will be unscored."
-        ]
-    return []
+        )
+    return warnings

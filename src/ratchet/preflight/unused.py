@@ -35,7 +35,8 @@ Rule = tuple[object, str, str]
 TEMPLATES = "data.format data.template data.chat_template_args generate.prompt_suffix"
 _MODEL = f"model image_processor device precision trust_remote_code stuck_after_minutes data.chat_template {TEMPLATES}"
 _SAMPLING = f"{_MODEL} seed data.system generate gpus.sampler select.method select.reward_template select.target_reward"
-_SCORING = "score.rewards score.max_unscored generate.shard_size stuck_after_minutes"
+_SAMPLING += " sandbox"
+_SCORING = "sandbox score.rewards score.max_unscored generate.shard_size stuck_after_minutes"
 _OF_SOME_LOSSES = "generate.temperature generate.max_new_tokens select.keep_cut_off"
 _READS: dict[Command, str] = {
     "run": " ".join(Recipe.model_fields),
@@ -263,6 +264,7 @@ def _idle(recipe: Recipe, command: Command) -> Iterator[Rule]:
     yield recipe.generate.plays_episodes, "generate.truncate_prompts", "in episodes"
     yield from _of_hardware(recipe, command)
     yield from _of_rewards(recipe)
+    yield from _of_the_sandbox(recipe, command)
 
 
 def _unread(section: str, classes: Iterable[type[Loss] | type[Selector]], reads: Collection[str]) -> str:
@@ -308,6 +310,14 @@ def _of_rewards(recipe: Recipe) -> Iterator[Rule]:
             yield in_worker, f"{its}request_timeout", "with this engine"
             yield in_worker and is_classifier, f"{its}concurrency", "with this engine"
             yield not in_worker, f"{its}batch_tokens", "with a server"
+
+
+def _of_the_sandbox(recipe: Recipe, command: Command) -> Iterator[Rule]:
+    has_reward = any(each.kind == "code" for each in (*recipe.score.rewards, *recipe.evaluation_rewards))
+    has_tool = "python" in recipe.generate.tools and "score" not in command
+    yield not (has_reward or has_tool), "sandbox", "without a code reward or the python tool"
+    yield recipe.sandbox.wrapper != "bubblewrap", "sandbox.packages", "without bubblewrap"
+    yield isinstance(recipe.sandbox.wrapper, str), "sandbox.python", "without a wrapper command"
 
 
 def _of_sources(recipe: Recipe, command: Command, chosen: Collection[str]) -> Iterator[Rule]:

@@ -1,5 +1,6 @@
 """The settings of each kind of reward."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, ClassVar, Literal, Self
@@ -129,6 +130,28 @@ class RegexReward(RuleReward):
         return self
 
 
+class CodeReward(RuleReward):
+    """1 if the response's Python program passes the row's tests in the sandbox, else 0. A cut-off response scores 0."""
+
+    is_repeatable = False  # rows with one prompt may have different tests
+
+    kind: Literal["code"]
+    tests: str | None = None
+    """The column that holds the tests. By default it is found by its name."""
+    partial_credit: bool = False
+    """Score the share of the tests that pass."""
+    timeout: Annotated[float, Field(gt=0, le=86400)] = 10
+    """Seconds for a row's tests, or for each input of a program that reads one. A slower program scores 0. Time that it
+    waits for a processor does not count."""
+    concurrency: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, HOW_TO_RUN] = None
+    """Programs that run at once. Defaults to the number of cores."""
+
+    @property
+    def workers(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return self.concurrency or cores or 1
+
+
 class PythonReward(BaseReward):
     """What a function of yours returns. One that was written for TRL or verl works unchanged."""
 
@@ -150,9 +173,9 @@ def rows_at_once(rewards: Sequence[BaseReward]) -> int:
 
     A batch ends with its slowest call, so it holds several rounds of them.
     """
-    return max(
-        (4 * each.concurrency for each in rewards if isinstance(each, PythonReward) and each.concurrency > 1), default=1
-    )
+    at_once = [each.concurrency for each in rewards if isinstance(each, PythonReward)]
+    at_once += [each.workers for each in rewards if isinstance(each, CodeReward)]
+    return max((4 * each for each in at_once if each > 1), default=1)
 
 
 class LengthReward(BaseReward):
@@ -318,7 +341,7 @@ class JudgeReward(NeuralReward):
 
 
 AnyReward = Annotated[
-    MathReward | RegexReward | PythonReward | LengthReward | EnvironmentReward | ModelReward | JudgeReward,
+    MathReward | RegexReward | CodeReward | PythonReward | LengthReward | EnvironmentReward | ModelReward | JudgeReward,
     Field(discriminator="kind"),
 ]
 

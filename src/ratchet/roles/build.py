@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
 from ratchet.recipe.rewards import AnyReward
+from ratchet.recipe.sandbox import SandboxSettings
 from ratchet.recipe.select import Select
 from ratchet.recipe.train import Train
 from ratchet.score.reward import Reward
@@ -60,7 +61,11 @@ def teacher(
 
 
 def reward(
-    settings: AnyReward, folder: ModelFolder | None = None, recipe: Recipe | None = None, iterations: int = 1
+    settings: AnyReward,
+    folder: ModelFolder | None = None,
+    recipe: Recipe | None = None,
+    iterations: int = 1,
+    sandbox: SandboxSettings | None = None,
 ) -> Reward:
     """Only judges and reward models get the recipe, which may hold keys."""
     match settings.kind:
@@ -72,6 +77,11 @@ def reward(
             from ratchet.score.regex import PatternMatcher
 
             return PatternMatcher(settings)
+        case "code":
+            from ratchet.score.code.reward import CodeVerifier
+
+            assert sandbox
+            return CodeVerifier(settings, sandbox)
         case "python":
             from ratchet.score.python import FunctionReward
 

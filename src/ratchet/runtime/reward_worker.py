@@ -8,7 +8,7 @@ from typing import Any
 from ratchet.functions import freeze
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
-from ratchet.recipe.rewards import AnyReward, NeuralReward, PythonReward
+from ratchet.recipe.rewards import AnyReward, CodeReward, NeuralReward, PythonReward
 from ratchet.records import LARGEST_REWARD, Sample
 from ratchet.roles import build
 from ratchet.score.reward import Reward, Score
@@ -26,12 +26,15 @@ class RewardWorker:
             settings = settings.model_copy(update={"function": freeze(settings.function)})
         self._where = where
         self.settings = settings
-        self._timeout = getattr(settings, "timeout", None)
+        # The sandbox keeps the time of each program, and none can hang or end the worker.
+        self._timeout = None if isinstance(settings, CodeReward) else getattr(settings, "timeout", None)
         self._stuck_after = 60 * recipe.stuck_after_minutes
         self._has_said_where = False
         self._build = partial(build.reward, settings)
         if isinstance(settings, PythonReward):
             self._build = partial(self._build, iterations=recipe.iterations)
+        elif isinstance(settings, CodeReward):
+            self._build = partial(self._build, sandbox=recipe.sandbox)
         elif isinstance(settings, NeuralReward):
             self._build = partial(self._build, models[settings.model] if settings.local_model else None, recipe)
         self._worker = self._start()

@@ -16,6 +16,16 @@ if TYPE_CHECKING:
 
 READY = b"\0ready\n"
 """Sent before a job runs. Without it, whatever went wrong was not the program's doing."""
+SIZE_DIGITS = 16
+"""A job's size in bytes comes before it."""
+
+
+def read(size: int) -> bytearray:
+    """And no more, since another sandbox may already have written behind it."""
+    got = bytearray()
+    while len(got) < size and (chunk := os.read(0, min(size - len(got), 2**16))):
+        got += chunk
+    return got
 
 
 def confine(job: dict[str, Any]) -> None:
@@ -50,7 +60,7 @@ def load(modules: dict[str, str]) -> Any:
 
 
 if __name__ == "__main__":
-    job = json.loads(sys.stdin.buffer.readline())
+    job = json.loads(read(int(read(SIZE_DIGITS))))
     confine(job)
     main = load(job["modules"]).main
     os.write(2, READY)

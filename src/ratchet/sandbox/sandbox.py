@@ -18,7 +18,7 @@ from typing import IO, Any
 from ratchet.errors import InputError, RatchetError
 from ratchet.recipe.sandbox import SandboxSettings
 from ratchet.sandbox import script
-from ratchet.sandbox.launcher import READY
+from ratchet.sandbox.launcher import READY, SIZE_DIGITS
 from ratchet.sandbox.meter import BETWEEN_LOOKS, Limit, Meter
 from ratchet.sandbox.wrappers import ENVIRONMENT, Bubblewrap, pipe, wrapper_for
 
@@ -109,7 +109,7 @@ class Sandbox:
         } | ({} if job.stdin is None else {"stdin": job.stdin})
         spare = len((job.stdin or "").encode(errors="replace"))
         process = self._wrapper.start(stack, spare, stdin=stdin, stdout=stdout, stderr=subprocess.PIPE)
-        guest = _Guest(stack.enter_context(process), inbox, json.dumps(message).encode() + b"\n")
+        guest = _Guest(stack.enter_context(process), inbox, json.dumps(message).encode())
         stack.callback(guest.kill)
         return guest
 
@@ -142,7 +142,7 @@ class Sandbox:
 
 class _Guest:
     def __init__(self, process: subprocess.Popen[bytes], inbox: IO[bytes], job: bytes) -> None:
-        self.process, self.inbox, self.unsent = process, inbox, memoryview(job)
+        self.process, self.inbox, self.unsent = process, inbox, memoryview(b"%*d%b" % (SIZE_DIGITS, len(job), job))
         self.stdout, self.stderr = bytearray(), bytearray()
         self._is_killed = False
 

@@ -10,7 +10,7 @@ OPENINGS = [
     *("Guess my number", "Find my number", "I have a number", "I chose a number", "Name my number"),
     *("Guess the digit", "Find the digit", "I hid a digit", "I picked a digit", "Which digit is it"),
 ]
-RANGES = ["from 1 to 7.", "between 1 and 7.", "1 to 7.", "in the range 1 to 7."]
+RANGES = ["from 1 to 7", "between 1 and 7", "1 to 7", "in the range 1 to 7"]
 
 
 def write(name, rows):
@@ -43,12 +43,12 @@ def guess(chance):
     """Every split has all seven games, in wordings of its own. The demonstrations guess at random."""
     prompts = [f"{opening}, {span}" for opening, span in product(OPENINGS, RANGES)]
     chance.shuffle(prompts)
-    splits = {"valid": prompts[:5], "test": prompts[5:15], "train": prompts[15:]}
+    splits = {"valid": prompts[:5], "test": prompts[5:15], "train": prompts[15:19]}
     for split, own in splits.items():
         write(f"guess-{split}", [{"prompt": prompt, "secret": secret} for prompt in own for secret in range(1, 8)])
     rows = []
     for _ in range(64):
-        secret, messages = chance.randint(1, 7), [{"role": "user", "content": chance.choice(splits["train"])}]
+        secret, messages = chance.randint(1, 7), [{"role": "user", "content": chance.choice(prompts[15:])}]
         for number in chance.choices(range(1, 8), k=3):
             hint = {"role": "user", "content": "Higher" if number < secret else "Lower"}
             messages += [{"role": "assistant", "content": str(number)}, hint]

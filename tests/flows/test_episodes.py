@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 import psutil
+import pyarrow.parquet as pq
 import pytest
+from transformers import AutoTokenizer
 
 from ratchet import InputError, RatchetError, run_recipe
 from ratchet.calls import to_rows
@@ -14,13 +16,15 @@ from ratchet.models.locate import locate_model
 from ratchet.roles.sampler import Sampler
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
-from tests.support.data import draw, settings
+from tests.support import models
+from tests.support.data import draw, read_rows, settings, write_rows
 from tests.support.episodes import PICKS, PLAYS_PICKS, gap_to_the_trainer, qwen_like, write_code, write_picks
 from tests.support.processes import running, wait_for
 from tests.support.runs import weights
 
 pytestmark = pytest.mark.slow
 SET = [f"--set={each}" for each in PLAYS_PICKS]
+SHORT = "--set=generate.max_new_tokens=6"
 
 
 @pytest.fixture
@@ -143,3 +147,46 @@ def test_check_plays_an_episode_without_weights(inline, cli, recipe):
 )
 def test_settings_that_do_not_fit_episodes_are_refused(inline, cli, recipe, override, message):
     assert message in " ".join(cli("check", recipe, *SET, f"--set={override}", code=2).err.split())
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_the_single_stages_hand_episodes_on(inline, cli, recipe, tiny_model, kind):
+    write_code("assert again != 200, 'Down'", "trouble.py")
+    write_code("def turns(transcript): return len(transcript)", "rewards.py")
+    played = cli("generate", "valid.jsonl", "-o", f"played.{kind}", "--model", tiny_model, SET[0], SHORT)
+    assert "4 of 24 responses are unscored (4 environment_error)" in " ".join(played.err.split())
+    cli("score", f"played.{kind}", "-o", f"scored.{kind}", "--reward=environment", "--reward=python:rewards.py:turns")
+    rows = read_rows("scored.jsonl") if kind == "jsonl" else pq.read_table("scored.parquet").to_pylist()
+    assert [row["reward"] for row in rows] == [None] * 4 + [5 + row["environment_reward"] for row in rows[4:]]
+    cli("select", f"scored.{kind}", "-o", f"kept.{kind}", "--method=groups")
+    cli("train", f"kept.{kind}", "-o", "trained", "--model", tiny_model)
+
+
+def test_demonstrations_are_shown_the_tools_as_episodes_are_and_the_export_has_the_format(bare, cli, recipe, tmp_path):
+    write_code("""
+        def now():
+            "Tells the time."
+    """)
+    made = {"type": "function", "function": {"name": "now", "arguments": {}}}
+    turns = [{"role": "assistant", "tool_calls": [made]}, {"role": "tool", "content": "<end>"}]
+    turns.append({"role": "assistant", "content": "Late."})
+    write_rows("train.jsonl", [{"messages": [{"role": "user", "content": f"{each}?"}, *turns]} for each in range(4)])
+    write_rows("valid.jsonl", [{"messages": [{"role": "user", "content": "9?"}, *turns]}])
+    model = models.save(models.random_model(max_position_embeddings=1024), tmp_path / "model")
+    write_code(
+        f"""
+        model: {model}
+        data: {{sources: [train.jsonl], rows_per_iteration: 4}}
+        generate: {{by: data, tools: [code.py:now]}}
+        train: {{learning_rate: 1.0e-2}}
+        evaluate: {{sources: [valid.jsonl]}}
+        """,
+        "warm.yaml",
+    )
+    shown = "".join("".join(cli("check", "warm.yaml").out.split()).split("|"))
+    assert '"description":"Tellsthetime."' in shown and "<tool_response><end></tool_response>" in shown
+    cli("run", "warm.yaml")
+    cli("export", "warm", "--to", "exported")
+    words = AutoTokenizer.from_pretrained("exported")
+    text = words.apply_chat_template([{"role": "user", "content": "?"}, *turns[:1]], tokenize=False)
+    assert words.parse_response(text.partition("<turn>a:")[2], prefix="")["tool_calls"] == [made]

@@ -8,7 +8,7 @@ import pytest
 from ratchet.errors import InputError
 from ratchet.store import tables
 from tests.support.data import draw
-from tests.support.episodes import Table, call, qwen_like
+from tests.support.episodes import Table, call, qwen_like, write_code
 from tests.support.processes import wait_for
 
 pytestmark = pytest.mark.slow
@@ -84,6 +84,19 @@ class Game:
 
 def undocumented(a):
     pass
+'''
+
+QUOTED = '''
+from __future__ import annotations
+from typing import Literal
+
+def pick(side: Literal["left", "right"]):
+    """Picks.
+
+    Args:
+        side: Which.
+    """
+    return side
 '''
 
 
@@ -193,6 +206,14 @@ def test_the_built_in_tool_runs_python_in_the_sandbox(tools):
     sample = python.play(call("python", code="print(6 * 7)"), call("python", code=f"open({__file__!r})"), "42")
     python.episodes.close()
     assert results(sample)[0] == "42" and "FileNotFoundError" in results(sample)[1]
+
+
+def test_quoted_hints_are_those_of_each_tools_own_file(tools):
+    write_code(QUOTED)
+    both = Table(tools.chat.model.path, tools=["code.py:pick", tools.chat.recipe.generate.tools[0].function])
+    sample = both.play(call("pick", side="left") + call("pick", side="up"), "So.")
+    both.episodes.close()
+    assert results(sample) == ["left", "Error: side should be one of ['left', 'right']."]
 
 
 def test_a_trl_environment_works_unchanged(table):

@@ -30,6 +30,7 @@ from tests.support import extending
 from tests.support.cluster import QUIET, ray_nodes
 from tests.support.data import read_rows, sample, settings, write_rows
 from tests.support.distilling import one_by_one
+from tests.support.episodes import PLAYS_PICKS, write_code, write_picks
 from tests.support.processes import free_ports, running, wait_for
 from tests.support.proxy import FaultyProxy
 from tests.support.s3 import SECRET
@@ -197,6 +198,26 @@ def test_a_teacher_gets_a_node_and_its_model_from_the_store(nodes, tiny_model, s
     assert taught.teacher_logprobs == pytest.approx(expected.tolist(), abs=1e-5)
 
 
+def test_tools_and_an_environment_run_on_nodes_that_do_not_have_their_files(nodes, recipe, s3, bare):
+    write_picks()
+    write_code(TOOL_ON_A_NODE, "prizes.py")
+    job = [*PLAYS_PICKS, "generate.tools=[prizes.py:prize]", "iterations=1", "data.prompts_per_iteration=3"]
+    job += [f"ray={{address: '{nodes.address}', reward_files: '*.json', variables: [OMP_NUM_THREADS]}}"]
+    job += ["device=auto", "ray.wait_minutes=1", "select.min_reward=null", "select.keep_cut_off=true"]
+    job += ["generate.max_new_tokens=2", "generate.max_turns=2"]
+    run = ratchet.run_recipe(recipe, overrides=job, store=s3)
+    assert set(run.table("scores")["finish_reason"].to_pylist()) == {"max_turns"} and run.table("steps").num_rows
+
+
+TOOL_ON_A_NODE = """
+import os
+from pathlib import Path
+
+assert __file__.startswith(os.environ["RATCHET_NODE_SCRATCH"]) and Path(__file__).with_name("prize.json").exists()
+
+def prize():
+    'Names it.'
+"""
 ON_A_NODE = """
 import os
 from pathlib import Path

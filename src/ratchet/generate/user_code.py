@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat, get_type_hints
 
 from pydantic import ValidationError, validate_call
 
@@ -90,6 +90,7 @@ class EpisodeCode:
         for name, function in self._tools.items():
             try:
                 definition = get_json_schema(function)
+                _validating(function)
             except Exception as error:
                 hidden = " A method whose name starts with _ is no tool." * (name in self._methods)
                 return Failed(
@@ -138,8 +139,7 @@ class EpisodeCode:
     def use_tool(self, name: str, arguments: Row) -> ToolResult:
         function = getattr(self._instance, name) if name in self._methods else self._tools[name]
         try:
-            checked = validate_call(function, config={"arbitrary_types_allowed": True})
-            use = partial(checked, **arguments)
+            use = partial(_validating(function), **arguments)
             result = use() if self._settings.is_sandboxed(name) else self._call(use)
             return ToolResult(self._cut(result if isinstance(result, str) else _written(result)))
         except SandboxFault as error:  # nothing that the model could learn from
@@ -155,6 +155,9 @@ class EpisodeCode:
     def _add(self, name: str, function: Callable[..., Any]) -> None:
         if name in self._tools:
             raise InputError(f"Two tools are named '{name}'. Rename one.")
+        with suppress(Exception):  # `offer` says why
+            # pydantic would look quoted hints up in the file that was imported last.
+            function.__annotations__ = get_type_hints(function, include_extras=True)
         self._tools[name] = function
 
     def _of_environment(self, method: str, /, *arguments: Any, **keywords: Any) -> Any:
@@ -180,6 +183,10 @@ class EpisodeCode:
         if (extra := len(text) - most) <= 0:
             return text
         return f"{text[: most - most // 2]}\n[... {extra} characters cut ...]\n{text[len(text) - most // 2 :]}"
+
+
+def _validating(function: Callable[..., Any]) -> Callable[..., Any]:
+    return validate_call(config={"arbitrary_types_allowed": True})(function)
 
 
 def too_slow(name: str, settings: Generate) -> str:

@@ -31,7 +31,7 @@ def settle(run: RunWriter, fixed: Sequence[Pool], workers: WorkerPool, iteration
     """Commit whatever the batch still lacks. Returns why it has no sampled answer of its own, if it has none."""
     settings, state = run.recipe.select, run.state
     samples, examples = state.shards(iteration, "samples"), state.shards(iteration, "examples")
-    cut_off = rows(samples) - int(total(samples, "finished"))
+    cut_off = rows(samples) - int(total(samples, "finished") + total(samples, "endings/max_turns"))
     reason = None if state.distils else too_many_cut_off(rows(samples), cut_off, settings)
     if settings.refill and iteration not in state.batches:
         run.commit(_from_buffer_and_waves(run, workers, iteration, settings.refill, trains=reason is None))

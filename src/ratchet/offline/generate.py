@@ -26,6 +26,7 @@ from ratchet.runtime.sampler_client import SamplingJob
 from ratchet.runtime.shards import missing, run_shards
 from ratchet.runtime.weights import Weights
 from ratchet.runtime.workers import Workers, start_workers
+from ratchet.score.stage import Failures
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +79,7 @@ def sampled(recipe: Recipe, draws: Spool[Draw], output: Path) -> Iterator[tuple[
     """
     models, sampling = locate_models(recipe.model, [], {}), recipe.generate
     dropped, truncated = Counter[str](), set[int]()
+    broken = Failures()
 
     def samples() -> Iterator[Sample]:
         for each, entry in zip(draws, cache, strict=True):
@@ -86,9 +88,12 @@ def sampled(recipe: Recipe, draws: Spool[Draw], output: Path) -> Iterator[tuple[
                 if written["prompt_truncated"]:
                     truncated.add(each.draw)
                 calls = [Call(**call) for call in written["calls"]]
-                yield Sample(**vars(each) | written | {"calls": calls}, origin="sampled")
+                broken.add([sample := Sample(**vars(each) | written | {"calls": calls}, origin="sampled")])
+                yield sample
 
     with cache_beside(output, job_key(recipe, models, draws, _WRITTEN), len(draws)) as cache:
+        if recipe.generate.plays_episodes:  # an outage may be over
+            cache.discard(lambda entry: any(each["fault"] for each in entry["samples"]))
         if spans := missing(cache, range(len(draws)), recipe.generate.draws_in_a_shard(sampling)):
             with start_workers(recipe, models, ["sampler"]) as workers:
                 load_sampler(workers, draws, sampling)
@@ -100,6 +105,8 @@ def sampled(recipe: Recipe, draws: Spool[Draw], output: Path) -> Iterator[tuple[
                 left = sum(map(len, spans)) * sampling.n
                 run_shards(cache, zip(spans, entries, strict=True), "generate", len(draws) * sampling.n, left)
         yield samples(), dropped
+    if broken.reasons:
+        log.warning("%s", broken)
     if truncated:
         log.warning("%s of %s prompts were too long, and were truncated.", f"{len(truncated):,}", f"{len(draws):,}")
 

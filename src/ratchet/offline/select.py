@@ -42,7 +42,7 @@ def select_file(recipe: Recipe, path: Path) -> Result:
             keys += columns.identity(sample)
         else:
             keys += group_key(run_rows.draw_of(line.row) if run_rows.is_from_run(line.row) else sample.prompt_id)
-        cut_off += not sample.finished
+        cut_off += sample.finish_reason not in ("stop", "max_turns")
     normalize = Normalizer(samples) if recipe.score.normalize else lambda sample: sample
 
     def rows(kept: Mapping[int, Sample], sample: Sample) -> list[Row]:

@@ -38,13 +38,14 @@ _SAMPLING = f"{_MODEL} seed data.system generate gpus.sampler select.method sele
 _SAMPLING += " sandbox"
 _SCORING = "sandbox score.rewards score.max_unscored generate.shard_size stuck_after_minutes"
 _OF_SOME_LOSSES = "generate.temperature generate.max_new_tokens select.keep_cut_off"
+_OF_TOOLS = "generate.tools generate.environment"
 _READS: dict[Command, str] = {
     "run": " ".join(Recipe.model_fields),
     "blend": "seed data.system data.deduplicate data.prompts_per_iteration",
     "generate": f"{_SAMPLING} data.deduplicate",
     "score": f"{_SCORING} score.normalize data.system",
     "select": "seed select score.normalize stuck_after_minutes",
-    "train": f"{_MODEL} seed data.system train gpus.trainer evaluate.sources {_OF_SOME_LOSSES}",
+    "train": f"{_MODEL} seed data.system train gpus.trainer evaluate.sources {_OF_SOME_LOSSES} {_OF_TOOLS}",
     "evaluate": f"{_SAMPLING} {_SCORING} data.deduplicate evaluate",
     "drop-in generate": _SAMPLING,
     "drop-in score": f"{_SCORING} seed",

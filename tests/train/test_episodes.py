@@ -75,6 +75,34 @@ def test_an_episode_is_one_item_of_a_batch_and_one_sequence_of_an_average(micro_
     assert (step.examples, step.tokens) == (2, 22 + 9)
 
 
+def many_rows(seed, **fields):
+    """Each call forgets all but the last token of the one before, as if that were its reasoning."""
+    rng, history, calls = random.Random(seed), [0, 9], []
+    for _ in range(7):
+        calls.append((history, written := rng.choices(range(4, 200), k=rng.randint(9, 12))))
+        history = [*history, written[-1], 20]
+    made = example(calls, **fields)
+    made.reference_logprobs = [rng.uniform(-6, -5) for _ in made.token_ids]
+    return made
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("loss", ["sft", "dpo", "gspo"])
+def test_an_episode_of_many_rows_takes_several_passes_and_gives_the_same_step(loss, packed):
+    model, passes = models.random_model(initializer_range=0.2), []
+    model.config._attn_implementation = "sdpa" if packed else "eager"
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, given: passes.append(given[0].numel()))
+    examples = [many_rows(0, advantage=1.0), many_rows(1, advantage=-1.0)]
+    examples[0].beats = examples[1:]
+    options = {"loss": loss, "grpo": {"kl_weight": 0.1, "entropy_weight": 0.3}}
+    [whole], [expected] = run(model, examples, micro_batch_tokens=1000, **options)
+    assert passes.pop() > 150 and not passes
+    [split], [found] = run(model, examples, micro_batch_tokens=1, **options)
+    assert max(passes) <= 64
+    assert split.row == pytest.approx(whole.row, abs=1e-4)
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
 def test_the_budget_counts_rows_and_what_they_share():
     items = [MicroBatchItem([example(REWRITTEN)], [])]
     assert (TokenBudget(0, packed=False).cost(items), TokenBudget(0, packed=True).cost(items)) == (3 * 9, 20)

@@ -217,6 +217,14 @@ def test_two_ranks_train_assess_and_resume_a_reward_model_as_one_process_does(
     assert stage(together, rows, steps_before=3) == second
 
 
+@pytest.mark.parametrize("backend", [FSDP, ZERO[3]], ids=["fsdp", "zero3"])
+def test_two_ranks_share_out_the_rows_of_a_conversation_whose_history_is_rewritten(shared, start, tmp_path, backend):
+    texts = [text for turn in range(6) for text in ("?", f"<think>{'hm' * 20}</think>{turn}")]
+    rows = [oracles.conversation(0, *texts), oracles.conversation(1, *texts[:4])]
+    alone = Trainer(recipe_for(start, {"micro_batch_tokens": 2048}), start, tmp_path)
+    assert_same_steps(stage(shared(recipe_for(start, backend), start), rows), stage(alone, rows))
+
+
 SKIPS_THE_LONG = """
 import torch
 from ratchet import Loss

@@ -14,7 +14,8 @@ from ratchet.models.packing import Packed, logits_at
 from ratchet.models.vision import Sight
 from ratchet.records import Example
 from ratchet.train.backend import Backend, layers
-from ratchet.train.micro_batches import MicroBatchItem, TokenBudget, assign_to_ranks
+from ratchet.train.long_episodes import whole_of
+from ratchet.train.micro_batches import MicroBatchItem, TokenBudget, assign_to_ranks, parts_of
 from ratchet.train.softmax import logprobs_and_entropy
 
 Forward = Callable[..., Any]
@@ -58,20 +59,30 @@ def response_logprobs(
     return [output.logprobs for output in outputs(model, examples, device, temperature, packed)]
 
 
-@torch.no_grad()
 def compute_logprobs(
     model: Forward, backend: Backend, examples: Sequence[Example], temperature: float
 ) -> dict[Example, list[float]]:
-    """Log-probs without gradients. The ranks share the work, and each gets all results."""
-    items = [MicroBatchItem([example], []) for example in examples]
+    return {each: found[0] for each, found in compute_outputs(model, backend, examples, temperature).items()}
+
+
+@torch.no_grad()
+def compute_outputs(
+    model: Forward, backend: Backend, examples: Sequence[Example], temperature: float
+) -> dict[Example, tuple[list[float], list[float]]]:
+    """Log-probs and entropies without gradients. The ranks share the work, and each gets all results."""
     budget = TokenBudget(backend.settings.micro_batch_tokens, backend.packs)
-    places = {example: place for place, example in enumerate(examples)}
-    found: dict[int, list[float]] = {}
-    for micro_batch in assign_to_ranks(items, backend.ranks, budget):
+    parts = [part for example in dict.fromkeys(examples) for part in parts_of(example, budget)]
+    places = {part: place for place, part in enumerate(parts)}
+    found: dict[int, list[list[float]]] = {}
+    for micro_batch in assign_to_ranks([MicroBatchItem([part], []) for part in parts], backend.ranks, budget):
         mine = [item.examples[0] for item in micro_batch]
-        logprobs = response_logprobs(model, mine or [DUMMY], backend.placement.device, temperature, backend.packs)
-        found |= {places[example]: each.tolist() for example, each in zip(mine, logprobs, strict=False)}
-    return {examples[place]: each for part in backend.ranks.gather(found) for place, each in part.items()}
+        made = outputs(model, mine or [DUMMY], backend.placement.device, temperature, backend.packs)
+        found |= {places[part]: torch.stack(output).tolist() for part, output in zip(mine, made, strict=False)}
+    joined = {example: (list[float](), list[float]()) for example in examples}
+    for place, (logprobs, entropy) in sorted(each for share in backend.ranks.gather(found) for each in share.items()):
+        joined[whole_of(parts[place])][0].extend(logprobs)
+        joined[whole_of(parts[place])][1].extend(entropy)
+    return joined
 
 
 def _inputs(example: Example) -> list[_Input]:

@@ -18,7 +18,8 @@ from ratchet.records import Example, Step
 from ratchet.seeds import derive_seed
 from ratchet.train.backend import SHARD_MORE, Backend
 from ratchet.train.divergence import Diverged, cause
-from ratchet.train.logprobs import DUMMY, compute_logprobs, outputs, response_logprobs
+from ratchet.train.logprobs import DUMMY, compute_outputs, outputs, response_logprobs
+from ratchet.train.long_episodes import start_of, whole_of
 from ratchet.train.losses.base import Batch, Loss, Needs, Response
 from ratchet.train.micro_batches import BatchItem, MicroBatchItem, TokenBudget, assign_to_ranks, split_batch
 from ratchet.train.schedule import Schedule
@@ -74,7 +75,7 @@ class TrainingLoop:
             loss, metrics = self._accumulate(batch, items)
         with out_of_memory_advice(SHARD_MORE):  # the optimizer's moments are made here
             norm = self._backend.step(learning_rate)
-        examples = [example for item in items for example in item.examples]
+        examples = list(dict.fromkeys(whole_of(example) for item in items for example in item.examples))
         if not (math.isfinite(loss) and math.isfinite(norm)):
             why = cause(examples, self._settings, self.needs, self.temperature, number > 1)
             raise Diverged(
@@ -87,7 +88,7 @@ class TrainingLoop:
     def _accumulate(self, batch: Batch, items: list[MicroBatchItem]) -> tuple[float, dict[str, float]]:
         """Add up the gradient of the batch loss. Returns that loss, and the mean of each metric."""
         backend = self._backend
-        split_off = [item.examples[0] for item in items if item.is_partial]
+        split_off = list(dict.fromkeys(whole_of(item.examples[0]) for item in items if item.is_partial))
         constant = self._constant(split_off) if split_off else {}
         metrics: Metrics = defaultdict(list)
         for micro_batch in assign_to_ranks(items, backend.ranks, self._budget):
@@ -112,8 +113,8 @@ class TrainingLoop:
         if self.needs.trains_reward_model:
             known = compute_scores(backend, examples)
             return self._scored(list(known), tensor(list(known.values())))
-        logprobs = compute_logprobs(backend.forward, backend, examples, self.temperature)
-        return {each: Response(each, self.needs, tensor(logprobs[each]), _NOTHING) for each in examples}
+        found = compute_outputs(backend.forward, backend, examples, self.temperature)
+        return {each: Response(each, self.needs, *map(tensor, found[each])) for each in examples}
 
     def _scored(self, examples: list[Example], found: torch.Tensor) -> dict[Example, Response]:
         pairs = zip(examples, found, strict=True)
@@ -127,13 +128,27 @@ class TrainingLoop:
         constant: dict[Example, Response],
         metrics: Metrics,
     ) -> Iterator[torch.Tensor]:
+        own = {whole_of(each): _within_whole(live[each], constant) for each in item.examples}
         for examples in item.batch_items:
-            responses = [live[each] if each in item.examples else constant[each] for each in examples]
+            responses = [own[each] if each in own else constant[each] for each in examples]
             loss = self._loss.compute(responses, batch := replace(batch, metrics=[]))
-            if examples[0] in item.examples:  # a pair that is split is computed twice, and recorded once
+            if examples[0] in own and not start_of(item.examples[0]):  # what is split is recorded only once
                 for name, values in [*batch.metrics, ("loss", loss)]:
                     metrics[name].append(values.detach().float().flatten())
             yield loss
+
+
+def _within_whole(part: Response, constant: dict[Example, Response]) -> Response:
+    """Of a part of an episode, the whole episode, with a gradient through only the part's tokens."""
+    if (example := whole_of(part.example)) is part.example:
+        return part
+    whole, start = constant[example], start_of(part.example)
+    end = start + len(part.logprobs)
+    logprobs, entropy = (
+        torch.cat([rest[:start], own, rest[end:]])
+        for rest, own in [(whole.logprobs, part.logprobs), (whole._entropy, part._entropy)]
+    )
+    return Response(example, whole.needs, logprobs, entropy)
 
 
 def idle_step(backend: Backend) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ratchet.records import Example
+from ratchet.train.long_episodes import split_episode
 from ratchet.train.ranks import Ranks
 
 BatchItem = tuple[Example, ...]
@@ -27,7 +28,7 @@ class MicroBatchItem:
 
     @property
     def is_partial(self) -> bool:
-        """Whether its pairs hold other examples too, whose log-probs must then be computed first."""
+        """Whether its losses need other examples too, or other rows, whose log-probs must then be computed first."""
         return any(example not in self.examples for pair in self.batch_items for example in pair)
 
 
@@ -50,18 +51,24 @@ class TokenBudget:
         return max(distinct, padded // _PADDED_IN_ATTENTION)
 
 
+def parts_of(example: Example, budget: TokenBudget) -> list[Example]:
+    return split_episode(example, budget.tokens, lambda each: budget.cost([MicroBatchItem([each], [])]))
+
+
 def split_batch(batch: Sequence[BatchItem], budget: TokenBudget) -> Iterator[MicroBatchItem]:
     """Each example comes once, however many pairs it is in.
 
     A group of pairs that exceeds the budget is split into single responses. Each then takes its gradient with the
-    others held constant, and those partial gradients add up to the whole.
+    others held constant, and those partial gradients add up to the whole. An episode of many rows is split likewise.
     """
     for item in _join_pairs(batch):
-        if len(item.examples) <= 2 or budget.cost([item]) <= budget.tokens:
+        parts = [(example, part) for example in item.examples for part in parts_of(example, budget)]
+        is_whole = all(example is part for example, part in parts)
+        if is_whole and (len(parts) <= 2 or budget.cost([item]) <= budget.tokens):
             yield item
         else:
-            for example in item.examples:
-                yield MicroBatchItem([example], [pair for pair in item.batch_items if example in pair])
+            for example, part in parts:
+                yield MicroBatchItem([part], [pair for pair in item.batch_items if example in pair])
 
 
 def assign_to_ranks(items: Sequence[MicroBatchItem], ranks: Ranks, budget: TokenBudget) -> list[list[MicroBatchItem]]:

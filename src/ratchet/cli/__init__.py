@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ratchet.cli import dropin, inside, runs, service, stages, upkeep
+from ratchet.cli import doctor, dropin, inside, runs, service, stages, upkeep
 from ratchet.errors import Preempted, RatchetError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.add_typer(runs.app)
 app.add_typer(inside.app)
 app.add_typer(upkeep.app)
+app.add_typer(doctor.app)
 app.add_typer(service.app)
 app.add_typer(stages.app)
 app.add_typer(dropin.app)

@@ -21,6 +21,7 @@ from ratchet.train.losses.base import Needs
 if TYPE_CHECKING:
     from ratchet.models.chat import ChatFormat
     from ratchet.models.merge import Merger
+    from ratchet.roles.probe import Probe
     from ratchet.roles.sampler import Sampler
     from ratchet.roles.teacher_sampler import TeacherSampler
     from ratchet.roles.teacher_scorer import TeacherScorer
@@ -130,3 +131,9 @@ def merger(recipe: Recipe) -> "Merger":
     from ratchet.models.merge import Merger
 
     return Merger(recipe)
+
+
+def probe(recipe: Recipe) -> "Probe":
+    from ratchet.roles.probe import Probe
+
+    return Probe(recipe)

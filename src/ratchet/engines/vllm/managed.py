@@ -84,7 +84,7 @@ class ManagedServer(Server):
             "no-enable-chunked-prefill": not on_gpu,
         }
         self.command = [
-            *_program(settings.command),
+            *find_program(settings.command),
             *("serve", str(start.path)),
             *(f"--{name}={value}" for name, value in options.items()),
             *(f"--{name}" for name, on in switches.items() if on),
@@ -203,7 +203,7 @@ def worker_scratch() -> Path:
     return stack.enter_context(scratch_folder())
 
 
-def _program(given: str | None) -> list[str]:
+def find_program(given: str | None) -> list[str]:
     command = given or os.environ.get("RATCHET_VLLM") or "vllm"
     program, *arguments = [command] if Path(command).is_file() else shlex.split(command)
     # Ratchet's own environment may not be activated.

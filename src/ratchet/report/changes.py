@@ -18,7 +18,7 @@ SHOWN = {"better": 4, "worse": 3, "the same": 2}
 _SHOWS_THE_CHANGE = {"better": ("lowest", "highest"), "worse": ("highest", "lowest"), "the same": ("most typical",) * 2}
 """Which of a prompt's answers to show, before and after. The first ones may be equal although the means differ."""
 _THUMBNAILS = 6
-_TEXTS = ["prompt_id", "prompt", "images", "answer", "response", "num_tokens", *paired.COLUMNS]
+_TEXTS = ["prompt_id", "prompt", "images", "answer", "response", "transcript", "num_tokens", *paired.COLUMNS]
 
 
 @dataclass

@@ -14,6 +14,7 @@ from ratchet.files.columns import to_prompt
 from ratchet.files.examples import fixed_examples, pair_row, read_examples
 from ratchet.recipe.sources import Source
 from ratchet.records import Call
+from tests.files.test_images import RED_URL
 from tests.support.data import sample, write_rows
 
 SYSTEM = {"role": "system", "content": "S"}
@@ -103,12 +104,13 @@ def test_the_response_is_the_last_reply_with_its_reasoning():
         ({"chosen": [U1, A1, U2, A2], "rejected": [U1, A3]}, [U1], [A1, U2, A2], [A3]),
         (
             {"chosen": [U1, A1, U2, A2], "rejected": [U1, A1, U3, A3]},
-            [U1],
-            [A1, U2, A2],
-            [A1, U3, A3],
+            [U1, A1],
+            [U2, A2],
+            [U3, A3],
         ),
         ({"prompt": "U1", "chosen": [U1, A1, U2, A2], "rejected": [U1, A1, U2, A3]}, [U1, A1, U2], [A2], [A3]),
         ({"prompt": [U1], "chosen": [CALL, RESULT, A1], "rejected": [A2]}, [U1], [CALL, RESULT, A1], "A2"),
+        ({"chosen": [U1, A1, A2], "rejected": [U1, A1, A3]}, [U1], "A1\n\nA2", "A1\n\nA3"),
         ({"prompt": "U1", "chosen": [CALL], "rejected": "A2"}, [U1], [CALL], "A2"),
     ],
 )
@@ -141,3 +143,11 @@ def test_an_episode_that_ratchet_wrote_comes_back_with_its_calls(tmp_path):
     assert (found.token_ids, found.transcript) == (None, chosen.transcript)  # without calls, the ids say too little
     with pytest.raises(InputError, match="'calls' should be as Ratchet wrote it"):
         from_file(write_rows(tmp_path / "rows.jsonl", [row | {"calls": [{"start": 3, "kept": 1, "added": []}]}]))
+
+
+@pytest.mark.parametrize("turns", ["all", "last"])
+def test_a_pair_that_repeats_its_images_is_still_one_reply_a_side(turns):
+    frames = {"type": "video", "video": [RED_URL, RED_URL]}
+    asked = {"role": "user", "content": [frames, {"type": "text", "text": "U1"}]}
+    chosen, rejected = read({"chosen": [asked, A1], "rejected": [asked, A2]}, turns, "pairs")
+    assert (chosen.question, len(chosen.images), rejected.response) == ("<image><image>U1", 2, "A2")

@@ -181,6 +181,14 @@ def test_check_describes_the_run_and_names_the_settings_that_do_not_apply(recipe
     assert "reward" not in out
 
 
+@pytest.mark.parametrize(("turns", "first"), [("null", "⟦2<end>⟧"), ("last", "2<end>")])
+def test_check_marks_the_tokens_that_get_loss(recipe, tmp_path, cli, turns, first):
+    turn = [{"role": "user", "content": "Pick"}, {"role": "assistant", "content": "2"}]
+    write_rows(tmp_path / "train.jsonl", [{"messages": turn}, {"messages": turn * 2}][turns == "last" :])
+    out = cli("check", recipe, f"--set=train.turns={turns}").out
+    assert f"  | <s><turn>u:Pick<end><turn>a:{first}<turn>u:Pick<end><turn>a:⟦2<end>⟧\n" in out
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

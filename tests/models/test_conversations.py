@@ -9,6 +9,7 @@ from ratchet.calls import to_calls
 from ratchet.models.chat import ChatFormat
 from ratchet.models.locate import locate_model
 from ratchet.models.unshown import unshown
+from ratchet.roles.trainer import Trainer
 from ratchet.train.examples import to_examples
 from ratchet.train.marked import marked
 from tests.models.test_replies import TEMPLATES, chat_under
@@ -210,6 +211,13 @@ def test_images_may_come_in_any_turn(tmp_path, kind):
     *_, (seen, _) = to_calls(example.prompt_token_ids, example.token_ids, example.calls)
     assert seen == whole.token_ids == example.images().token_ids and len(example.row_lengths) == 1
     assert chat.decode(example.token_ids) == "A1<end>A2<end>A3<end>"
+
+    trainer = Trainer(settings(device="cpu"), chat.model, tmp_path)
+    turns = [
+        sample(messages[at]["content"], at, prompt=messages[:at], images=given.images[: at // 2]) for at in (1, 3, 5)
+    ]
+    [together], apart = trainer.assess([given]), trainer.assess(turns)
+    assert together.value == pytest.approx(sum(each.value for each in apart) / 3, abs=1e-5)
 
     messages[1] = assistant("<think>R1</think>A1")  # the first row then ends before the images
     chat.tokenizer.chat_template = chat.tokenizer.chat_template.replace("part.text", "part.text.split('</think>')[-1]")

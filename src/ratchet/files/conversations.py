@@ -1,5 +1,6 @@
 """Which turns of a row are its prompt, and which are trained on."""
 
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -68,9 +69,9 @@ def _first_trained(wholes: Sequence[_Whole], prompt: Prompt) -> int:
         return next((place for place in later if roles[place] == "assistant"), len(prompt.messages))
     shared = min(_last_reply(each.messages) for each in wholes)
     shared = next((place for place in range(shared) if messages[place] != wholes[1].messages[place]), shared)
-    while shared > asked and roles[shared - 1] == "assistant":
+    while shared > asked and roles[shared - 1] == roles[shared] == "assistant":  # they are one reply
         shared -= 1
-    return shared if shared >= asked else len(messages) + len(wholes[1].messages)
+    return shared if shared >= asked else sys.maxsize  # they ask different things, which `answer_fields` reports
 
 
 def _last_reply(messages: Sequence[Message]) -> int:
@@ -92,35 +93,30 @@ def _whole(line: Line, source: Source, prompt: Prompt, side: str | None) -> _Who
     if len(names) > 1 or not (given and all(map(is_turn, given))):
         reply = {"role": "assistant", "content": columns.answer_fields(line, source, side)["response"]}
         return _Whole([*before, reply], context)
-    own = as_messages(given, found := Conversation(), line)
-    if own[0]["role"] == "assistant" and asked.columns[0] not in SIDES:
-        rest, added = own, found.has_parts
-    else:
-        if names[0] not in SIDES and not (prompt.images or found.has_parts) and _is_asked_in(prompt, own):
-            system = [each for each in before[:1] if each["role"] == "system" != own[0]["role"]]
-            return _Whole([*system, *own], 0)  # the prompt column only quotes a turn of the conversation
-        before, rest = _parted(before, own, may_differ=asked.columns[0] in SIDES)
-        added = found.has_parts and any("<image>" in each["content"] for each in rest)
-    if added:
+    own, as_asked = as_messages(given, found := Conversation(), line), asked.conversation.messages
+    is_quoted = any(each["role"] == "user" and said([each]) == said(as_asked) for each in own)
+    if is_quoted and not (side or prompt.images or found.has_parts):  # as a `prompt` column beside `messages` is
+        system = [each for each in before[:1] if each["role"] == "system" != own[0]["role"]]
+        return _Whole([*system, *own], 0)
+    unshared, rest = _after_the_prompt(as_asked, own)
+    if not unshared or asked.columns[0] in SIDES:
+        before, own = before[: len(before) - unshared], rest
+    elif own[0]["role"] != "assistant":
+        return _Whole(before, len(before))
+    if found.has_parts and any("<image>" in each["content"] and each["role"] != "assistant" for each in own):
         raise InputError(f"{line.place}: '{names[0]}' holds images that the prompt lacks. Put them in the prompt.")
-    return _Whole([*before, *rest], context)
+    return _Whole([*before, *own], context)
 
 
-def _is_asked_in(prompt: Prompt, messages: Sequence[Message]) -> bool:
-    return any(each["role"] == "user" and said([each]) == said(prompt.messages) for each in messages)
-
-
-def _parted(before: list[Message], own: list[Message], may_differ: bool) -> tuple[list[Message], list[Message]]:
-    """A conversation that repeats the prompt, as the prompt's own messages and those that follow them."""
-    system = int(before[0]["role"] == "system")
-    own, shared = own[own[0]["role"] == "system" :], 0
-    for first, second in zip(before[system:], own, strict=False):
+def _after_the_prompt(asked: list[Message], own: list[Message]) -> tuple[int, list[Message]]:
+    """Of a conversation that repeats the prompt: how many of that's last messages it lacks, and what follows."""
+    asked, own = (each[each[0]["role"] == "system" :] for each in (asked, own))
+    shared = 0
+    for first, second in zip(asked, own, strict=False):
         if said([first]) != said([second]) or first.get("tool_calls") != second.get("tool_calls"):
             break
         shared += 1
-    if may_differ or system + shared == len(before):
-        return before[: system + shared], own[shared:]
-    return before, []
+    return len(asked) - shared, own[shared:]
 
 
 def _noted(replies: list[Message], line: Line) -> list[Message]:

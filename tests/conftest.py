@@ -50,6 +50,12 @@ LONGEST_FIRST = [
 ]
 
 
+def pytest_configure(config):
+    """The other tests expect the CPU's float32, so they get that on a machine with GPUs too."""
+    if "not gpu" in config.option.markexpr:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_collection_modifyitems(items):
     """Files are handed to two processes in this order, so that neither is left with a long one at the end."""
     places = {name: place for place, name in enumerate(LONGEST_FIRST)}
@@ -83,6 +89,15 @@ def tiny_model(tmp_path_factory):
     from tests.support import models
 
     return models.save(models.guesser(), tmp_path_factory.mktemp("guesser"))
+
+
+@pytest.fixture
+def cuda():
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("torch finds no CUDA device")
+    return torch.device("cuda")
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import torch
 from ratchet.engines.protocol import Request
 from ratchet.engines.transformers.packed import PackedBatch, fill_gaps
 from ratchet.models.linear import suit_to_cpu
-from ratchet.models.packing import ARCHITECTURES, Packed, can_pack
+from ratchet.models.packing import ARCHITECTURES, Packed, can_pack, logits_at
 from ratchet.recipe.generate import Sampling
 from ratchet.records import Example
 from ratchet.train.logprobs import outputs
@@ -111,6 +111,22 @@ def test_decoding_gives_each_row_its_own_logits_while_rows_branch_leave_and_join
     add(LONG, [0])
     copy(1, 3, 1)
     step(5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_decoding_in_bfloat16_follows_the_trainer_where_attention_scores_are_large(request, device):
+    device = request.getfixturevalue(device) if device == "cuda" else CPU
+    model = models.random_model("qwen2", initializer_range=0.2, head_dim=64, num_hidden_layers=1)
+    attention = model.model.layers[0].self_attn
+    for layer in (attention.q_proj, attention.k_proj):  # in the channel that positions turn least
+        layer.weight[31::32], layer.bias[31::64] = 0, 64
+    model.to(device, torch.bfloat16)
+    batch, tokens = PackedBatch(model, device, most_rows=1), list(range(50, 70))
+    batch.add([Request(LONG, 0, Sampling())])
+    found = torch.cat([batch.step(torch.tensor([token], device=device)) for token in tokens])
+    expected = logits_at(model, Packed([LONG + tokens], device))[len(LONG) :].float()
+    assert (found - expected).norm() < 0.03 * expected.norm()
 
 
 @pytest.mark.parametrize(

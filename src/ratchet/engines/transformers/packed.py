@@ -1,6 +1,7 @@
 """The fast way to decode: a prompt's keys and values are kept and read once for all its answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -121,15 +122,16 @@ class _Step:
         prompt_keys, prompt_values = self._prompts.view(layer, self._widths[0], value)
         keys, values = self._answers.view(layer, self._widths[1], value)
         keys[self._rows, :, self._written], values[self._rows, :, self._written] = key.to(keys.dtype), value
-        query = query.unflatten(1, (key.shape[1], -1)) * scale  # [rows, heads of keys, queries for each, channels]
-        scores = torch.cat([self._at_tables(query, prompt_keys.mT), query @ keys.mT], -1)
+        query = query.unflatten(1, (key.shape[1], -1))  # [rows, heads of keys, queries for each, channels]
+        product = partial(_scores, scale=scale)
+        scores = torch.cat([self._at_tables(product, query, prompt_keys.mT), product(query, keys.mT)], -1)
         on_prompt, on_answer = (scores + self._bias(window)).softmax(-1).to(value.dtype).split(self._widths, -1)
-        return (self._at_tables(on_prompt, prompt_values) + on_answer @ values).flatten(1, 2)
+        return (self._at_tables(torch.matmul, on_prompt, prompt_values) + on_answer @ values).flatten(1, 2)
 
-    def _at_tables(self, of_rows: torch.Tensor, of_prompts: torch.Tensor) -> torch.Tensor:
+    def _at_tables(self, product: Callable[..., Any], of_rows: torch.Tensor, of_prompts: torch.Tensor) -> torch.Tensor:
         """Each row's product with its prompt's matrix."""
         seated = of_rows[self._tables].transpose(1, 2)
-        products = (seated.flatten(2, 3) @ of_prompts).unflatten(2, seated.shape[2:4])
+        products = product(seated.flatten(2, 3), of_prompts).unflatten(2, seated.shape[2:4])
         return products[self._table, :, self._seat]
 
     def _bias(self, window: int | None) -> torch.Tensor:
@@ -137,6 +139,16 @@ class _Step:
             hidden = self._unused | (self._distances >= window) if window else self._unused
             self._biases[window] = torch.where(hidden, -torch.inf, 0.0)[:, None, None]
         return self._biases[window]
+
+
+def _scores(queries: torch.Tensor, keys: torch.Tensor, scale: float) -> torch.Tensor:
+    """In float32, as in the trainer's attention. bfloat16 would round a score of 300 to an even number."""
+    if keys.dtype == torch.float32:
+        return (queries * scale) @ keys
+    left, right = queries.to(keys.dtype).flatten(0, 1), keys.flatten(0, 1)
+    with torch.autocast(keys.device.type, enabled=False):
+        scores = left.float() @ right.float()
+    return scores.mul_(scale).unflatten(0, queries.shape[:2])
 
 
 def fill_gaps(copies: Sequence[int]) -> list[int]:

@@ -137,7 +137,7 @@ class Train(Section):
     """Gradients are clipped to this norm. null turns clipping off."""
     micro_batch_tokens: Annotated[PositiveInt, HOW_TO_RUN] = 2048
     """Tokens in one forward pass. A prompt counts once for its responses, or where the model cannot be packed, padding
-    counts. A longer example goes alone."""
+    counts. A longer example goes alone, and other ranks then take as many tokens."""
     gradient_checkpointing: Annotated[bool, HOW_TO_RUN] = False
     """Recompute activations in the backward pass, to save memory."""
     snapshot_minutes: Annotated[float, Field(ge=0), HOW_TO_RUN] = 30

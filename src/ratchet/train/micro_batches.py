@@ -1,8 +1,11 @@
 """How a batch is split among ranks and micro-batches."""
 
+import math
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 from ratchet.records import Example
 from ratchet.train.long_episodes import split_episode
@@ -32,6 +35,11 @@ class MicroBatchItem:
         return any(example not in self.examples for pair in self.batch_items for example in pair)
 
 
+MicroBatch = list[MicroBatchItem]
+Round = list[MicroBatch]
+"""One micro-batch for each rank."""
+
+
 @dataclass(frozen=True)
 class TokenBudget:
     """The most tokens in one forward pass."""
@@ -40,15 +48,21 @@ class TokenBudget:
     packed: bool
 
     def cost(self, items: Sequence[MicroBatchItem]) -> int:
-        examples = [example for item in items for example in item.examples]
-        lengths = [length for example in examples for length in example.row_lengths]
-        padded = len(lengths) * max(lengths)
+        """In memory."""
+        return max(self.computed(items), _padded(items) // _PADDED_IN_ATTENTION)
+
+    def computed(self, items: Sequence[MicroBatchItem]) -> int:
         if not self.packed:
-            return padded
+            return _padded(items)
+        examples = [example for item in items for example in item.examples]
         prompts = {example.prompt_key: len(example.prompt_token_ids) for example in examples}
-        distinct = sum(prompts.values()) + sum(len(example.token_ids) for example in examples)
-        distinct += sum(len(call.added) for example in examples for call in example.calls)
-        return max(distinct, padded // _PADDED_IN_ATTENTION)
+        added = sum(len(call.added) for example in examples for call in example.calls)
+        return sum(prompts.values()) + sum(len(example.token_ids) for example in examples) + added
+
+
+def _padded(items: Sequence[MicroBatchItem]) -> int:
+    lengths = [length for item in items for example in item.examples for length in example.row_lengths]
+    return len(lengths) * max(lengths)
 
 
 def parts_of(example: Example, budget: TokenBudget) -> list[Example]:
@@ -71,23 +85,48 @@ def split_batch(batch: Sequence[BatchItem], budget: TokenBudget) -> Iterator[Mic
                 yield MicroBatchItem([part], [pair for pair in item.batch_items if example in pair])
 
 
-def assign_to_ranks(items: Sequence[MicroBatchItem], ranks: Ranks, budget: TokenBudget) -> list[list[MicroBatchItem]]:
-    """This rank's micro-batches, with empty ones added until it has as many as any other rank.
+def assign_to_ranks(items: Sequence[MicroBatchItem], ranks: Ranks, budget: TokenBudget) -> list[MicroBatch]:
+    """This rank's micro-batches. Every rank has as many, and some may be empty."""
+    return [side_by_side[ranks.rank] for side_by_side in plan_rounds(items, ranks.size, budget)]
 
-    The longest come first, so that running out of memory happens at once. Each rank gets a slice of equal cost.
+
+def plan_rounds(items: Sequence[MicroBatchItem], ranks: int, budget: TokenBudget) -> list[Round]:
+    """The longest come first, so that running out of memory happens at once.
+
+    Sharded ranks wait for each other at every layer, so a round takes as long as its largest micro-batch. Keeping a
+    prompt's responses together saves computing it again, and parting them evens the ranks out: the quicker plan wins.
     """
     by_prompt: dict[int, list[MicroBatchItem]] = defaultdict(list)
     for number, item in enumerate(items):
         by_prompt[item.examples[0].prompt_key if budget.packed else number].append(item)
     groups = sorted(by_prompt.values(), key=lambda group: -max(item.longest for item in group))
-    costs = [(item, budget.cost([item])) for group in groups for item in group]
-    slices: list[list[MicroBatchItem]] = [[] for _ in range(ranks.size)]
-    before, total = 0, sum(cost for _, cost in costs)
-    for item, cost in costs:
-        slices[(before + cost // 2) * ranks.size // total].append(item)
-        before += cost
-    plans = [list(_fill(each, budget)) for each in slices]
-    return plans[ranks.rank] + [[]] * (max(map(len, plans)) - len(plans[ranks.rank]))
+    if ranks == 1:
+        return [[each] for each in _fill([item for group in groups for item in group], budget)]
+    share = min(budget.tokens, sum(map(budget.computed, groups)) // ranks)
+    limits = [TokenBudget(tokens, budget.packed) for tokens in (budget.tokens, share // 2, 0)]
+    plans = (list(_rounds([part for each in groups for part in _fill(each, most)], ranks, budget)) for most in limits)
+    return min(plans, key=lambda plan: duration(plan, budget))
+
+
+def duration(plan: Sequence[Round], budget: TokenBudget) -> int:
+    """In tokens."""
+    return sum(max(budget.computed(each) for each in side_by_side if each) for side_by_side in plan)
+
+
+def _rounds(parts: Sequence[MicroBatch], ranks: int, budget: TokenBudget) -> Iterator[Round]:
+    """Each rank starts with one of the largest parts, and is filled up with the largest that fit."""
+    left = sorted(((budget.cost(part), part) for part in parts), key=itemgetter(0))
+    while left:
+        total = sum(cost for cost, _ in left)
+        even_share = math.ceil(total / ranks / math.ceil(total / ranks / budget.tokens))
+        limit = max(left[-1][0], even_share)
+        side_by_side = [list(left.pop()[1]) if left else [] for _ in range(ranks)]
+        for micro_batch in filter(None, side_by_side):
+            while fitting := bisect_right(left, limit - budget.cost(micro_batch), key=itemgetter(0)):
+                if budget.cost(micro_batch + left[fitting - 1][1]) > limit:  # through padding
+                    break
+                micro_batch += left.pop(fitting - 1)[1]
+        yield side_by_side
 
 
 def _join_pairs(batch: Sequence[BatchItem]) -> Iterator[MicroBatchItem]:

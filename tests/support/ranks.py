@@ -10,7 +10,7 @@ import psutil
 import torch.distributed as dist
 
 from ratchet.roles import trainer
-from ratchet.train import export, state
+from ratchet.train import export, output_layer, state
 from ratchet.train.ranks import Ranks
 from ratchet.workers.worker import Worker
 
@@ -20,6 +20,7 @@ class Host:
 
     def build(self, recipe, start, scratch, file_bytes):
         state.PART_BYTES = export.FILE_BYTES = file_bytes
+        output_layer.MOST_LOGITS = 8000  # 30 tokens, so that ranks differ in their number of chunks
         if dist.is_initialized():
             trainer.join_ranks = lambda *_: Ranks(dist.get_rank(), dist.get_world_size())
         self._trainer = trainer.Trainer(recipe, start, scratch)

@@ -10,6 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ratchet.models.device import Placement
 from ratchet.models.packing import can_pack
 from ratchet.recipe.train import Train
+from ratchet.train.output_layer import chunk_output_layer
 from ratchet.train.ranks import Ranks
 
 SHARD_MORE = "Shard the model with train.backend and train.processes, or set train.offload or train.lora"
@@ -30,6 +31,7 @@ class Backend(ABC):
         self.settings = settings
         self.ranks = ranks
         self.packs = can_pack(model)
+        chunk_output_layer(model)
         self.wrap()
 
     @property

@@ -16,7 +16,7 @@ from ratchet.records import Example
 from ratchet.train.backend import Backend, layers
 from ratchet.train.long_episodes import whole_of
 from ratchet.train.micro_batches import MicroBatchItem, TokenBudget, assign_to_ranks, parts_of
-from ratchet.train.softmax import logprobs_and_entropy
+from ratchet.train.output_layer import logprobs_from
 
 Forward = Callable[..., Any]
 
@@ -46,10 +46,10 @@ def outputs(
     """Logits are computed only where they predict a response's token."""
     progress.pulse()
     rows = [row for example in examples for row in _inputs(example) if row.predicting]
-    logits = (_packed_logits if packed else _padded_logits)(model, rows, device)
+    forward = partial(_packed_logits if packed else _padded_logits, model, rows, device)
     targets = torch.tensor([token for example in examples for token in example.token_ids], device=device)
     sizes = [len(example.token_ids) for example in examples]
-    logprobs, entropy = logprobs_and_entropy(logits, targets, temperature)
+    logprobs, entropy = logprobs_from(forward, targets, temperature)
     return list(map(Output, logprobs.split(sizes), entropy.split(sizes)))
 
 

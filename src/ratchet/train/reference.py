@@ -10,6 +10,7 @@ from ratchet.models.linear import suit_to_cpu
 from ratchet.train import lora
 from ratchet.train.backend import SHARD_MORE, Backend
 from ratchet.train.logprobs import Forward
+from ratchet.train.output_layer import chunk_output_layer
 
 
 class ReferenceModel:
@@ -39,6 +40,7 @@ class ReferenceModel:
     def _model(self) -> Any:
         """Sharded with FSDP whatever the backend, since a frozen model has no optimizer to suit."""
         model = self._load().requires_grad_(False)
+        chunk_output_layer(model)
         if self._backend.ranks.size > 1 or self._offloads:
             from ratchet.train.fsdp import shard_model  # which the single backend need not import
 

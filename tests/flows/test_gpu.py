@@ -1,17 +1,15 @@
 """Whole runs on accelerators: `make test-gpu`."""
 
-from functools import partial
 from importlib.util import find_spec
 
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from ratchet import run_recipe
-from ratchet.models.locate import locate_model
-from ratchet.roles import build
-from ratchet.workers.worker import Worker
-from tests.support import models, vllm
-from tests.support.data import sample, settings
+from tests.support import models, vision, vllm
+from tests.support.data import ONLINE
+from tests.support.runs import weights
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("prefect")]
 
@@ -63,23 +61,29 @@ def test_vllm_on_two_gpus(recipe, overrides):
     assert_improves_and_resumes(recipe, "device=cuda", *engine, *overrides)
 
 
-@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
-@pytest.mark.parametrize(("backend", "stage"), [("single", 3), ("fsdp", 3), *(("deepspeed", n) for n in (1, 2, 3))])
-def test_a_parked_trainer_leaves_the_gpu(tmp_path, backend, stage, lora):
-    if not torch.cuda.is_available() or (backend == "deepspeed" and not find_spec(backend)):
-        pytest.skip("needs a GPU, or DeepSpeed")
-    model = models.random_model(hidden_size=1024, intermediate_size=8192, num_hidden_layers=16)
-    recipe = settings(device="cuda", train={"backend": backend, "zero_stage": stage, "lora": lora})
-    worker = Worker(
-        "trainer", partial(build.trainer, recipe, locate_model(str(models.save(model, tmp_path))), tmp_path)
-    )
-    try:
-        worker.remote.begin([sample()], 0, 0)
-        worker.remote.step(0)
-        free_before, _ = torch.cuda.mem_get_info()
-        worker.remote.park()
-        assert torch.cuda.mem_get_info()[0] - free_before > 1.8 * model.num_parameters()
-        worker.remote.unpark()
-        assert worker.remote.step(0).loss > 0
-    finally:
-        worker.stop()
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["train.backend=fsdp"],
+        ["train.backend=deepspeed"],
+        ["train.lora=true", "train.learning_rate=0.02"],
+    ],
+    ids=["fsdp", "deepspeed", "lora"],
+)
+def test_the_trainer_takes_turns_with_the_transformers_engine(recipe, cuda, overrides):
+    assert_improves_and_resumes(recipe, "device=cuda", *overrides)
+
+
+def test_online_grpo_with_a_reward_model_on_the_same_gpu(recipe, cuda, tmp_path):
+    scorer = models.random_model(auto_class=AutoModelForSequenceClassification, num_labels=1, initializer_range=0.3)
+    reward = f"score.rewards.1={{kind: model, model: {models.save(scorer, tmp_path / 'scorer')}, weight: 0.01}}"
+    status = run_recipe(recipe, overrides=["device=cuda", *ONLINE, reward]).status()
+    assert status["state"] == "complete"
+    assert status["iterations"][0]["stages"]["score"]["rewards"].keys() == {"regex", "model"}
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl", "gemma3"])
+def test_a_model_with_images(cuda, tmp_path, kind):
+    recipe = vision.write_recipe(tmp_path, vision.save(kind, tmp_path / "model"))
+    grpo = ["select={method: groups, keep_cut_off: true}", "train.loss=grpo", "train.freeze_vision=false"]
+    assert len(set(weights(run_recipe(recipe, overrides=["device=cuda", "generate.n=8", *grpo])))) == 2

@@ -65,7 +65,7 @@ class UserCode:
         self.value = functions[name]
         self.call = partial(ending_forks, self.value)
 
-    def describe(self, error: Exception) -> str:
+    def describe(self, error: BaseException) -> str:
         """An error that it raised, with its line in the user's file."""
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(self._file)]

@@ -7,6 +7,7 @@ import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -45,7 +46,11 @@ def last_error(ending):
 
 
 def children():
-    return [each for each in psutil.Process().children(recursive=True) if "-X" in each.cmdline()]
+    found = []
+    for each in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            found += [each] * ("-X" in each.cmdline())
+    return found
 
 
 @needs_bubblewrap
@@ -151,10 +156,7 @@ def test_a_program_that_hangs_is_ended_with_the_processes_that_it_detached(wait)
     threading.Timer(BETWEEN_LOOKS, lambda: seen.extend(children())).start()
     assert box.run(source, 0.6).limit == "time"
     assert seen
-    deadline = time.monotonic() + 10
-    while any(map(is_running, seen)) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    assert not any(map(is_running, seen))
+    assert not any(each.is_running() for each in seen)  # not even as zombies
 
 
 @needs_bubblewrap
@@ -188,6 +190,10 @@ def test_a_sandbox_that_is_killed_from_outside_is_a_fault_and_a_program_that_kil
         own[0].kill()
         with pytest.raises(SandboxFault, match="ended from outside, by SIGKILL"):
             running.result()
+    deadline = time.monotonic() + 10
+    while any(map(is_running, own)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert not any(map(is_running, own))
 
 
 def test_without_bubblewrap_the_refusal_gives_the_command_that_installs_it(monkeypatch):

@@ -90,6 +90,12 @@ class Episode:
             self.ending = "context"
         return reply
 
+    @property
+    def last_usage(self) -> tuple[int, int]:
+        """How many tokens the last call saw, and wrote."""
+        seen, completion = self._calls[-1]
+        return len(seen), len(completion.token_ids)
+
     def sample(self, fault: str | None = None) -> Sample:
         completions = [completion for _, completion in self._calls]
         logprobs = [completion.logprobs for completion in completions]

@@ -9,6 +9,7 @@ from ratchet import progress
 from ratchet.engines.protocol import TokenEngine
 from ratchet.engines.shards import run_shards
 from ratchet.errors import InputError
+from ratchet.generate.agent import serve_agent
 from ratchet.generate.episode import Broken, Episode, Start, Steps
 from ratchet.generate.forks import SECONDS_TO_START, Fork, ForkServer
 from ratchet.generate.runner import Runner
@@ -77,7 +78,7 @@ class Episodes:
         episode = Episode(start, engine, chat, max_turns or self._settings.max_turns)
         fork = Fork(self._server, start.seed)
         try:
-            yield from take_turns(episode, fork, offer)
+            yield from serve_agent(episode, fork) if self._settings.agent else take_turns(episode, fork, offer)
         except Broken as fault:
             return episode.sample(str(fault))
         finally:

@@ -19,7 +19,8 @@ def try_episode(episodes: Episodes, draw: Draw, answer: str) -> Sample | str:
     chat, functions = episodes.chat, [tool["function"] for tool in episodes.offer.tools]
     calls = [chat.tool_syntax.written(tool_call(1, each["name"], _arguments(each["parameters"]))) for each in functions]
     engine = _Script(chat, [*calls, answer])
-    runner = Runner(engine, partial(episodes.play_one, engine, max_turns=len(calls) + 1), 1)
+    turns = None if chat.recipe.generate.agent else len(calls) + 1
+    runner = Runner(engine, partial(episodes.play_one, engine, max_turns=turns), 1)
     result = runner.submit(Start(draw, 0, chat.recipe.generate, seed=0, group_seed=0))
     runner.run_until(result.done)
     return result.result()

@@ -1,4 +1,4 @@
-"""The user's tools and environment, as one episode's process holds them. It imports no torch."""
+"""The user's tools, environment or agent, as one episode's process holds them. It imports no torch."""
 
 import asyncio
 import inspect
@@ -19,9 +19,11 @@ from pydantic import ValidationError, validate_call
 
 from ratchet.errors import InputError, first_line
 from ratchet.functions import Parameters, UserCode, ending_forks
+from ratchet.generate.openai_api import ChatRequest
+from ratchet.generate.user_agent import Raised, Returned, UserAgent
 from ratchet.recipe.generate import Generate
 from ratchet.recipe.sandbox import SandboxSettings
-from ratchet.records import LARGEST_REWARD, Row
+from ratchet.records import LARGEST_REWARD, Message, Row
 from ratchet.sandbox.sandbox import SandboxFault
 from ratchet.sandbox.tool import python_tool
 
@@ -68,6 +70,7 @@ class EpisodeCode:
         for tool in settings.tools:
             is_ours = settings.is_sandboxed(tool.name)
             self._add(tool.name, python_tool(sandbox) if is_ours else UserCode(tool.function, imported=files).value)
+        self._agent = UserAgent(settings.agent) if settings.agent else None
         self._class = UserCode(settings.environment, "class", files) if settings.environment else None
         if self._class:
             if not (isinstance(kind := self._class.value, type) and callable(getattr(kind, "reset", None))):
@@ -151,6 +154,32 @@ class EpisodeCode:
         except (Exception, SystemExit) as error:
             problem = f"{type(error).__name__}: {error}"
         return ToolResult(self._cut(f"Error: {problem}"), is_error=True)
+
+    def start_agent(self, row: Row, messages: list[Message]) -> ChatRequest | Returned | Raised:
+        assert self._agent
+        self._agent.start(row, messages)
+        return self._from_the_agent(self._agent)
+
+    def answer_agent(self, body: Row) -> ChatRequest | Returned | Raised:
+        assert self._agent
+        self._agent.answer(body)
+        return self._from_the_agent(self._agent)
+
+    def _from_the_agent(self, agent: UserAgent) -> ChatRequest | Returned | Raised:
+        try:
+            event = self._call(agent.next)
+        except _Timeout:
+            seconds = f"{self._settings.tool_timeout:g} s (generate.tool_timeout)"
+            raise _Fault(f"agent_timeout: the agent neither called the model nor returned for {seconds}.") from None
+        if isinstance(event, Raised):
+            return Raised(_storable(event.description))
+        if isinstance(event, ChatRequest) or event.value is None:
+            return event
+        if isinstance(event.value, str):
+            return Returned(_storable(event.value))
+        if not isinstance(event.value, SupportsFloat):
+            raise _wrong("the agent", "its final answer as text, a reward, or None", event.value)
+        return Returned(_number(event.value, "the agent"))
 
     def _add(self, name: str, function: Callable[..., Any]) -> None:
         if name in self._tools:

@@ -10,7 +10,7 @@ from ratchet.store.entries import Stage
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
-EPISODE_CODE = ("generate.tools", "generate.environment")
+EPISODE_CODE = ("generate.tools", "generate.environment", "generate.agent")
 
 # The first stage of an iteration that a key shapes, by the longest match.
 _FIRST_STAGE: dict[str, Stage] = {

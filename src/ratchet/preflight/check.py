@@ -121,7 +121,7 @@ def check(
     ]
     findings.warnings += idle_rewards(recipe.score.rewards, _sources_scored(recipe, inputs, "score"))
     findings.warnings += idle_rewards(recipe.evaluate.rewards or [], _sources_scored(recipe, inputs, "evaluate"))
-    trial = try_episode(inputs, workers) if plays and calls_functions else Trial()
+    trial = try_episode(recipe, inputs, workers) if plays and calls_functions else Trial()
     findings.warnings += trial.warnings
     threats = [*_out_of_reach(recipe), *trial.threats]
     threats += try_functions(recipe, inputs, workers, trial.sample) if calls_functions else ()

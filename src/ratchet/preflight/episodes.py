@@ -21,7 +21,7 @@ class Trial(NamedTuple):
 def episode_warnings(recipe: Recipe, inputs: Inputs, workers: Workers) -> Iterator[str]:
     """Imports the user's code, and calls none of it."""
     offer, environment = workers.pool.sampler.remote.offer(), recipe.generate.environment
-    is_rewarded = any(each.kind == "environment" for each in (*recipe.score.rewards, *recipe.evaluation_rewards))
+    is_rewarded = _is_rewarded(recipe)
     if environment and is_rewarded and not (offer.has_step or offer.has_reward):
         raise InputError(f"{environment} gives no reward. Define get_reward or step, or remove {{kind: environment}}.")
     if (offer.has_step or offer.has_reward) and not is_rewarded:
@@ -33,7 +33,7 @@ def episode_warnings(recipe: Recipe, inputs: Inputs, workers: Workers) -> Iterat
             yield f"Rows of '{pool.source.name}' define the tool '{other}'. Only the recipe's tools are shown and run."
 
 
-def try_episode(inputs: Inputs, workers: Workers) -> Trial:
+def try_episode(recipe: Recipe, inputs: Inputs, workers: Workers) -> Trial:
     """Of made-up replies. Refuses what no reply could be to blame for."""
     [prompt] = previewed([inputs.held_out["eval"][0].prompts[0]])
     sample = workers.pool.sampler.remote.try_episode(Draw(**vars(prompt)), made_up_answer(prompt))
@@ -51,4 +51,14 @@ def try_episode(inputs: Inputs, workers: Workers) -> Trial:
         for each in results
         if sample.tool_errors and "name" in each and each["content"].startswith("Error: ")
     ]
+    if recipe.generate.agent and sample.finish_reason == "stop":
+        if sample.environment_reward is None and _is_rewarded(recipe):
+            threat = "The agent returned no reward for a made-up episode. Without one, {kind: environment} is unscored."
+            return Trial(sample, threats=[threat])
+        if sample.environment_reward is not None and not _is_rewarded(recipe):
+            warnings.append("The reward that the agent returns is ignored. Add {kind: environment} to score.rewards.")
     return Trial(sample, warnings)
+
+
+def _is_rewarded(recipe: Recipe) -> bool:
+    return any(each.kind == "environment" for each in (*recipe.score.rewards, *recipe.evaluation_rewards))

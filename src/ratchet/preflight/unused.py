@@ -262,6 +262,7 @@ def _idle(recipe: Recipe, command: Command) -> Iterator[Rule]:
     is_random = any(temperatures) or _has_judge(recipe, command) or recipe.generate.plays_episodes
     yield command in ("generate", "evaluate") and not is_random, "seed", "at temperature 0"
     yield not recipe.generate.plays_episodes, _OF_EPISODES, "without tools or an environment"
+    yield recipe.generate.agent, "generate.max_tool_output", "with an agent, which runs its own tools"
     yield recipe.generate.plays_episodes, "generate.truncate_prompts", "in episodes"
     yield from _of_hardware(recipe, command)
     yield from _of_rewards(recipe)

@@ -21,7 +21,7 @@ def shaping_settings(recipe: Recipe) -> dict[str, Any]:
     settings = {}
     for key, section, name, declared in recipe.walk():
         value = getattr(section, name)
-        if name in ("filter", "environment"):  # its file is fingerprinted, but only while there is one
+        if name in ("filter", "environment", "agent"):  # its file is fingerprinted, but only while there is one
             settings[key] = value and "set"
         if OR_BUILT_IN in declared.metadata:  # and so is a class's
             settings[key] = f"the class {value.rpartition(':')[2]}" if is_code(value) else value

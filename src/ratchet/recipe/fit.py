@@ -44,7 +44,9 @@ def require_episodes_to_fit(recipe: Recipe) -> None:
     if recipe.select.method == "conditional" and generate.plays_episodes:
         raise InputError("select.method conditional rewrites a prompt's ids, so it takes no episodes. Choose another.")
     is_given = [reward.kind == "environment" for reward in (*recipe.score.rewards, *recipe.evaluation_rewards)]
-    if any(is_given) and not generate.environment:
-        raise InputError("The reward {kind: environment} needs generate.environment. Set that, or remove the reward.")
+    if generate.agent and (generate.tools or generate.environment):
+        raise InputError("generate.agent runs its own tools. Remove generate.tools and generate.environment.")
+    if any(is_given) and not (generate.environment or generate.agent):
+        raise InputError("The reward {kind: environment} needs generate.environment or agent. Set one, or remove it.")
     if generate.by == "data" and any(is_given[: len(recipe.score.rewards)]):
         raise InputError("No environment plays the rows' own responses. Move {kind: environment} to evaluate.rewards.")

@@ -88,12 +88,16 @@ class Generate(Sampling):
     """Functions that the model may call, over several turns. See [Episodes](episodes.md)."""
     environment: Annotated[Function | None, LOCATION] = None
     """`file.py:Class`, made once for each episode. Its methods are tools, answer replies and give a reward."""
+    agent: Annotated[Function | None, LOCATION] = None
+    """`file.py:name`, a function that plays each episode through an OpenAI-compatible address, and returns its final
+    answer or a reward."""
     max_turns: PositiveInt = 10
     """Model calls in one episode. `max_new_tokens` is for each of them."""
     max_tool_output: PositiveInt = 4000
     """Characters of a tool's result, or of an observation. A longer one loses its middle, and says so."""
     tool_timeout: Annotated[float, Field(gt=0), HOW_TO_RUN] = 60
-    """Seconds for one call of a tool of yours, or of an environment's method."""
+    """Seconds for one call of a tool of yours, or of an environment's method, and for an agent between two model
+    calls."""
     concurrency: Annotated[PositiveInt | None, HOW_TO_RUN] = None
     """Episodes under way at once, each with a process. Defaults to four times `batch_size`, or to twice what the vLLM
     servers take."""
@@ -109,7 +113,7 @@ class Generate(Sampling):
 
     @property
     def plays_episodes(self) -> bool:
-        return bool(self.tools or self.environment)
+        return bool(self.tools or self.environment or self.agent)
 
     def is_sandboxed(self, name: str) -> bool:
         """Whether this is the built-in tool, which keeps its own time."""

@@ -79,7 +79,7 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _tell_sources_what_a_task_is(self) -> Self:
         for source in (*self.data.sources, *self.evaluate.sources, *self.evaluate.test):
-            source._whole_rows = bool(self.generate.environment)
+            source._whole_rows = bool(self.generate.environment or self.generate.agent)
         return self
 
     @property

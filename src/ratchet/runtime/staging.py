@@ -32,7 +32,7 @@ _RUN_ON_NODES = {
     PythonReward: ["function"],
     Select: ["method"],
     Train: ["loss"],
-    Generate: ["tools", "environment"],
+    Generate: ["tools", "environment", "agent"],
     Tool: ["function"],
 }
 

@@ -28,6 +28,18 @@ def read(size: int) -> bytearray:
     return got
 
 
+def reap() -> None:
+    """The sandbox's first process waits for all others, and its end is theirs. Only its child returns.
+
+    bubblewrap's own would be left as an orphan, and in a container without an init they would pile up.
+    """
+    if child := os.fork():
+        while (ended := os.wait())[0] != child:
+            pass
+        code = os.waitstatus_to_exitcode(ended[1])
+        os._exit(code if code >= 0 else 128 - code)
+
+
 def confine(job: dict[str, Any]) -> None:
     if job["user"] is not None:  # the kernel does not count root's processes
         os.setgroups([])
@@ -60,6 +72,8 @@ def load(modules: dict[str, str]) -> Any:
 
 
 if __name__ == "__main__":
+    if os.getpid() == 1:
+        reap()
     job = json.loads(read(int(read(SIZE_DIGITS))))
     confine(job)
     main = load(job["modules"]).main

@@ -14,7 +14,7 @@ BETWEEN_LOOKS = 0.2
 PATIENCE = 20
 """A program that is kept waiting for a processor ends after this many times its time limit."""
 _OF_THE_WRAPPER = 2
-"""bubblewrap's own processes."""
+"""bubblewrap's process, and the sandbox's first."""
 _WAITS_FOR_THE_MACHINE = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 

@@ -108,8 +108,8 @@ class Sandbox:
             "environment": ENVIRONMENT,
         } | ({} if job.stdin is None else {"stdin": job.stdin})
         spare = len((job.stdin or "").encode(errors="replace"))
-        process = self._wrapper.start(stack, spare, stdin=stdin, stdout=stdout, stderr=subprocess.PIPE)
-        guest = _Guest(stack.enter_context(process), inbox, json.dumps(message).encode())
+        process, first_inside = self._wrapper.start(stack, spare, stdin=stdin, stdout=stdout, stderr=subprocess.PIPE)
+        guest = _Guest(stack.enter_context(process), first_inside, inbox, json.dumps(message).encode())
         stack.callback(guest.kill)
         return guest
 
@@ -120,7 +120,7 @@ class Sandbox:
         limits["RLIMIT_FSIZE"] = settings.disk_mb * 2**20
         if os.uname().sysname == "Linux":
             limits |= {"RLIMIT_AS": settings.memory_mb * 2**20, "RLIMIT_STACK": 2**26}  # for deep recursion
-        if self._wrapper.counts_processes:  # bubblewrap's first process counts, if it is the same user's
+        if self._wrapper.counts_processes:  # the sandbox's first process counts, if it is the same user's
             limits["RLIMIT_NPROC"] = settings.processes + (self._wrapper.user is None)
         return limits
 
@@ -141,10 +141,10 @@ class Sandbox:
 
 
 class _Guest:
-    def __init__(self, process: subprocess.Popen[bytes], inbox: IO[bytes], job: bytes) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], first_inside: int | None, inbox: IO[bytes], job: bytes) -> None:
         self.process, self.inbox, self.unsent = process, inbox, memoryview(b"%*d%b" % (SIZE_DIGITS, len(job), job))
         self.stdout, self.stderr = bytearray(), bytearray()
-        self._is_killed = False
+        self._first_inside, self._is_killed = first_inside, False
 
     @property
     def is_ready(self) -> bool:
@@ -153,7 +153,10 @@ class _Guest:
     def kill(self) -> None:
         if not self._is_killed:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
+                if self._first_inside is None:
+                    os.killpg(self.process.pid, signal.SIGKILL)
+                elif self.process.poll() is None:  # bubblewrap then reaps it, and ends
+                    os.kill(self._first_inside, signal.SIGKILL)
             self.process.wait()
         self._is_killed = True
 

@@ -23,6 +23,9 @@ _MISSING = {
     "keyctl": (250, 219),
     # It would open sockets past this filter.
     "io_uring_setup": (425, 425),
+    # With them a program could make the sandbox's first process outlive Ratchet.
+    "ptrace": (101, 117),
+    "process_vm_writev": (311, 271),
     # Common ways into the kernel.
     "bpf": (321, 280),
     "perf_event_open": (298, 241),

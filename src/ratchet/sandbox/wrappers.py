@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from ratchet.errors import InputError
 from ratchet.recipe.sandbox import SandboxSettings
@@ -33,6 +33,12 @@ _ARGUMENTS = ("-s", "-B", "-X", "utf8", "-c", Path(__file__).with_name("launcher
 _OF_A_WRAPPER = ("PATH", "HOME", "XDG_RUNTIME_DIR", "DOCKER_HOST", "LD_LIBRARY_PATH")
 
 
+class Started(NamedTuple):
+    process: subprocess.Popen[bytes]
+    first_inside: int | None = None
+    """The id of the process whose end is that of the whole sandbox."""
+
+
 class Wrapper:
     user: int | None = None
     """Whom the launcher is to become."""
@@ -48,11 +54,11 @@ class Wrapper:
             raise InputError(f"sandbox.wrapper names '{words[0]}', and there is no such command.")
         self._command = [*words, (words and settings.python) or sys.executable, *_ARGUMENTS]
 
-    def start(self, stack: ExitStack, spare_bytes: int, **streams: Any) -> subprocess.Popen[bytes]:
+    def start(self, stack: ExitStack, spare_bytes: int, **streams: Any) -> Started:
         """`stack` takes what must outlast the process. The disk has `spare_bytes` beyond its limit."""
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ratchet-", ignore_cleanup_errors=True))
         env = {name: os.environ[name] for name in _OF_A_WRAPPER if name in os.environ} | ENVIRONMENT
-        return subprocess.Popen(self._command, cwd=folder, env=env, start_new_session=True, **streams)
+        return Started(subprocess.Popen(self._command, cwd=folder, env=env, start_new_session=True, **streams))
 
 
 class Bubblewrap(Wrapper):
@@ -72,17 +78,17 @@ class Bubblewrap(Wrapper):
         self._disk_bytes = settings.disk_mb * 2**20
         self._filter = seccomp.filter_for(platform.machine())
         self._command = [command, "--unshare-all", "--unshare-user", "--die-with-parent", "--new-session"]
-        self._command += ["--hostname", "sandbox", "--cap-drop", "ALL"]
+        self._command += ["--as-pid-1", "--hostname", "sandbox", "--cap-drop", "ALL"]
         if self.user:  # the launcher loses both when it uses them
             self._command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
         self._files = list(mounts(settings.packages))
 
-    def start(self, stack: ExitStack, spare_bytes: int, **streams: Any) -> subprocess.Popen[bytes]:
+    def start(self, stack: ExitStack, spare_bytes: int, **streams: Any) -> Started:
         with ExitStack() as pipes:
             (rules, to_rules), (info, to_info), (hold, to_hold) = (pipe(pipes) for _ in range(3))
             with to_rules:
                 to_rules.write(self._filter)
-            given = {"--seccomp": rules} | ({"--info-fd": to_info, "--userns-block-fd": hold} if self.user else {})
+            given = {"--seccomp": rules, "--info-fd": to_info} | ({"--userns-block-fd": hold} if self.user else {})
             command = [*self._command, *(word for flag, end in given.items() for word in (flag, str(end.fileno())))]
             command += ["--perms", "1777", "--size", str(self._disk_bytes + spare_bytes), "--tmpfs", "/tmp"]
             command += [*self._files, "--remount-ro", "/", "--chdir", "/tmp", "--", PYTHON, *_ARGUMENTS]
@@ -91,10 +97,10 @@ class Bubblewrap(Wrapper):
                 command, env=ENVIRONMENT, start_new_session=True, pass_fds=descriptors, **streams
             )
             to_info.close()
-            if self.user and (said := info.read()):
-                _map_users(json.loads(said)["child-pid"])
-                to_hold.close()
-            return process
+            first_inside = json.loads(said)["child-pid"] if (said := info.read()) else None
+            if self.user and first_inside:
+                _map_users(first_inside)
+            return Started(process, first_inside)
 
 
 def wrapper_for(settings: SandboxSettings) -> Wrapper:

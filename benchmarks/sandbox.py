@@ -2,15 +2,17 @@
 
     python benchmarks/sandbox.py HumanEval.jsonl.gz
 
-The two take turns, one program at a time. Run it on an idle machine.
+The two take turns, one program at a time. Other work on the machine lengthens the clock's time,
+but hardly the processor's.
 """
 
 import gzip
 import json
+import resource
 import subprocess
 import sys
 import time
-from statistics import median
+from statistics import fmean, median
 
 from ratchet.recipe.rewards import CodeReward
 from ratchet.recipe.sandbox import SandboxSettings
@@ -19,9 +21,14 @@ from ratchet.sandbox.mounts import PYTHON
 from ratchet.score.code.reward import CodeVerifier
 
 
-def timed(function, *arguments):
-    start = time.perf_counter()
-    return function(*arguments), time.perf_counter() - start
+def clocks():
+    used = (resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return {"clock": time.perf_counter(), "processor": sum(each.ru_utime + each.ru_stime for each in used)}
+
+
+def timed(function, row):
+    before, passed, after = clocks(), function(row, row["canonical_solution"]), clocks()
+    return {"passed": passed} | {name: after[name] - before[name] for name in before}
 
 
 def main(path):
@@ -33,17 +40,18 @@ def main(path):
 
     def bare(row, body):
         source = f"{row['prompt']}{body}\n{row['test']}\ncheck({row['entry_point']})"
-        return subprocess.run([PYTHON, "-s", "-c", source]).returncode == 0
+        return subprocess.run([PYTHON, "-S", "-c", source]).returncode == 0
 
     with gzip.open(path, "rt") as file:
         rows = list(map(json.loads, file))
-    results = [[timed(way, row, row["canonical_solution"]) for way in (sandboxed, bare)] for row in rows]
-    for name, column in zip(("sandboxed", "bare"), zip(*results, strict=True), strict=True):
-        passed, seconds = zip(*column, strict=True)
-        print(f"{name}: {sum(passed):.0f} of {len(rows)} pass, in a median of {median(seconds):.3f} s")
-    added = sorted(ours[1] - theirs[1] for ours, theirs in results)
-    print(f"added: median {median(added):.3f} s, mean {sum(added) / len(added):.3f} s, most {added[-1]:.3f} s")
-    print(f"empty bodies that pass: {sum(sandboxed(row, '    pass') for row in rows):.0f}")
+    pairs = [(timed(sandboxed, row), timed(bare, row)) for row in rows]
+    print(f"{sum(ours['passed'] for ours, _ in pairs):.0f} of {len(rows)} pass in the sandbox")
+    for name in ("clock", "processor"):
+        added = [ours[name] - theirs[name] for ours, theirs in pairs]
+        print(
+            f"{name}: a median of {median(ours[name] for ours, _ in pairs):.3f} s in the sandbox. It adds a median of "
+            f"{median(added):.3f} s, a mean of {fmean(added):.3f} s and at most {max(added):.3f} s"
+        )
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from ratchet.report import words
 from ratchet.report.falls import fall_on_test
 from ratchet.report.overview import Results
 from ratchet.report.status import Status, figure, run_status, with_gain
+from ratchet.transcripts import as_text
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +143,7 @@ def _answers(driver: Driver, iteration: int) -> list[dict[str, str]]:
     return [
         {
             "prompt": sample.question[:CHARACTERS_SHOWN],
-            "response": sample.response[:CHARACTERS_SHOWN],
+            "response": as_text(sample.transcript, sample.response)[:CHARACTERS_SHOWN],
             "reference": (sample.answer or "")[:CHARACTERS_SHOWN],
             driver.state.measure: words.number(getattr(sample, driver.state.measure)),
         }

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
 
 AGENTS = """
 import asyncio, json, os, time
+from functools import partial
 import openai
 
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
@@ -44,7 +45,8 @@ def streaming(client, ask, row):
 async def asynchronous(client, ask, row):
     client = openai.AsyncOpenAI(base_url=client.base_url, api_key=client.api_key)
     async def one(text):
-        stream = await client.chat.completions.create(model="", messages=[{"role": "user", "content": text}], stream=True)
+        messages = [{"role": "user", "content": text}]
+        stream = await client.chat.completions.create(model="", messages=messages, stream=True)
         return "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
     return len(set(await asyncio.gather(one("A"), one("B"), one("C")))) / 4
 
@@ -83,7 +85,7 @@ def silent(client, ask, row):
 
 def solve(base_url, api_key, model, row):
     client = openai.OpenAI(base_url=base_url, api_key=api_key, max_retries=0)
-    return globals()[row["agent"]](client, lambda **options: client.chat.completions.create(model=model, **options), row)
+    return globals()[row["agent"]](client, partial(client.chat.completions.create, model=model), row)
 """
 
 
@@ -112,7 +114,9 @@ def test_an_agent_that_sends_its_history_back_is_one_training_row_of_the_sampled
 
 
 def test_calls_that_are_sent_at_once_are_each_recorded_and_answered(table):
-    [outcome] = table.shards(lambda text: text.partition("user\n")[2][0].lower(), [[draw(row={"agent": "asynchronous"})]])
+    [outcome] = table.shards(
+        lambda text: text.partition("user\n")[2][0].lower(), [[draw(row={"agent": "asynchronous"})]]
+    )
     [sample] = outcome.kept
     assert (sample.fault, sample.environment_reward, sample.turns) == (None, 0.75, 3)
     said = [sample.question, *(each["content"] for each in sample.transcript)]

@@ -15,7 +15,7 @@ from ratchet.errors import InputError
 app = typer.Typer()
 
 A_SCREENFUL = 20
-_JSON_COLUMNS = ("messages", "row", "rewards", "reasoning")
+_JSON_COLUMNS = ("messages", "row", "rewards", "reasoning", "transcript")
 
 
 @app.command()

@@ -14,7 +14,7 @@ from ratchet.records import batched
 from ratchet.report import words
 from ratchet.report.falls import falls
 from ratchet.report.status import Status, figure, held_out, measure_in
-from ratchet.report.text import one_line
+from ratchet.report.text import ENDINGS, one_line
 from ratchet.terminal import printable
 
 _MOST_ITERATIONS, _LATEST = 100, 20
@@ -85,6 +85,7 @@ def run(status: Status, store: str | None = None, stages: bool = False) -> None:
     if clipping := words.clipping(status):
         line(clipping + "\n")
     measured = [(0, status["baseline"]), *((each["index"], each["eval"]) for each in shown)]
+    _episodes({str(each["index"]): each["stages"]["generate"] for each in shown})
     _by_name("sampled in iteration", {str(each["index"]): each["stages"]["score"]["rewards"] for each in shown})
     _by_name(
         "held out at iteration", {f"{at}{words.mark(status, at)}": each["rewards"] for at, each in measured if each}
@@ -182,6 +183,22 @@ def _cells(figures: Status | None, names: list[str], mark: str = "") -> list[str
         "tokens": words.number(figures["length"], ".1f"),
     }
     return [cells.get(name) or words.number(_extras(figures).get(name)) for name in names]
+
+
+def _episodes(sampled: Mapping[str, Status]) -> None:
+    rows = [
+        [
+            index,
+            f"{each['episodes']:,}",
+            *(f"{each[name] / each['episodes']:.2f}" for name in ("turns", "tool_calls", "tool_errors")),
+            ", ".join(f"{count:,} {ENDINGS[name]}" for name, count in each["endings"].items() if name in ENDINGS)
+            or "-",
+        ]
+        for index, each in sampled.items()
+        if "episodes" in each
+    ]
+    if rows:
+        print_table(["iteration", "episodes", "mean turns", "tool calls", "tool errors", "unfinished"], rows)
 
 
 def _by_name(title: str, means: Mapping[str, Mapping[str, float] | None]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from ratchet.cli.show import print_table
 from ratchet.records import Row
 from ratchet.report.drop_counts import REASONS
-from ratchet.report.text import counted, one_line, spans
+from ratchet.report.text import ENDINGS, counted, one_line, spans, stored_turns
 from ratchet.report.words import number
 from ratchet.terminal import printable
 
@@ -15,13 +15,14 @@ def sample(row: Row) -> None:
     """Every line of a text is indented, so that no response can pass for another's heading."""
     print(one_line(f"iteration {row['iteration']}, draw {row['draw']}, k {row['k']}  ({row['prompt_id']})"))
     images = "\n".join(f"images/{sha256}" for sha256 in row["images"] or ())
-    texts = {"prompt": row["prompt"], "images": images or None, "response": row["response"], "expected": row["answer"]}
-    texts |= {"score": _score(row), "outcome": _outcome(row)}
+    said = stored_turns(row) or [("response", row["response"])]
+    texts = [("prompt", row["prompt"]), ("images", images or None), *said, ("expected", row["answer"])]
     votes = [f"{name}: {vote}" for name, each in json.loads(row["reasoning"] or "{}").items() for vote in each]
-    texts["reasons"] = "\n".join(votes) or None
-    for label, content in texts.items():
+    texts += [("score", _score(row)), ("outcome", _outcome(row)), ("reasons", "\n".join(votes) or None)]
+    width = 9 if said[1:] else 8
+    for label, content in texts:
         for index, line in enumerate(printable(content).split("\n") if content is not None else ()):
-            print(f"  {'' if index else label:8} | {line}")
+            print(f"  {'' if index else one_line(label):{width}.{width}} | {line}")
     print()
 
 
@@ -71,7 +72,13 @@ def _score(row: Row) -> str | None:
     if row["final_answer"]:
         parts.append(f"final answer {row['final_answer']}")
     if row["num_tokens"]:
-        parts.append(counted(row["num_tokens"], "token") + (", cut off" if row["finish_reason"] == "length" else ""))
+        parts.append(counted(row["num_tokens"], "token"))
+    if row["transcript"] and row["turns"] > 1:
+        parts.append(counted(row["turns"], "turn"))
+    if row["tool_calls"]:
+        parts.append(f"{counted(row['tool_calls'], 'tool call')} ({row['tool_errors']:,} failed)")
+    if row["num_tokens"] and row["finish_reason"] in ENDINGS:
+        parts.append(ENDINGS[row["finish_reason"]])
     return ", ".join(parts) or None
 
 

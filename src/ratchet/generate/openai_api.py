@@ -38,9 +38,13 @@ class _Call(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        list[_Text], BeforeValidator(lambda given: [{"type": "text", "text": given}] if type(given) is str else given)
-    ] | None = None
+    content: (
+        Annotated[
+            list[_Text],
+            BeforeValidator(lambda given: [{"type": "text", "text": given}] if type(given) is str else given),
+        ]
+        | None
+    ) = None
     reasoning_content: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None

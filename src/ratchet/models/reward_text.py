@@ -1,12 +1,14 @@
 """The text that a reward model reads. Scoring and training both take it from here."""
 
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 from ratchet.models import replies
 from ratchet.models.long_text import shortened
-from ratchet.models.template import ChatTemplate
-from ratchet.records import THINK, Sample
+from ratchet.models.template import REFUSALS, ChatTemplate
+from ratchet.records import THINK, Message, Sample
+from ratchet.transcripts import as_text
 
 
 class RewardText:
@@ -23,17 +25,18 @@ class RewardText:
         """Of a text that is far over `longest` tokens, part of the rest is left out."""
         tokenizer, family = self._tokenizer, self._family
         templated = self._reads == "conversation" and bool(tokenizer.chat_template)
+        said = as_text(sample.transcript, sample.response)
         if templated:
             text = self._conversation(sample)
         elif self._reads == "response":
             text = sample.response
         elif self._reads == "rendered":
-            text = sample.question + sample.response
+            text = sample.question + said
         elif tokenizer.sep_token and family == "classifier":
-            pair = tuple(shortened(each, tokenizer, longest) for each in (sample.question, sample.response))
+            pair = tuple(shortened(each, tokenizer, longest) for each in (sample.question, said))
             return {name: rows[0] for name, rows in tokenizer([pair]).items()}
         else:
-            text = f"{sample.question}\n\n{sample.response}"
+            text = f"{sample.question}\n\n{said}"
         text = shortened(text, tokenizer, longest)
         if family == "athene":  # as its makers' pipeline does, though a start token may then come twice
             return tokenizer(text + tokenizer.cls_token)
@@ -46,7 +49,7 @@ class RewardText:
     def _conversation(self, sample: Sample) -> str:
         """A template that strips reasoning is left to, since the model was trained so. None adds a second block."""
         if sample.transcript:
-            return self._template([*sample.messages, *sample.transcript])
+            return self._episode(sample, sample.transcript)
         text = self._template([*sample.messages, replies.turn(sample.response)])
         reasoning, content = replies.split_reasoning(sample.response)
         if reasoning is None:
@@ -55,6 +58,15 @@ class RewardText:
         return (
             apart if text.count(THINK) > apart.count(THINK) and reasoning.strip() in apart and THINK in apart else text
         )
+
+    def _episode(self, sample: Sample, transcript: list[Message]) -> str:
+        """Where the template refuses it, or leaves out its tool calls, it is all one reply."""
+        calls = [call["function"]["name"] for message in transcript for call in message.get("tool_calls", ())]
+        with suppress(*REFUSALS):
+            text = self._template([*sample.messages, *transcript])
+            if all(text.count(name) > self._template(sample.messages).count(name) for name in set(calls)):
+                return text
+        return self._template([*sample.messages, replies.turn(as_text(transcript, sample.response))])
 
 
 def up_to_padding(ids: list[int], pad_id: int | None) -> list[int]:

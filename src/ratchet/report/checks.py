@@ -44,6 +44,7 @@ def check(run: Overview) -> list[Check]:
         _entropy,
         _useful,
         _cut_off,
+        _episodes,
         _unscored,
         _gate,
         _overfitting,
@@ -147,6 +148,19 @@ def _cut_off(run: Overview) -> Check | None:
         return Check("Cut-off responses", finding)
     advice = "A rule scores these 0, right or not. Raise generate.max_new_tokens, or give a base model generate.stop."
     return Check("Cut-off responses", finding, "Most responses are cut off", advice)
+
+
+def _episodes(run: Overview) -> Check | None:
+    late = run.periods.late.iterations if run.periods.late else ()
+    sampled = [each["stages"]["generate"] for each in run.status["iterations"] if each["index"] in late]
+    if not run.periods.late or (played := sum(each.get("episodes", 0) for each in sampled)) < ENOUGH:
+        return None
+    share = sum(each.get("endings", {}).get(name, 0) for each in sampled for name in ("max_turns", "context")) / played
+    finding = f"In {run.periods.late.name}, {share:.0%} of episodes ran out of turns or of context."
+    if share <= MANY_CUT_OFF or run.recipe.select.keep_cut_off:
+        return Check("Episodes", finding)
+    advice = "They count as cut off. Raise generate.max_turns, or lower generate.max_tool_output."
+    return Check("Episodes", finding, "Most episodes do not finish", advice)
 
 
 def _unscored(run: Overview) -> Check | None:

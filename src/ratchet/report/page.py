@@ -1,7 +1,7 @@
 """The HTML report: one file with no scripts, which loads nothing."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -84,10 +84,11 @@ def _template() -> Any:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"words": words, "origin": origin, "tally": tally}
+    environment.globals |= {"words": words, "origin": origin, "tally": tally, "endings": text.ENDINGS}
     environment.filters |= {
         "number": words.number,
         "shortened": text.shortened,
+        "turns": text.stored_turns,
         "counted": text.counted,
         "iterations": text.iterations,
         "duration": text.duration,
@@ -118,8 +119,16 @@ def _sampling_charts(runs: Sequence[Overview], places: Sequence[Sequence[int]], 
     note = "On the training prompts." if scored_alike else "Not comparable: the rewards differ."
     yield from chart("Mean reward", note, lambda _, each: each["stages"]["score"]["reward"])
     yield from chart("Mean length", "In tokens.", lambda _, each: each["stages"]["generate"]["length"])
+    for title, name in {"Turns": "turns", "Tool calls": "tool_calls", "Tool errors": "tool_errors"}.items():
+        if any(each["stages"]["generate"].get(name) for run in runs for each in run.status["iterations"]):
+            yield from chart(title, "In an episode, on average.", partial(_in_an_episode, name))
     note = "Prompts that gave something to train on."
     yield from chart("Useful groups", note, lambda run, each: run.periods.useful.get(each["index"]), share=True)
+
+
+def _in_an_episode(name: str, _: Overview, iteration: Status) -> float | None:
+    sampled = iteration["stages"]["generate"]
+    return sampled[name] / sampled["episodes"] if sampled.get("episodes") else None
 
 
 def _score_charts(

@@ -48,7 +48,7 @@ def results(tables: Iterable[pa.Table]) -> dict[int, Result]:
     found = {}
     for table in tables:
         for draw, rows in scored_by_draw(table).items():
-            cut_off = fmean(row["finish_reason"] == "length" for row in rows) >= 0.5
+            cut_off = fmean(row["finish_reason"] != "stop" for row in rows) >= 0.5
             found[draw] = Result(rows[0]["source"], fmean(row["reward"] for row in rows), cut_off)
     return found
 

@@ -1,5 +1,6 @@
 """A run's answers, each with what became of it, one shard at a time."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -19,9 +20,10 @@ from ratchet.store.entries import File, Shard
 from ratchet.store.objects import Store
 from ratchet.store.tables import SPLITS, TABLE_SPECS
 
-_NOT_SHOWN = ("prompt_token_ids", "token_ids", "logprobs", "origin", "beats", "row_digest")
+_NOT_SHOWN = ("prompt_token_ids", "token_ids", "logprobs", "calls", "origin", "beats", "row_digest")
 _STORED = {name: kind for name, kind in TABLE_SPECS["eval_scores"].columns.items() if name not in _NOT_SHOWN}
 _ADDED = {
+    "turns": pa.int32(),
     "outcome": pa.string(),
     "reason": pa.string(),
     "trained_in": pa.int32(),
@@ -37,6 +39,12 @@ def read_columns(folder: Store, file: File, columns: Collection[str]) -> pa.Tabl
     """Those of the columns that the file has. Decoding the others, token ids above all, would take most of the time."""
     parquet = pq.ParquetFile(pa.BufferReader(folder.read_checked(file)))
     return parquet.read([name for name in parquet.schema_arrow.names if name in columns], use_threads=False)
+
+
+def _turns(stored: pa.Table) -> list[int]:
+    """The model's replies in each. The runs of earlier formats have no transcripts."""
+    texts = stored["transcript"].to_pylist() if "transcript" in stored.column_names else [None] * len(stored)
+    return [1 if text is None else sum(each["role"] == "assistant" for each in json.loads(text)) for text in texts]
 
 
 class Samples:
@@ -73,6 +81,7 @@ class Samples:
                 added = self._decisions(selected, keys, stored, schema.names) if selected else {}
                 if split == "train" and not selected:
                     added = {"outcome": ["pending"] * len(keys)}
+                added |= {"turns": _turns(stored)} if "turns" in schema.names else {}
                 present = dict(zip(stored.column_names, stored.columns, strict=True)) | added
                 arrays = [present.get(field.name, pa.nulls(len(keys), field.type)) for field in schema]
                 table = pa.table(arrays, schema=schema)

@@ -22,6 +22,7 @@ Status = dict[str, Any]
 
 _OF_A_REFERENCE = {"location", "use", "run", "iteration"}
 _TABLES: dict[str, Table] = {"blend": "prompts", "generate": "samples", "score": "scores", "select": "examples"}
+_OF_EPISODES = ("episodes", "turns", "tool_calls", "tool_errors")
 _USAGE = ("prompt_tokens", "completion_tokens", "uncounted")
 """The last is how many replies came with no counts."""
 
@@ -155,6 +156,10 @@ def _stages(state: State, index: int) -> Status:
     }
     if recipe["generate"].get("by") == "data":  # only the trainer tokenizes them
         stages["generate"] |= {"tokens": None, "length": None}
+    elif total(samples, "episodes"):
+        stages["generate"] |= {name: int(total(samples, name)) for name in _OF_EPISODES}
+        endings = sorted({key for shard in samples for key in shard.counts if key.startswith("endings/")})
+        stages["generate"]["endings"] = {key.partition("/")[2]: int(total(samples, key)) for key in endings}
     if recipe["generate"].get("by") == "teacher":
         stages["generate"]["teacher"] = {name: int(total(samples, f"teacher_{name}")) for name in _USAGE}
     stages["score"] |= _rewards(state.shards(index, "scores"), recipe["score"]["rewards"])

@@ -1,9 +1,15 @@
 """Text from users and models made safe to show, and numbers made short to read."""
 
+import json
 from collections.abc import Collection, Sequence
 from itertools import groupby
 
+from ratchet.records import Row
 from ratchet.terminal import printable
+from ratchet.transcripts import Turn, turns_of
+
+ENDINGS = {"length": "cut off", "max_turns": "out of turns", "context": "out of context", "broken": "broken"}
+"""For each `finish_reason` but `stop`."""
 
 
 def one_line(text: str) -> str:
@@ -15,6 +21,10 @@ def shortened(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]}\n[… {len(text) - limit // 2 * 2:,} characters left out …]\n{text[-(limit // 2) :]}"
+
+
+def stored_turns(row: Row) -> list[Turn]:
+    return turns_of(json.loads(row["transcript"] or "null"), row["response"])
 
 
 def counted(count: int, noun: str) -> str:

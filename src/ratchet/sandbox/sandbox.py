@@ -141,7 +141,9 @@ class Sandbox:
 
 
 class _Guest:
-    def __init__(self, process: subprocess.Popen[bytes], first_inside: int | None, inbox: IO[bytes], job: bytes) -> None:
+    def __init__(
+        self, process: subprocess.Popen[bytes], first_inside: int | None, inbox: IO[bytes], job: bytes
+    ) -> None:
         self.process, self.inbox, self.unsent = process, inbox, memoryview(b"%*d%b" % (SIZE_DIGITS, len(job), job))
         self.stdout, self.stderr = bytearray(), bytearray()
         self._first_inside, self._is_killed = first_inside, False

@@ -100,6 +100,7 @@ class Bubblewrap(Wrapper):
             first_inside = json.loads(said)["child-pid"] if (said := info.read()) else None
             if self.user and first_inside:
                 _map_users(first_inside)
+            to_hold.close()
             return Started(process, first_inside)
 
 

@@ -13,8 +13,8 @@ from ratchet.files.cells import Line, brief, cell
 from ratchet.records import Prompt
 
 _ALTERNATIVES = (
-    ("test_list",),  # MBPP
-    ("test",),  # HumanEval
+    ("test",),  # HumanEval; and MBPP+, whose test_list is only MBPP's
+    ("test_list",),
     ("input_output",),  # APPS, TACO
     ("public_tests", "private_tests", "generated_tests"),  # CodeContests
     ("public_test_cases", "private_test_cases"),  # LiveCodeBench

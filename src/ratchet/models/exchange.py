@@ -66,7 +66,7 @@ def tool_call_exchange(chat: ChatFormat, prompt: Prompt, message: Message) -> tu
         )
     rendered = replace(rendered, text=rendered.text.removesuffix(unwanted))
     body, ends = text.rstrip(), [end for id in chat.end_ids if (end := chat.decode([id]))]
-    while end := next((each for each in ends if body.endswith(each)), None):
+    while end := next((each for each in ends if body.endswith(each)), ""):
         body = body.removesuffix(end).rstrip()
     ids = ids_after(chat, rendered.text, body + _to_its_end(chat, text[len(body) :]))
     last = chat.tokenizer.added_tokens_decoder.get(ids[-1]) if ids[-1] not in chat.end_ids else None

@@ -21,7 +21,7 @@ from ratchet.history import plan
 from ratchet.history.branch import Branch
 from ratchet.history.job_reruns import plan_job_rerun
 from ratchet.history.reruns import plan_rerun
-from ratchet.loop.driver import Busy, Driver, drive, open_journal
+from ratchet.loop.driver import Busy, Driver, Stalled, drive, open_journal
 from ratchet.loop.job import JobDriver, Step
 from ratchet.loop.schedule import NothingToDo, job_to_advance, recipe_to_advance
 from ratchet.recipe import Recipe
@@ -173,7 +173,10 @@ def _through_phases(job: JobDriver, iterations: int | None = None) -> bool:
         has_work = True
         if iterations is not None and iterations <= 0 and step.phase:
             break
-        as_subflow(step.run, job.store.url, partial(write, step))
+        try:
+            as_subflow(step.run, job.store.url, partial(write, step))
+        except Stalled as error:
+            raise Stalled(f"The run '{step.run}' has stalled, which stops the job. {error}") from None
     return has_work
 
 

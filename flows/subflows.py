@@ -2,10 +2,15 @@
 
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 
+import httpx
 from prefect import flow, tags
+from prefect.client.orchestration import get_client
 from prefect.context import FlowRunContext
+from prefect.exceptions import Pause
 from prefect.runtime import flow_run
+from prefect.states import Cancelled
 
 
 def as_subflow(run: str, store: str, write: Callable[[], None]) -> None:
@@ -14,7 +19,13 @@ def as_subflow(run: str, store: str, write: Callable[[], None]) -> None:
         return write()
 
     def phase(run: str, store: str) -> None:
-        write()
+        try:
+            write()
+        except Pause:  # the job's flow run is the one that is paused, and this one would stay Running
+            ended = Cancelled(name="Interrupted", message="Its job was paused. Resume goes on in a new subflow.")
+            with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+                client.set_flow_run_state(flow_run.id, ended, force=True)
+            raise
 
     # After Retry or Resume, Prefect takes a function's first call for the first of the earlier attempt, which may have
     # been another phase's, and may skip it. It tells functions apart by this name.

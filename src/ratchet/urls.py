@@ -24,6 +24,8 @@ class Fetched(str):
     """Or else a model that is no run's own."""
     digest: str | None
     """Of the model. None if `same_as` only stands in for one that is yet to be trained."""
+    origin: tuple[str, str] | None = None
+    """Where an attached server needs it: the name and digest of the model that the checkpoint was trained from."""
 
     @classmethod
     def to(cls, location: str, local: str | None = None, same_as: str | None = None, digest: str | None = None) -> Self:

@@ -251,6 +251,42 @@ def test_in_the_browser_a_pause_outlasts_its_timeout_and_resume_goes_on_even_in_
     assert sampled(up, "paused") == [(iteration, start) for iteration in (1, 2) for start in (0, 4, 8)]
 
 
+def test_a_jobs_phases_are_subflows_and_it_outlives_pause_cancel_and_retry(up, page):
+    """Only the second phase can be held, so that is the first subflow of every later attempt."""
+    recipe = yaml.safe_load(StoredRecipe.load("demo", _sync=True).text)
+    first = {"name": "warm", "iterations": 1, "score": {"rewards": [{"kind": "regex", "pattern": "2"}]}}
+    job = yaml.safe_dump(recipe | {"phases": [first, {"name": "rl", "select": {"min_reward": 0}}]})
+    flow_run = held(up, "run", recipe=job, name="job")
+    press(page, flow_run, "Pause")
+    up.until(lambda: up.state(flow_run)["message"])
+    (up.folder / "hold").unlink()
+    up.until(lambda: "has stopped" in up.state(flow_run)["message"])
+
+    (up.folder / "held").unlink()
+    (up.folder / "hold").touch()
+    press(page, flow_run, "Resume")
+    up.until(lambda: (up.folder / "held").exists() or up.state(flow_run)["type"] in FINAL)
+    press(page, flow_run, "Cancel")
+    assert up.end_of(flow_run)["type"] == "CANCELLED"
+    up.until(lambda: not up.named("ratchet.workers.child"))
+    assert open_run("job", up.store).status()["state"] == "interrupted"
+
+    (up.folder / "hold").unlink()
+    press(page, flow_run, "Retry")
+    up.until(lambda: up.state(flow_run)["type"] == "COMPLETED")
+    assert sampled(up, "job.rl") == [(iteration, start) for iteration in (1, 2) for start in (0, 4, 8)]
+    subflows = up.post(
+        "flow_runs/filter", flow_runs={"parent_flow_run_id": {"any_": [flow_run]}}, sort="START_TIME_ASC"
+    )
+    assert [(each["name"], each["state_name"]) for each in subflows] == [
+        ("job.warm", "Completed"),
+        ("job.rl", "Interrupted"),
+        ("job.rl", "Cancelled"),
+        ("job.rl", "Completed"),
+    ]
+    assert all("ratchet" in each["tags"] for each in subflows)  # so that a silent one is marked as crashed
+
+
 def test_in_the_browser_a_block_keeps_its_keys_through_two_edits(up, page):
     keys = {"access_key_id": "id", "secret_access_key": "key"}
     block = ArtifactStore(url="s3://b/0", endpoint_url="http://127.0.0.1:1", region=None, **keys)

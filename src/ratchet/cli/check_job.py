@@ -20,7 +20,7 @@ def check_job(job: JobDriver, output: Output | None) -> None:
         settings = phase.recipe.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
         line("".join(_indented(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None))))
         for key, why in phase.dropped.items():
-            line(f"It does not inherit {key}, which it would ignore {why}.")
+            line(f"It does not inherit {key}, which is of no use {why}.")
         if checked.inputs and checked.findings:
             show_check.findings(phase.recipe, checked.inputs, checked.findings)
             may_fail += [phase.name] * checked.findings.may_fail

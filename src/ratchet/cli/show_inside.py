@@ -27,7 +27,20 @@ def sample(row: Row) -> None:
 
 
 def lineage(found: dict[str, Any]) -> None:
-    if found["iteration"]:
+    """Then that of the runs before it, the newest first."""
+    _of_one_run(found)
+    for link in reversed(found["earlier_runs"]):
+        print("\n" + one_line(f"From the run {link['run']}, {link['what']}: {' and '.join(link['used_as'])}."))
+        if link["lineage"]:
+            _of_one_run(link["lineage"])
+        else:
+            print("The store no longer has that run.")
+
+
+def _of_one_run(found: dict[str, Any]) -> None:
+    if found["iteration"] and not found["weights"]:
+        print(f"Run {found['run']}: the training up to iteration {found['iteration']}, which has no checkpoint")
+    elif found["iteration"]:
         print(f"Run {found['run']}: the checkpoint of iteration {found['iteration']}, with weights {found['weights']}")
     else:
         print(f"Run {found['run']}: the starting model, with no training behind it.")

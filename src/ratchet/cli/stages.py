@@ -193,9 +193,9 @@ def _recipe(
     if "model" in settings and not recipe.model:
         raise InputError("--model is empty. Give a Hugging Face hub name, or a folder.")
     require_workable_sizes(recipe, is_loop=False)
-    recipe = _with_runs(context, store, recipe)
     if command in ("select", "train"):
         recipe = with_user_code(recipe)
+    recipe = _with_runs(context, store, recipe)
     if command != "train":  # which must first see the file's loss
         warn_of_unused(recipe, command, [*flagged, *(overrides or ())], *idle)
     return with_endpoint(recipe) if settings.keys() & {"model", "score"} else recipe

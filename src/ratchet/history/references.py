@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 from ratchet.errors import InputError
 from ratchet.history.state import State
-from ratchet.recipe import Recipe
-from ratchet.recipe.references import Naming, Use, trains_policy
+from ratchet.recipe.references import Naming, Use
 from ratchet.records import Row
 from ratchet.store.entries import Reference
 from ratchet.store.jobs import read_job
@@ -60,7 +59,7 @@ def _checkpoint(naming: Naming, run: str, state: State) -> Reference:
         entry = state.trained[iteration]
         found.files = [file.model_copy(update={"run": file.run or run}) for file in entry.model]
         found.weights = entry.weights
-        found.is_reward_model = not trains_policy(Recipe.model_validate(state.opened.recipe))
+        found.is_reward_model = state.opened.trains_reward_model
     elif start:
         found.files, found.weights, found.is_reward_model = start.files, start.weights, start.is_reward_model
     return found

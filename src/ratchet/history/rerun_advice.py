@@ -40,7 +40,7 @@ def rerun_for_changes(state: State, opening: Opened, keys: Collection[str], stor
     if after["generate"]["by"] == "data":
         after["iterations"] = before.iterations
     parent = Parent(run=opening.recipe["name"], iteration=iteration, stage=stage)
-    return _command(parent, store, list(_overrides(before.model_dump(mode="json"), after)))
+    return _command(state, parent, store, list(_overrides(before.model_dump(mode="json"), after)))
 
 
 def rerun_without(state: State, folder: Store, lost: Sequence[Named]) -> str | None:
@@ -61,13 +61,19 @@ def rerun_without(state: State, folder: Store, lost: Sequence[Named]) -> str | N
             inherited = {each.file.key for each in needed_files(then, recipe) if each.field != "resume_state"}
             if not (inherited & keys or plan.needed_checkpoints(then) & state.pruned):
                 more = [f"iterations={iteration}"] * (iteration > recipe.iterations and recipe.generate.by != "data")
-                return _command(branch.parent, folder.parent.url, more)
+                return _command(state, branch.parent, folder.parent.url, more)
     return None
 
 
-def _command(parent: Parent, store: str, overrides: Sequence[str]) -> str:
-    words = ["ratchet", "rerun", parent.run, "--from", f"{parent.iteration}:{parent.stage}"]
-    words += ["--name", f"{parent.run[:120]}-from-{parent.iteration}"]
+def _command(state: State, parent: Parent, store: str, overrides: Sequence[str]) -> str:
+    """For a phase, that of its whole job."""
+    run, start = parent.run, f"{parent.iteration}:{parent.stage}"
+    name = f"{run[:120]}-from-{parent.iteration}"
+    if phase := state.own_phase:
+        run, name = phase.job, f"{phase.job[:60]}-from-{phase.name}"
+        start = phase.name if phase.only_evaluates else f"{phase.name}:{start}"
+        overrides = [f"phases.{phase.name}.{each}" for each in overrides]
+    words = ["ratchet", "rerun", run, "--from", start, "--name", name]
     words += [word for each in overrides for word in ("--set", each)]
     return shlex.join([*words, *store_option(store)])
 

@@ -114,6 +114,12 @@ class State:
         return self.opened.parent.iteration if self.opened and self.opened.parent else 1
 
     @property
+    def own_phase(self) -> Phase | None:
+        """None for a rerun of one phase, which keeps what it has from the job, but is no part of it."""
+        name, phase = self.opened and self.opened.recipe["name"], self.phase
+        return phase if phase and name == f"{phase.job}.{phase.name}" + ".start" * phase.only_evaluates else None
+
+    @property
     def counting(self) -> list[Entry]:
         """Every entry that is not set aside, in order."""
         return [entry for number, entry in self.numbered.items() if number not in self.set_aside]

@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import chain
 
+from ratchet.blend.pool import identities
 from ratchet.errors import InputError
+from ratchet.files.read import quietly
 from ratchet.history import plan
 from ratchet.history.branch import Branch
 from ratchet.history.guards import measurement
@@ -18,14 +21,14 @@ from ratchet.loop.driver import require_no_writer
 from ratchet.loop.opening import opening_entry
 from ratchet.preflight.check import Findings, check
 from ratchet.preflight.fit import phases_of, with_user_code
-from ratchet.preflight.inputs import Inputs
+from ratchet.preflight.inputs import Inputs, read_held_out
 from ratchet.preflight.phases import ResolvedPhase, unused_by_all
 from ratchet.preflight.references import fetched
 from ratchet.preflight.reserved import require_untrained
 from ratchet.recipe import Recipe
 from ratchet.recipe.limits import require_workable_sizes
 from ratchet.recipe.phases import in_phase, job_settings
-from ratchet.recipe.references import namings, trains_policy
+from ratchet.recipe.references import namings
 from ratchet.runtime.launcher import on_one_machine
 from ratchet.runtime.workers import start_workers
 from ratchet.store.entries import Opened, Phase
@@ -79,7 +82,7 @@ class JobDriver:
         for phase in self.phases:
             require_run_name(phase.run + ".start" * bool(phase.recipe.evaluate.guards))
         self.notices = list(unused_by_all(recipe, self.phases))
-        records = [PhaseRecord(name=p.name, run=p.run, trains_policy=trains_policy(p.recipe)) for p in self.phases]
+        records = [PhaseRecord(name=p.name, run=p.run, trains_policy=p.trains_policy) for p in self.phases]
         self._record = origin.model_copy(update={"recipe": job_settings(recipe), "phases": records})
         self._states: dict[str, State] = {}
         self._over: set[str] = set()
@@ -171,23 +174,24 @@ class JobDriver:
     def _read_held_out(self) -> None:
         for phase in self.phases:
             if phase.run not in self._held_out and not self._awaits_data(phase):
-                with self._inputs(phase, None) as (_, inputs):
-                    self._held_out[phase.run] = inputs.reserved
+                with self._fetched(phase) as recipe, in_phase(phase.name), quietly():
+                    pools = read_held_out(recipe, State()).values()
+                    self._held_out[phase.run] = identities(chain.from_iterable(pools))
 
     def _first_steps(self, phase: ResolvedPhase) -> Iterator[Step]:
         """With guards, the job's starting model is first measured as this phase measures, unless it has been."""
         self._read_held_out()
         entry, branch = self._entry(phase), branch_of(self._record, phase.name, self.store)
-        chain = [each for each in self.phases if each.run in self._ancestors(phase, "model")]
-        if phase.recipe.evaluate.guards and chain:
+        earlier = [each for each in self.phases if each.run in self._ancestors(phase, "model")]
+        if phase.recipe.evaluate.guards and earlier:
             with self._inputs(phase, entry) as (recipe, inputs):
                 wanted = measurement(opening_entry(recipe, inputs, State(), None, self.store.url))
             inherited_from = branch.state.phase.guards_from if branch and branch.state.phase else None
-            measured = {run: state_of(self.store, run).opened for run in (chain[0].run, inherited_from) if run}
+            measured = {run: state_of(self.store, run).opened for run in (earlier[0].run, inherited_from) if run}
             entry.guards_from = next((run for run, opened in measured.items() if _fits(opened, wanted)), None)
             if not entry.guards_from:
                 entry.guards_from = f"{phase.run}.start"
-                changes = {"name": entry.guards_from, "model": f"{RUN}{chain[0].run}@0", "trackers": []}
+                changes = {"name": entry.guards_from, "model": f"{RUN}{earlier[0].run}@0", "trackers": []}
                 yield Step(phase.recipe.model_copy(update=changes), entry.model_copy(update={"only_evaluates": True}))
         yield Step(phase.recipe, entry, branch)
 
@@ -210,7 +214,7 @@ class JobDriver:
             with in_phase(phase.name):
                 require_workable_sizes(phase.recipe)
         if self._awaits_data(phase):
-            with in_phase(phase.name), fetched(phase.recipe, self.store.url, state, False, self._stand_ins()):
+            with self._fetched(phase):
                 return Checked(phase)
         with self._inputs(phase, state.phase or self._entry(phase)) as (recipe, inputs), in_phase(phase.name):
             recipe = self._attach(recipe)
@@ -220,15 +224,21 @@ class JobDriver:
 
     @contextmanager
     def _inputs(self, phase: ResolvedPhase, entry: Phase | None) -> Iterator[tuple[Recipe, Inputs]]:
+        with self._fetched(phase) as recipe:
+            with in_phase(phase.name):
+                inputs = Inputs(recipe, self._states[phase.run], weights=False, phase=entry)
+            yield recipe, inputs
+
+    @contextmanager
+    def _fetched(self, phase: ResolvedPhase) -> Iterator[Recipe]:
         """Without weights. Errors from within the block are left as they are."""
         state = self._states[phase.run]
         with ExitStack() as stack:
             with in_phase(phase.name):
                 reading = fetched(with_user_code(phase.recipe), self.store.url, state, False, self._stand_ins())
                 recipe, _ = stack.enter_context(reading)
-                recipe._clock = state.clock or datetime.now().astimezone()
-                inputs = Inputs(recipe, state, weights=False, phase=entry)
-            yield recipe, inputs
+            recipe._clock = state.clock or datetime.now().astimezone()
+            yield recipe
 
     def _stand_ins(self) -> dict[str, str]:
         """For each phase that has yet to end, the model that it starts from: the tokenizer and shape are the same."""

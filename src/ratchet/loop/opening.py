@@ -16,6 +16,7 @@ from ratchet.recipe.changes import changed_settings
 from ratchet.recipe.evaluate import HELD_OUT
 from ratchet.store import heartbeat
 from ratchet.store.entries import Evaluated, Measured, Opened, Shard, Snapshot, Update
+from ratchet.train.losses import needs_of
 
 
 def opening_entry(recipe: Recipe, inputs: Inputs, state: State, branch: Branch | None, store: str) -> Opened:
@@ -26,6 +27,7 @@ def opening_entry(recipe: Recipe, inputs: Inputs, state: State, branch: Branch |
         recipe=recipe.model_dump(mode="json"),
         fingerprints=inputs.fingerprints(),
         clock=recipe._clock,
+        trains_reward_model=needs_of(recipe.train).trains_reward_model,
         measure=inputs.measure,
         same_seeds=earlier.same_seeds if (earlier := state.opened or (branch and branch.state.opened)) else True,
     )
@@ -105,8 +107,14 @@ def _refuse_changes(state: State, opening: Opened, changes: dict[str, str], stor
     if changes:
         listed = "".join(f"\n  {key}: {change}" for key, change in changes.items())
         rerun = rerun_for_changes(state, opening, changes, store)
+        what, way_out = f"run '{opening.recipe['name']}'", "give another --name to start a new run beside it."
+        if phase := state.own_phase:
+            what = f"phase '{phase.name}' has begun, and"
+            way_out = (
+                "give it, and each later phase that has begun, a new name: they then start afresh, and the phases "
+                "before are kept. --set phases.NAME.KEY=VALUE changes one phase alone."
+            )
         raise InputError(
-            f"The run '{opening.recipe['name']}' cannot be resumed with changes that affect its results:{listed}\n"
-            "Undo them to resume it, or give another --name to start a new run beside it."
-            + (f" To go on from the work so far:\n  {rerun}" if rerun else "")
+            f"The {what} cannot be resumed with changes that affect its results:{listed}\n"
+            f"Undo them to resume it, or {way_out}" + (f" To go on from the work so far:\n  {rerun}" if rerun else "")
         )

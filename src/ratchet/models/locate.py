@@ -35,6 +35,8 @@ class ModelFolder:
     """If this is a PEFT adapter, the model that it applies to. Workers are given the two merged."""
     checksums: Checksums | None = field(default=None, compare=False)
     """Of a user's folder, as it was found. The hub's cache and Ratchet's own folders do not change."""
+    origin: "ModelFolder | None" = field(default=None, compare=False)
+    """Of a run's checkpoint, the model that it was trained from. A server that serves that can take its weights."""
 
     @property
     def files(self) -> list[Path]:
@@ -66,7 +68,8 @@ def locate_model(name: str, commit: str | None = None, weights: bool = True) -> 
     if not isinstance(name, Fetched):
         return _locate(name, commit or "", weights, adapters=())
     if name.local:
-        return ModelFolder(str(name), Path(name.local), commit=name.digest)
+        origin = locate_model(*name.origin, weights) if name.origin else None
+        return ModelFolder(str(name), Path(name.local), commit=name.digest, origin=origin)
     model = locate_model(name.same_as or "", name.digest, weights)
     if name.digest and model.digest() != name.digest:
         raise InputError(f"{name} stands for {name.same_as}, which is no longer the model that that run started from.")

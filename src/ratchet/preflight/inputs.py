@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 
 from ratchet.blend.hold_out import hold_out
 from ratchet.blend.pool import Pool, ReadResponses, identities, read_pools
 from ratchet.errors import InputError
+from ratchet.files.columns import to_prompt
 from ratchet.files.examples import fixed_examples
 from ratchet.files.hub import commit_of
+from ratchet.files.read import quietly, read_rows
 from ratchet.history.fingerprints import (
     class_fingerprints,
     episode_fingerprints,
@@ -25,6 +28,7 @@ from ratchet.recipe import Recipe
 from ratchet.recipe.data import Data
 from ratchet.recipe.evaluate import HELD_OUT, Evaluate
 from ratchet.recipe.rewards import AnyReward
+from ratchet.recipe.sources import Source
 from ratchet.roles.teaching import teacher_of
 from ratchet.store.entries import Fingerprint, Phase, Split
 from ratchet.train.losses import needs_of
@@ -38,12 +42,8 @@ class Inputs:
         data = recipe.data.model_copy(update={"sources": listed("data.sources")})
         self.measure = measure_of(recipe)
         own = _responses(recipe) if recipe.generate.by == "data" else None
-        held = None if self.measure == "reward" else own
-        test = [Pool(source, system, (), held) for source in listed("evaluate.test")]
-        gate = [Pool(source, system, (), held) for source in listed("evaluate.sources")]
-        gate = gate or _hold_out(data, recipe.evaluate, test, own)
-        self.held_out: dict[Split, list[Pool]] = {"eval": gate, "test": test}
-        self.reserved = identities([*gate, *test])
+        self.held_out = read_held_out(recipe, past, data)
+        self.reserved = identities(chain.from_iterable(self.held_out.values()))
         untrained = self.reserved | (phase.identities if phase else set())
         self.training = read_pools(data, untrained, past.parts, own)
         recipe._has_tools = bool(own) and any(
@@ -84,6 +84,31 @@ class Inputs:
         found |= episode_fingerprints(self._recipe)
         found |= teacher_fingerprint(self._recipe, self.models)
         return found | reward_fingerprints(self._recipe, self.models) | class_fingerprints(self._recipe)
+
+
+def read_held_out(recipe: Recipe, past: State, data: Data | None = None) -> dict[Split, list[Pool]]:
+    """`data` is the recipe's, with its sources as `past` reads them."""
+    system, listed = recipe.data.system, partial(sources_at, recipe=recipe, past=past)
+    own = _responses(recipe) if recipe.generate.by == "data" else None
+    held = None if measure_of(recipe) == "reward" else own
+    test = [Pool(source, system, (), held) for source in listed("evaluate.test")]
+    gate = [Pool(source, system, (), held) for source in listed("evaluate.sources")]
+    return {"eval": gate or _hold_out(data or recipe.data, recipe.evaluate, test, own), "test": test}
+
+
+def holds_no_responses(source: Source, recipe: Recipe) -> bool:
+    """By its first row. A source that cannot be read at all is left for `Inputs` to explain."""
+    try:
+        with quietly():
+            line = next(read_rows(source))
+            prompt = to_prompt(line, source, 0)
+    except InputError:
+        return False
+    try:
+        _responses(recipe)(prompt, source, line.place)
+    except InputError:
+        return True
+    return False
 
 
 def locate_models(

@@ -8,15 +8,17 @@ from typing import Any
 
 from ratchet.errors import InputError
 from ratchet.history.invalidation import under
+from ratchet.history.measure import measure_of
+from ratchet.preflight.inputs import holds_no_responses
+from ratchet.preflight.references import require_right_kind
 from ratchet.preflight.unused import unused_keys
 from ratchet.recipe import Recipe
 from ratchet.recipe.load import load_settings, stored_recipe
 from ratchet.recipe.phases import Settings, in_phase, inherited, merged
-from ratchet.recipe.references import namings, require_right_kind, trains_policy
+from ratchet.recipe.references import namings
 from ratchet.store.jobs import JobRecord
+from ratchet.train.losses import needs_of
 from ratchet.urls import RUN
-
-_ON_REWARDS = ("score.rewards", "evaluate.rewards", "evaluate.guards")
 
 
 @dataclass
@@ -26,6 +28,7 @@ class ResolvedPhase:
     """Its `name` is that of the phase's run."""
     dropped: dict[str, str]
     """The inherited keys that it cannot use, each with the reason."""
+    trains_policy: bool
 
     @property
     def run(self) -> str:
@@ -43,13 +46,13 @@ def resolve_phases(
     phases: list[ResolvedPhase] = []
     for own in recipe.phases:
         base = inherited(recipe)
-        if last := next((each for each in reversed(phases) if trains_policy(each.recipe)), None):
+        if last := next((each for each in reversed(phases) if each.trains_policy), None):
             base["model"] = f"{RUN}{last.run}"
         with in_phase(own["name"]):
             phase = _without_unused(base, own, runs[own["name"]], declared)
             for naming in namings(phase.recipe):
                 naming.replace(naming.moved_to(aliases.get(naming.run, naming.run)))
-            _require_order(phase.recipe, phases, {job, *runs.values()})
+            _require_order(declared(phase.recipe), phases, {job, *runs.values()})
         phases.append(phase)
     return phases
 
@@ -66,11 +69,23 @@ def _without_unused(base: Settings, own: Settings, run: str, declared: Callable[
             dropped.update({key: why} if merged(base, keys) != before else {})
         return len(dropped) > count
 
-    if (own.get("generate") or {}).get("by") == "data":
-        drop(dict.fromkeys(_ON_REWARDS, "under by: data"))
-    while drop(unused_keys(declared(load_settings(deepcopy(merged(base, keys)), ())))):
-        pass
-    return ResolvedPhase(own["name"], stored_recipe(merged(base, keys), ()), dropped)
+    if merged(base, keys).get("generate", {}).get("by") == "data":
+        had_rewards = drop(dict.fromkeys(["score.rewards", "evaluate.rewards"], "under generate.by: data"))
+        if had_rewards and not load_settings(deepcopy(merged(base, keys)), ()).evaluation_rewards:
+            drop({"evaluate.guards": "without rewards"})
+    while True:
+        recipe = declared(load_settings(deepcopy(merged(base, keys)), ()))
+        if not (drop(dict(_unfit_to_measure(recipe))) or drop(unused_keys(recipe))):
+            trains_policy = not needs_of(recipe.train).trains_reward_model
+            return ResolvedPhase(own["name"], stored_recipe(merged(base, keys), ()), dropped, trains_policy)
+
+
+def _unfit_to_measure(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Held-out prompts without responses give no loss. The phase then holds out rows of its own data."""
+    for name in ("sources", "test") if (measure := measure_of(recipe)) != "reward" else ():
+        sources = (each for each in getattr(recipe.evaluate, name) if not each.path.startswith(RUN))
+        if any(holds_no_responses(source, recipe) for source in sources):
+            yield f"evaluate.{name}", f"since those rows hold no responses to measure the {measure} on"
 
 
 def _remove(settings: Any, steps: list[str]) -> None:
@@ -81,10 +96,10 @@ def _remove(settings: Any, steps: list[str]) -> None:
 
 
 def _require_order(recipe: Recipe, earlier: list[ResolvedPhase], of_the_job: set[str]) -> None:
-    before = {each.run: each.recipe for each in earlier}
+    before = {each.run: each for each in earlier}
     for naming in namings(recipe):
         if naming.run in before and naming.use == "model":
-            require_right_kind(naming, recipe, not trains_policy(before[naming.run]) and naming.iteration != 0)
+            require_right_kind(naming, recipe, not before[naming.run].trains_policy and naming.iteration != 0)
         elif naming.run in of_the_job - before.keys():
             raise InputError(
                 f"{naming.key} is {naming.location}, which cannot be there before this phase ends: a circle. "

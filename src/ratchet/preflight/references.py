@@ -10,10 +10,12 @@ from ratchet.errors import InputError
 from ratchet.history.references import kept_rows, reference_in, resolve
 from ratchet.history.state import State
 from ratchet.recipe import Recipe
-from ratchet.recipe.references import Naming, namings, require_right_kind
+from ratchet.recipe.references import Naming, namings
+from ratchet.recipe.rewards import ModelReward
 from ratchet.store.entries import Reference
 from ratchet.store.location import open_store
 from ratchet.store.objects import Store
+from ratchet.train.losses import needs_of
 from ratchet.urls import Fetched, is_stand_in
 from ratchet.workers.lifetime import scratch_folder
 
@@ -51,8 +53,28 @@ def fetched(
         for naming in list(namings(recipe)):
             naming.replace(location := fetch(naming))
             if naming.use == "model" and not is_stand_in(location):
-                require_right_kind(naming, recipe, found[naming.location, "model"][0].is_reward_model)
+                reference, _ = found[naming.location, "model"]
+                if not reference_in(past or State(), naming.location):
+                    require_right_kind(naming, recipe, reference.is_reward_model)
+                if naming.key == "model" and recipe.generate.vllm.url and reference.root:
+                    location.origin = reference.root.location, reference.root.digest
         yield recipe, [reference for reference, _ in found.values()]
+
+
+def require_right_kind(naming: Naming, recipe: Recipe, is_reward_model: bool) -> None:
+    """A run that trains a reward model may start from either kind."""
+    if isinstance(naming.section, ModelReward):
+        if not is_reward_model:
+            raise InputError(
+                f"{naming.key} is {naming.location}, which writes text and has no trained reward head. Name a "
+                "checkpoint of a run with train.loss: reward, or use this one under kind: judge. If it is such a run, "
+                "no checkpoint beat its start on the held-out pairs: train it further, or add @ITERATION."
+            )
+    elif is_reward_model and (naming.key != "model" or not needs_of(recipe.train).trains_reward_model):
+        raise InputError(
+            f"{naming.key} is {naming.location}, a reward model, which cannot write text. Name it among the rewards "
+            f'instead: {{kind: model, model: "{naming.location}"}}.'
+        )
 
 
 def _resolved(naming: Naming, recipe: Recipe, store: Store) -> Reference:

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 
 from ratchet.errors import InputError
 from ratchet.recipe.base import LOCATION, Section
-from ratchet.recipe.rewards import JudgeReward, ModelReward
 from ratchet.recipe.sections import Recipe
 from ratchet.recipe.sources import Source
 from ratchet.urls import RUN
@@ -38,8 +37,7 @@ class Naming(NamedTuple):
 def namings(recipe: Recipe) -> Iterator[Naming]:
     """Refuses one that is misspelt, or that stands where no run can."""
     for key, section, setting, declared in recipe.walk():
-        location = getattr(section, setting)
-        if not (LOCATION in declared.metadata and location and location.startswith(RUN)):
+        if not (LOCATION in declared.metadata and (location := getattr(section, setting) or "").startswith(RUN)):
             continue
         if setting not in ("model", "path"):
             raise InputError(f"{key} cannot be {location}. Only a model or a source can be another run's.")
@@ -47,26 +45,4 @@ def namings(recipe: Recipe) -> Iterator[Naming]:
             raise InputError(f"{key} cannot be '{location}'. Write run:NAME, or run:NAME@ITERATION.")
         if isinstance(section, Source) and section.growing:
             raise InputError(f"The source {location} cannot be growing: it is resolved once, when the run starts.")
-        if isinstance(section, JudgeReward) and section.is_remote:
-            raise InputError(f"{key} is the endpoint's name for its model, and so cannot be {location}.")
         yield Naming(key, section, setting, location, match[1], int(match[2]) if match[2] else None)
-
-
-def trains_policy(recipe: Recipe) -> bool:
-    return recipe.train.loss != "reward"
-
-
-def require_right_kind(naming: Naming, recipe: Recipe, is_reward_model: bool) -> None:
-    """A run that trains a reward model may start from either kind."""
-    if isinstance(naming.section, ModelReward):
-        if not is_reward_model:
-            raise InputError(
-                f"{naming.key} is {naming.location}, which writes text and has no trained reward head. Name a "
-                "checkpoint of a run with train.loss: reward, or use this one under kind: judge. If it is such a run, "
-                "no checkpoint beat its start on the held-out pairs: train it further, or add @ITERATION."
-            )
-    elif is_reward_model and (naming.key != "model" or trains_policy(recipe)):
-        raise InputError(
-            f"{naming.key} is {naming.location}, a reward model, which cannot write text. Name it among the rewards "
-            f'instead: {{kind: model, model: "{naming.location}"}}.'
-        )

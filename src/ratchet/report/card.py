@@ -1,14 +1,15 @@
 """The model card of an export."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ratchet.history.state import State
-from ratchet.recipe.references import trains_policy
 from ratchet.report import origin, text, words
+from ratchet.report.chain import Link, first_model, method
 from ratchet.report.falls import falls
 from ratchet.report.lineage import Lineage
 from ratchet.report.prompts import Overlap
@@ -22,8 +23,18 @@ class _Markdown(str):
     """Text that is ready for the card. Every other value is escaped."""
 
 
-def model_card(status: Status, state: State, iteration: int, overlap: Overlap | None = None) -> str:
-    """Without an `overlap`, it does not say whether the gate saw the test prompts."""
+def model_card(
+    status: Status,
+    state: State,
+    iteration: int,
+    overlap: Overlap | None = None,
+    earlier: Sequence[Link] = (),
+    job: Status | None = None,
+) -> str:
+    """Without an `overlap`, it does not say whether the gate saw the test prompts.
+
+    `earlier` are the runs behind this one, and `job` is the status of the job whose model this is.
+    """
     assert state.opened
     environment = Environment(
         loader=PackageLoader("ratchet.report"),
@@ -33,16 +44,16 @@ def model_card(status: Status, state: State, iteration: int, overlap: Overlap | 
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals |= {"words": words, "origin": origin}
+    environment.globals |= {"words": words, "origin": origin, "first_model": first_model, "method": method}
     environment.filters |= {"number": words.number, "counted": text.counted, "spans": text.spans, "fenced": _fenced}
     recipe = origin.recipe_of(state)
-    is_reward_model = bool(iteration) and not trains_policy(recipe)
+    is_reward_model = bool(iteration) and state.opened.trains_reward_model
     task = "text-classification" if is_reward_model else "image-text-to-text" if state.images else "text-generation"
     results = [
         (split, each, state.evaluated.get((split, each))) for split in ("eval", "test") for each in {0, iteration}
     ]
     return environment.get_template("card.md.jinja").render(
-        metadata=_metadata(recipe.model, iteration, task),
+        metadata=_metadata(first_model(state), iteration, task),
         is_reward_model=is_reward_model,
         status=status,
         state=state,
@@ -52,6 +63,8 @@ def model_card(status: Status, state: State, iteration: int, overlap: Overlap | 
         lineage=Lineage(state, iteration).summary(),
         falls=falls(status, iteration),
         overlap=overlap,
+        earlier=earlier,
+        job=job,
         most_rows=MOST_ROWS,
     )
 

@@ -53,7 +53,13 @@ def thinned(items: Sequence[Item], most: int) -> list[Item]:
     return [items[round(index * (len(items) - 1) / (most - 1))] for index in range(most)]
 
 
-def reward(runs: Sequence[Results], places: Sequence[Sequence[int]], x_label: str, measure: str = "reward") -> str:
+def reward(
+    runs: Sequence[Results],
+    places: Sequence[Sequence[int]],
+    x_label: str,
+    measure: str = "reward",
+    colours: Sequence[str] = COLOURS,
+) -> str:
     """The held-out figures of the runs that have this measure, with intervals and verdicts.
 
     `places` has each run's position on the x axis, by iteration.
@@ -62,7 +68,7 @@ def reward(runs: Sequence[Results], places: Sequence[Sequence[int]], x_label: st
         axes.set_ylabel(f"held-out {measure}{' (lower is better)' * (measure == 'loss')}")
         # Side by side, so that runs with the same start or the same schedule do not hide each other's intervals.
         nudge = max(each[-1] for each in places) * 0.004
-        for index, (run, colour, place) in enumerate(zip(runs, COLOURS, places, strict=False)):
+        for index, (run, colour, place) in enumerate(zip(runs, colours, places, strict=False)):
             if run.state.measure == measure:
                 _draw_checkpoints(axes, run, colour, [x + nudge * (index - (len(runs) - 1) / 2) for x in place])
         return _image(axes)
@@ -143,7 +149,7 @@ def _draw_checkpoints(axes: Axes, run: Results, colour: str, place: Sequence[flo
             mark |= {"fillstyle": "left", "markerfacecoloralt": "white"}
         axes.plot(place[each], found[name], **mark)
     if 0 in scored:
-        axes.axhline(scored[0][name], color=colour, alpha=0.5, linewidth=0.8, linestyle=(0, (4, 4)))
+        axes.hlines(scored[0][name], place[0], place[-1], colour, alpha=0.5, linewidth=0.8, linestyle=(0, (4, 4)))
 
 
 @contextmanager

@@ -22,8 +22,17 @@ def begun_phases(record: JobRecord, store: Store) -> dict[str, tuple[Journal, St
     return {name: (journals[name], state) for name, state in states.items() if state.opened}
 
 
-def result_of(record: JobRecord, begun: Mapping[str, object]) -> str | None:
-    """The phase whose best model is the job's so far."""
+def result_of(record: JobRecord, begun: Mapping[str, tuple[Journal, State]]) -> str | None:
+    """The phase that made the job's best model so far. One whose best is its own start has made none."""
+    name, names = _last_begun(record, begun), {each.run: each.name for each in record.phases if each.name in begun}
+    while name and not (state := begun[name][1]).best and (start := start_of(state)) and start.run in names:
+        if start.iteration != begun[names[start.run]][1].best:
+            break
+        name = names[start.run]
+    return name
+
+
+def _last_begun(record: JobRecord, begun: Mapping[str, object]) -> str | None:
     alike = [each.name for each in record.phases if each.trains_policy == record.final.trains_policy]
     return next((name for name in reversed(alike) if name in begun), None)
 
@@ -38,10 +47,9 @@ def job_status(folder: Store, record: JobRecord, begun: Mapping[str, tuple[Journ
         | (runs.get(each.name) or {"run": each.run, "state": "pending"})
         for each in record.phases
     ]
-    current, last = next((each for each in phases if each["state"] not in _ENDED), None), result_of(record, runs)
-    best = None
-    if last:
-        best = {"phase": last, "run": runs[last]["run"], "iteration": runs[last]["best"]}
+    current, best = next((each for each in phases if each["state"] not in _ENDED), None), None
+    if (maker := result_of(record, begun)) and (last := _last_begun(record, begun)):
+        best = {"phase": maker, "run": runs[maker]["run"], "iteration": runs[maker]["best"]}
         best |= {"measure": runs[last]["measure"], "held_out": figure(held_out(runs[last], runs[last]["best"]))}
         best["held_out_at_start"] = _at_the_start(begun[last][1], folder.parent)
     return {

@@ -15,6 +15,7 @@ from ratchet.history.state import State
 from ratchet.history.sums import drops, rows, total
 from ratchet.records import Row, scores_by_name
 from ratchet.report import prompts, words
+from ratchet.report.chain import earlier_runs
 from ratchet.report.origin import recipe_of, without_folders
 from ratchet.report.periods import Periods, read_periods
 from ratchet.report.samples import Samples
@@ -63,6 +64,7 @@ class Overview(Results):
         assert state.opened
         locations = [folder.url, *(each.location for each in state.opened.fingerprints.values())]
         self.message = without_folders(status["message"] or "", locations)
+        self.earlier_runs = earlier_runs(state, folder.parent)
         self.is_damaged = bool(status["gain"] and status["gain"]["damaged"])
         """Such tables are left out, because no repair can make all of them again."""
         self.samples = Samples(state, folder, self._noting_damage)

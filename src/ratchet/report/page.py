@@ -39,7 +39,8 @@ class Chart(NamedTuple):
     image: str
 
 
-def render(runs: Sequence[Overview]) -> str:
+def render(runs: Sequence[Overview], colours: Sequence[str] = charts.COLOURS, as_section: bool = False) -> str:
+    """`as_section`, it is one run's part of a job's page."""
     # An iteration is no common measure: one method takes 3 large ones, and another 200 small ones.
     responses = "responses" if any(run.recipe.generate.by == "data" for run in runs) else "responses sampled"
     x_label = "iteration" if len(runs) == 1 else responses
@@ -48,24 +49,26 @@ def render(runs: Sequence[Overview]) -> str:
     unlike, conditions = comparable.unlike(runs)
     names = list(dict.fromkeys(name for run in runs for name in run.score_names))
     comparisons = changes.compare(runs)  # before the checks, since it may find damage
-    return _template().render(
+    return template("report.html.jinja").render(
+        as_section=as_section,
+        at=f"{runs[0].name}-" * as_section,
         runs=runs,
-        colours={run.name: colour for run, colour in zip(runs, charts.COLOURS, strict=False)},
+        colours={run.name: colour for run, colour in zip(runs, colours, strict=False)},
         early_colour=charts.EARLY,
         checks={run.name: check(run) for run in runs},
         unlike=unlike,
         unlike_conditions=conditions,
         differences=comparable.differences([_inputs(run) for run in runs]),
-        held_out_charts={measure: charts.reward(runs, places, x_label, measure) for measure in evaluated},
+        held_out_charts={measure: charts.reward(runs, places, x_label, measure, colours) for measure in evaluated},
         measure=" or ".join(dict.fromkeys(run.state.measure for run in runs)),
         from_data=all(run.recipe.generate.by == "data" for run in runs),
-        sampling_charts=list(_sampling_charts(runs, places, x_label)),
+        sampling_charts=list(_sampling_charts(runs, colours, places, x_label)),
         score_names=names,
-        score_charts=list(_score_charts(names[:_MOST_SCORES], runs, places, x_label)),
-        training_charts=list(_training_charts(runs)),
+        score_charts=list(_score_charts(names[:_MOST_SCORES], runs, colours, places, x_label)),
+        training_charts=list(_training_charts(runs, colours)),
         spreads={
             run.name: list(_spreads(run, colour, narrow=len(runs) > 1))
-            for run, colour in zip(runs, charts.COLOURS, strict=False)
+            for run, colour in zip(runs, colours, strict=False)
         },
         comparisons=comparisons,
         lineages={run.name: Lineage(run.state, run.state.best).summary() for run in runs},
@@ -75,7 +78,7 @@ def render(runs: Sequence[Overview]) -> str:
 
 
 @cache
-def _template() -> Any:
+def template(name: str) -> Any:
     environment = Environment(
         loader=PackageLoader("ratchet.report"),
         autoescape=True,
@@ -94,7 +97,7 @@ def _template() -> Any:
         "duration": text.duration,
         "thinned": charts.thinned,
     }
-    return environment.get_template("report.html.jinja")
+    return environment.get_template(name)
 
 
 def _inputs(run: Overview) -> dict[str, str]:
@@ -106,10 +109,12 @@ def _inputs(run: Overview) -> dict[str, str]:
     }
 
 
-def _sampling_charts(runs: Sequence[Overview], places: Sequence[Sequence[int]], x_label: str) -> Iterator[Chart]:
+def _sampling_charts(
+    runs: Sequence[Overview], colours: Sequence[str], places: Sequence[Sequence[int]], x_label: str
+) -> Iterator[Chart]:
     def chart(title: str, note: str, figure: Callable[[Overview, Status], Any], share: bool = False) -> list[Chart]:
         series = []
-        for run, colour, place in zip(runs, charts.COLOURS, places, strict=False):
+        for run, colour, place in zip(runs, colours, places, strict=False):
             points = [(place[each["index"]], figure(run, each)) for each in run.status["iterations"]]
             if known := [point for point in points if point[1] is not None]:
                 series.append(charts.Line(colour, [x for x, _ in known], [y for _, y in known]))
@@ -132,11 +137,15 @@ def _in_an_episode(name: str, _: Overview, iteration: Status) -> float | None:
 
 
 def _score_charts(
-    names: Sequence[str], runs: Sequence[Overview], places: Sequence[Sequence[int]], x_label: str
+    names: Sequence[str],
+    runs: Sequence[Overview],
+    colours: Sequence[str],
+    places: Sequence[Sequence[int]],
+    x_label: str,
 ) -> Iterator[Chart]:
     for name in names:
         series, notes = [], []
-        for run, colour, place in zip(runs, charts.COLOURS, places, strict=False):
+        for run, colour, place in zip(runs, colours, places, strict=False):
             for split, label in {"eval": "held out", "train": "sampled"}.items():
                 if points := {at: means[name] for at, means in run.named[split].items() if name in means}:
                     values = list(points.values())
@@ -146,14 +155,14 @@ def _score_charts(
         yield Chart(f"{text.one_line(name):.60}", note, charts.lines(series, x_label))
 
 
-def _training_charts(runs: Sequence[Overview]) -> Iterator[Chart]:
+def _training_charts(runs: Sequence[Overview], colours: Sequence[str]) -> Iterator[Chart]:
     losses = {run.recipe.train.loss for run in runs}
     for name, (title, note) in _CURVES.items():
         if name == "loss" and len(losses) > 1:
             note = "Not comparable between different losses."
         elif name == "loss" and losses == {"grpo"}:
             note = "Under GRPO it wanders about 0, and need not fall."
-        curves = [(colour, run.curves.get(name)) for run, colour in zip(runs, charts.COLOURS, strict=False)]
+        curves = [(colour, run.curves.get(name)) for run, colour in zip(runs, colours, strict=False)]
         series = [charts.Line(colour, curve[1], curve[0]) for colour, curve in curves if curve]
         if any(any(line.y) for line in series) or (series and name == "loss"):
             yield Chart(title, note, charts.lines(series, "optimizer step", share=name == "accuracy"))

@@ -15,6 +15,7 @@ from ratchet.history.state import State
 from ratchet.models.locate import locate_model
 from ratchet.recipe import Recipe
 from ratchet.report.card import model_card
+from ratchet.report.chain import Link, earlier_runs
 from ratchet.report.job import begun_phases, job_status, result_of
 from ratchet.report.lineage import Lineage
 from ratchet.report.overview import Overview
@@ -79,12 +80,24 @@ class Run:
 
     def lineage(self, iteration: int | None = None) -> dict[str, Any]:
         """What `ratchet lineage RUN --json` prints, for the best checkpoint or an iteration's."""
-        lineage = Lineage(self._state, self._checkpoint(iteration))
-        return {"run": self.name, **lineage.summary(), "sources": lineage.sources(self._folder)}
+        own = _lineage(self._folder, self._state, self._checkpoint(iteration))
+        earlier = [
+            link.reference.model_dump(include={"run", "use", "iteration"})
+            | {"what": link.what, "used_as": link.uses}
+            | {"lineage": link.state and _lineage(self._folder.parent / link.reference.run, link.state, _behind(link))}
+            for link in self._earlier_runs()
+        ]
+        return own | {"earlier_runs": earlier}
 
     def source_rows(self, iteration: int | None = None) -> pa.Table:
-        """What `ratchet lineage RUN --rows` prints: the rows of the data behind a checkpoint."""
-        return Lineage(self._state, self._checkpoint(iteration)).source_rows(self._folder)
+        """What `ratchet lineage RUN --rows` prints: the rows behind a checkpoint, those of earlier runs too."""
+        parts = {(self.name, self._checkpoint(iteration)): self._state}
+        parts |= {(link.reference.run, _behind(link)): link.state for link in self._earlier_runs() if link.state}
+        tables = []
+        for (run, checkpoint), state in parts.items():
+            rows = Lineage(state, checkpoint).source_rows(self._folder.parent / run)
+            tables.append(rows.append_column("run", pa.repeat(pa.scalar(run), len(rows))))
+        return pa.concat_tables(tables)
 
     def report(self, to: str | os.PathLike[str], *others: "Run") -> None:
         """Write one self-contained HTML page about this run, with any others beside it."""
@@ -119,9 +132,12 @@ class Run:
             shared = None
             with suppress(DamagedError):  # a sound model is worth having, whatever has become of the tables
                 shared = overlap(self._state, self._folder)
-            card = model_card(self._status(iteration), self._state, iteration, shared)
+            card = model_card(self._status(iteration), self._state, iteration, shared, self._earlier_runs(), job)
             (draft / "README.md").write_text(card, encoding="utf-8")
         return iteration
+
+    def _earlier_runs(self) -> list[Link]:
+        return earlier_runs(self._state, self._folder.parent)
 
     def _overview(self) -> Overview:
         return Overview(self._status(self._state.best), self._state, self._folder)
@@ -166,15 +182,15 @@ class Job(Run):
 
     def report(self, to: str | os.PathLike[str], *others: Run) -> None:
         """Write one self-contained HTML page about all the phases."""
-        from ratchet.report import page
+        from ratchet.report import job_page
 
         if others:
             raise self.not_one_run()
-        _write_page(Path(to), lambda: page.render_job(self.status(), [run._overview() for run in self.phases.values()]))
+        _write_page(Path(to), lambda: job_page.render(self.status(), [run._overview() for run in self.phases.values()]))
 
     def export(self, to: str | os.PathLike[str], iteration: int | None = None) -> int:
-        """As for a run, from the last phase that has trained the policy."""
-        if not (last := result_of(self._record, self.phases)):
+        """Write the job's best model, or an iteration of the phase that made it. Returns the iteration."""
+        if not (last := result_of(self._record, self._begun)):
             raise InputError(f"No phase of the job '{self.name}' that trains the policy has begun.")
         return self.phases[last]._export(Path(to), iteration, self.status())
 
@@ -190,6 +206,17 @@ def open_run(name: str, store: str | os.PathLike[str] | None = None) -> Run:
     """Open a run, or a `Job` with phases, in a store: the one given, else RATCHET_STORE, else ./runs."""
     folder = run_folder(root := open_store(store), name)
     return Job(folder, record) if (record := read_job(folder)) else Run(name, existing_journal(root, name))
+
+
+def _lineage(folder: Store, state: State, iteration: int) -> dict[str, Any]:
+    lineage = Lineage(state, iteration)
+    return {"run": folder.name, **lineage.summary(), "sources": lineage.sources(folder)}
+
+
+def _behind(link: Link) -> int:
+    """The weights whose training is behind what was taken. For examples, the last that were trained on them."""
+    assert link.state
+    return max((each for each in link.state.updates if each <= link.reference.iteration), default=0)
 
 
 def _write_page(path: Path, render: Callable[[], str]) -> None:

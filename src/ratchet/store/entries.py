@@ -334,6 +334,7 @@ class Opened(_Entry):
     """What the inherited iterations drew from, and the rerun's recipe no longer names."""
     pruned: list[int] = []
     """The inherited checkpoints whose models had been pruned."""
+    trains_reward_model: bool = Field(default=False, exclude_if=lambda trains: not trains)
     references: list[Reference] = Field(default=[], exclude_if=lambda references: not references)
     phase: Phase | None = Field(default=None, exclude_if=lambda phase: phase is None)
     """In the first entry only."""

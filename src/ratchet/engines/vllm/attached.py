@@ -38,7 +38,7 @@ class AttachedServer(Server):
         url = (settings.url or "").rstrip("/").removesuffix("/v1")
         super().__init__(settings, url, key=settings.api_key)
         self.name = f"The server at {url}"
-        self._start = start
+        self._start = start = start.origin if gets_weights and start.origin else start
         self._probe = probe
         self._gets_weights = gets_weights
         self._reloader = Reloader(self, self._read)

@@ -1,0 +1,53 @@
+"""The HTML report of a job: its phases at a glance, and then each phase's own report."""
+
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from itertools import accumulate, cycle
+from typing import NamedTuple
+
+from markupsafe import Markup
+
+from ratchet.history.guards import measurement
+from ratchet.report import charts, page
+from ratchet.report.chain import first_model, method
+from ratchet.report.checks import check
+from ratchet.report.overview import Overview
+from ratchet.report.status import Status
+
+
+class _Chart(NamedTuple):
+    measure: str
+    runs: list[str]
+    is_alike: bool
+    image: str
+
+
+def render(job: Status, runs: Sequence[Overview]) -> str:
+    """`runs` are the phases that have begun."""
+    colours = {run.name: colour for run, colour in zip(runs, cycle(charts.COLOURS))}
+    sections = {run.name: Markup(page.render([run], [colours[run.name]], as_section=True)) for run in runs}
+    return page.template("job.html.jinja").render(
+        job=job,
+        model=first_model(runs[0].state),
+        runs={run.name: run for run in runs},
+        colours=colours,
+        method=method,
+        warnings={run.name: [each.warning for each in check(run) if each.warning] for run in runs},
+        charts=list(_charts(runs, list(colours.values()))),
+        sections=sections,
+        version=version("ratchet-llm"),
+    )
+
+
+def _charts(runs: Sequence[Overview], colours: Sequence[str]) -> Iterator[_Chart]:
+    """One for each measure that several phases share. A phase's own chart is in its section."""
+    for measure in dict.fromkeys(run.state.measure for run in runs):
+        shown = [(run, colour) for run, colour in zip(runs, colours, strict=True) if run.state.measure == measure]
+        if len(alike := [run for run, _ in shown if run.status["baseline"]]) < 2:
+            continue
+        starts = accumulate((len(run.sampled) - 1 for run in alike), initial=0)
+        places = [range(start, start + len(run.sampled)) for run, start in zip(alike, starts, strict=False)]
+        own = [colour for run, colour in shown if run in alike]
+        image = charts.reward(alike, places, "iterations, one phase after another", measure, own)
+        ways = [measurement(run.state.opened) for run in alike if run.state.opened]
+        yield _Chart(measure, [run.name for run in alike], ways.count(ways[0]) == len(ways), image)

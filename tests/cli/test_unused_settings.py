@@ -28,7 +28,7 @@ COMMANDS = {
 }
 # These look at every setting, to load, compare or report it, or to give notice of it.
 BOOKKEEPING = re.compile(
-    r"pydantic|test_unused|recipe/(base|load|changes|limits|references)\.py|/(unused|unshown|fit|fingerprints)\.py"
+    r"pydantic|test_unused|recipe/(base|load|changes|limits|references|phases)\.py|/(unused|unshown|fit|fingerprints)\.py"
     r"|/report/"
 )
 READ_ON_OCCASION = {
@@ -106,7 +106,7 @@ def test_a_command_reads_each_key_of_the_recipe_or_gives_notice(command, reads, 
     recipe.generate.max_new_tokens = 2
     whole = [f"{key}={json.dumps(value)}" for key, value in recipe.model_dump(mode="json").items()]
     reads.clear()
-    assert forgotten(recipe, reads, command(name, *whole)) == set()
+    assert forgotten(recipe, reads, command(name, *whole, "phases=[{name: a}]")) == set()
     assert "iterations" in forgotten(recipe, reads, noticed=())
 
 

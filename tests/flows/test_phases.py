@@ -39,7 +39,7 @@ def test_a_job_is_a_chain_of_ordinary_runs(job, stand_in_recipe):
     assert hashes("job") == {"warm": weights(warm), "rl": weights(rl)}
     assert weights(open_run("job.rl")) == weights(done.phases["rl"])
     before = snapshot("runs")
-    run_recipe(job)
+    run_recipe(load_recipe(job))
     assert snapshot("runs") == before
 
 

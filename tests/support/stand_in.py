@@ -86,6 +86,8 @@ class Launcher(LocalLauncher):
         del self.disk[folder]
 
     def read(self, model):
+        if (of_another_run := model.path / "weights").exists():
+            return of_another_run.read_text()
         return self.disk[model.path] if model.path.parent == self.scratch else START
 
 

@@ -29,7 +29,7 @@ def sample(row: Row) -> None:
 def lineage(found: dict[str, Any]) -> None:
     """Then that of the runs before it, the newest first."""
     _of_one_run(found)
-    for link in reversed(found["earlier_runs"]):
+    for link in reversed(found.get("earlier_runs", ())):
         print("\n" + one_line(f"From the run {link['run']}, {link['what']}: {' and '.join(link['used_as'])}."))
         if link["lineage"]:
             _of_one_run(link["lineage"])

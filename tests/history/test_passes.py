@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import ratchet
 from ratchet import InputError
 from ratchet.history.passes import MOST_ROWS, Passes
-from tests.support.data import settings, write_rows
+from tests.support.data import read_rows, settings, write_rows
 from tests.support.runs import weights
 from tests.support.stand_in import FROM_DATA
 
@@ -82,3 +82,10 @@ def test_repair_makes_a_lost_table_again(stand_in_recipe, tmp_path, cli, table):
 
 def test_a_threshold_with_no_rewards_drops_no_row(stand_in_recipe):
     assert len(trained_on(run(stand_in_recipe, "select.min_reward=1", "score.normalize=true"))) == 5
+
+
+def test_a_rerun_measures_the_start_again_if_held_out_responses_were_edited(stand_in_recipe, tmp_path):
+    run(stand_in_recipe, "evaluate.sources=[]")
+    write_rows(tmp_path / "train.jsonl", [row | {"response": "new"} for row in read_rows(tmp_path / "train.jsonl")])
+    branch = ratchet.rerun("sft", "1:blend", name="branch")
+    assert set(branch.table("eval_scores")["response"].to_pylist()) == {"new"}

@@ -24,7 +24,8 @@ def hold_out(pool: Pool, share: float, at_most: int) -> Pool:
     lowest = heapq.nsmallest(min(max(round(share * len(places)), 1), at_most, len(places) - 1), places)
     pool.prompts = Spool(pool.prompts[place] for place in sorted(places[key] for key in lowest))
     held = [(identity(prompt).hex(), prompt.answer) for prompt in pool.prompts]
-    pool.digest = hashlib.sha256(json.dumps(held).encode()).hexdigest()
+    said = [(each.response, each.transcript) for prompt in pool.prompts for each in pool.responses(prompt)]
+    pool.digest = hashlib.sha256(json.dumps([*held, *said], default=str).encode()).hexdigest()
     pool.answered = sum(answer is not None for _, answer in held)
     pool.dropped.clear()
     return pool

@@ -8,7 +8,8 @@ phases:
     train:
       loss: reward
       reward: {center_weight: 0.01}
-      learning_rate: 5.0e-5
+      lora: true
+      learning_rate: 3.0e-4
       schedule: linear
       warmup_steps: 2
       batch_size: 8

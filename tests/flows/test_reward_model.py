@@ -23,6 +23,7 @@ def test_the_shipped_recipe_trains_one_whose_scores_teach_the_next_phase(cli, re
         "device=cpu",
         f"phases.rm.data.sources=[{pairs}]",
         "phases.rm.train.learning_rate=3e-3",
+        "phases.rm.train.epochs=3",
         f"phases.policy.data={{sources: [{recipe.parent}/train.jsonl], prompts_per_iteration: 12}}",
         "phases.policy.score.rewards=[{kind: model, model: 'run:reward-model.rm'}]",
         "phases.policy.select={}",

@@ -195,8 +195,8 @@ def test_on_two_ranks_a_reward_models_loss_and_gradient_agree_with_trl(shared, s
 
 @pytest.mark.parametrize(
     ("train", "precision"),
-    [(FSDP | FRUGAL, "float32"), (ZERO[2], "float32"), (ZERO[3] | FRUGAL, "float32"), (FSDP, "bfloat16")],
-    ids=["fsdp-lora", "zero2", "zero3-lora", "fsdp-bfloat16"],
+    [(FSDP | FRUGAL, "float32"), (ZERO[1], "float32"), (ZERO[3] | FRUGAL, "float32"), (FSDP, "bfloat16")],
+    ids=["fsdp-lora", "zero1", "zero3-lora", "fsdp-bfloat16"],
 )
 def test_two_ranks_train_assess_and_resume_a_reward_model_as_one_process_does(
     shared, start, tmp_path, train, precision

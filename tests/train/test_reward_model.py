@@ -11,7 +11,7 @@ from ratchet.preflight.unused import unused_settings
 from ratchet.roles.trainer import Trainer
 from ratchet.store.location import open_store
 from tests.support import models, preferences, vision
-from tests.support.data import sample
+from tests.support.data import read_rows, sample, write_rows
 from tests.support.preferences import PAIRS, SAMPLES
 from tests.support.rewards import OPENRLHF, build, value_model
 
@@ -91,13 +91,17 @@ def test_it_is_trained_on_the_very_tokens_that_a_model_reward_reads(tmp_path, te
     trainer = trainer_of(models.save(models.random_model(), tmp_path / "start", template), *overrides)
     samples = [*SAMPLES, sample("<think>Hm</think>So", 3), sample("1", 4, prompt_token_ids=[0, 9], token_ids=[8, 1])]
     examples, left_out = trainer._to_examples(samples)
+    if not template:  # the reward would read only their last question and reply
+        several_turns = [each for each in samples if each.transcript or len(each.messages) > 1]
+        assert left_out.pop("prompt_unrenderable") == [each.place for each in several_turns]
+        samples = [each for each in samples if each not in several_turns]
     trainer.save_model(out := tmp_path / "out")
     reward = build({"kind": "model", "model": str(out)})
     assert not left_out
     assert [each.prompt_token_ids + each.token_ids for each in examples] == [
         reward._encode(each)["input_ids"] for each in samples
     ]
-    assert margins_as_a_reward(out) == pytest.approx(margins(trainer), abs=1e-6)
+    assert margins_as_a_reward(out)[: None if template else 3] == pytest.approx(margins(trainer), abs=1e-6)
 
 
 @pytest.mark.parametrize("pad", [models.END, None])
@@ -157,6 +161,35 @@ def test_what_cannot_become_a_reward_model_is_refused(start, tmp_path):
         trainer_of(tmp_path / "foreign")
     with pytest.raises(InputError, match="has images, and a reward model reads only text"):
         trainer_of(start).begin([replace(each, images=[vision.WIDE]) for each in SAMPLES], 0, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("inline")
+def test_the_train_command_reads_whole_conversations_and_reports_their_accuracy(cli, start, tmp_path):
+    rows = [{"chosen": preferences.conversation(a), "rejected": preferences.conversation(b)} for a, b in PAIRS]
+    write_rows("pairs.jsonl", rows)
+    train = "--set=train={loss: reward, learning_rate: 0.01, epochs: 15, schedule: cosine}"
+    shown = cli("train", "pairs.jsonl", "--validation", "pairs.jsonl", "--model", start, "-o", "out", train)
+    assert "Validation accuracy: 1.0000" in shown.out and "Only the last" not in shown.err
+    [first, *_, last] = read_rows("out/steps.jsonl")
+    assert (first["learning_rate"], last["learning_rate"]) == pytest.approx((0.01, 1.093e-4), rel=1e-3)
+    assert first["margin"] == pytest.approx(sum(margins(trainer_of(start))) / len(PAIRS), abs=1e-6)
+
+    rendered = {"prompt": "<s><turn>u:?", "chosen": "a", "chosen_reward": 1, "rejected": "b", "rejected_reward": 0}
+    write_rows("rendered.jsonl", [rendered])
+    assert "would then have twice" in cli("train", "rendered.jsonl", "--model", start, "-o", "b", train, code=2).err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora", [None, {}], ids=["whole", "lora"])
+def test_on_a_gpu_it_learns_the_pairs_and_its_export_ranks_them_alike(start, tmp_path, lora):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    recipe = preferences.recipe("device=cuda", learning_rate=0.01, epochs=50, lora=lora)
+    trained(trainer := Trainer(recipe, locate_model(str(start)), tmp_path))
+    trainer.save_model(tmp_path / "out")
+    assert min(margins(trainer)) > 0.2
+    assert preferences.margins_of(tmp_path / "out") == pytest.approx(margins(trainer), abs=0.15)
 
 
 def test_a_run_cannot_sample_from_it(recipe):

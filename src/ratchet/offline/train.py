@@ -87,7 +87,13 @@ def _read(
 ) -> tuple[list[Sample], list[Sample]]:
     """The samples to train on, and to validate with. What the file settles is written into the recipe."""
     [source], settings = recipe.data.sources, recipe.train
+    given_format = recipe.data.format
     adopt_rendered_layout(recipe)
+    if needs_of(settings).trains_reward_model and recipe.data.format != given_format:
+        raise InputError(
+            "A reward model reads conversations under its own template, which these prompts would then have twice. "
+            "Give the prompts without one, and set data.format=chat."
+        )
     if "loss" not in settings.model_fields_set and (loss := examples.loss_for(source)) != settings.loss:
         log.info("The file's columns are those of the %s loss, so that is used.", loss)
         settings.loss = loss

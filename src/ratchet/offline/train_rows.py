@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 def read_samples(recipe: Recipe, source: Source, dropped: Counter[str], left_out: Counter[str] | None) -> list[Sample]:
     """`left_out` counts the assistant turns that get no loss."""
-    trains_on, turns = needs_of(recipe.train).trains_on, recipe.train.turns or "last"
+    needs = needs_of(recipe.train)
+    trains_on, turns = needs.trains_on, recipe.train.turns or ("all" if needs.trains_reward_model else "last")
     samples, rows, recognised = [], stage_rows(source, dropped), defaultdict[str, set[str]](set)
     for sample in examples.read_examples(rows, source, trains_on, dropped, recognised, turns, left_out):
         if sample.finished or trains_on != "responses" or recipe.select.keep_cut_off:

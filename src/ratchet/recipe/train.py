@@ -93,8 +93,8 @@ class Train(Section):
     loss_args: Keywords = {}
     """Keyword arguments for the class of a loss of your own."""
     turns: Turns | None = None
-    """Which assistant turns of a conversation in a file get loss. Defaults to `all` under `generate.by: data`, and
-    to `last` elsewhere. Every turn of an episode that was sampled gets loss."""
+    """Which assistant turns of a conversation in a file get loss. Defaults to `all` under `generate.by: data` and
+    for a reward model, and to `last` elsewhere. Every turn of an episode that was sampled gets loss."""
     dpo: Dpo = Dpo()
     grpo: Grpo = Grpo()
     gspo: Gspo = Gspo()

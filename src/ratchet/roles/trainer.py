@@ -276,7 +276,9 @@ class Trainer:
     def _to_examples(
         self, samples: Sequence[Sample], refusals: dict[str, str] | None = None
     ) -> tuple[list[Example], dict[str, list[Place]]]:
-        return self._reward.to_examples(samples) if self._reward else to_examples(samples, self._chat, refusals)
+        if self._reward:
+            return self._reward.to_examples(samples, refusals)
+        return to_examples(samples, self._chat, refusals)
 
     def _load(self, folder: ModelFolder) -> Any:
         """On the CPU, with a fresh adapter if the recipe asks for one."""

@@ -16,6 +16,9 @@ _HUGE = 1e12
 """The norm of a float32 gradient overflows at 2e19. A smaller factor than this cannot take a sound one there."""
 
 
+_FACTORS = ("beta", "nll_weight", "kl_weight", "entropy_weight", "center_weight")
+
+
 class Diverged(RatchetError):
     """A step's loss or gradient is not finite."""
 
@@ -74,6 +77,6 @@ def _factors(settings: Train, needs: Needs) -> dict[str, float]:
     factors = {
         key: getattr(section, name)
         for key, section, name, _ in settings.walk("train.")
-        if name in ("beta", "nll_weight", "kl_weight", "entropy_weight") and f"{key}.".startswith(needs.reads)
+        if name in _FACTORS and f"{key}.".startswith(needs.reads)
     }
     return factors | ({"train.lora.alpha": settings.lora.alpha} if settings.lora else {})

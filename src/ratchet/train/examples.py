@@ -1,6 +1,6 @@
 """From samples to token ids."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import groupby
 
@@ -15,11 +15,14 @@ from ratchet.records import Example, Place, Sample
 
 
 def to_examples(
-    samples: Iterable[Sample], chat: ChatFormat, refusals: dict[str, str] | None = None
+    samples: Iterable[Sample],
+    chat: ChatFormat,
+    refusals: dict[str, str] | None = None,
+    convert: Callable[[Sample, int, ChatFormat], Example | str] | None = None,
 ) -> tuple[list[Example], dict[str, list[Place]]]:
     """Examples, and by reason the samples that give none. `samples` holds each group in one stretch.
 
-    `refusals` gets the first explanation of each reason that has one.
+    `refusals` gets the first explanation of each reason that has one. `convert` stands in for `_to_example`.
     """
     refusals = {} if refusals is None else refusals
     examples, left_out = [], dict[str, list[Place]]()
@@ -27,7 +30,7 @@ def to_examples(
         usable: list[tuple[Sample, Example]] = []
         for sample in members:
             try:
-                example = _to_example(sample, number, chat)
+                example = (convert or _to_example)(sample, number, chat)
             except Unrenderable as error:
                 refusals.setdefault(example := error.reason, str(error))
             if isinstance(example, str):

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from ratchet.errors import InputError
+from ratchet.errors import InputError, first_line
 from ratchet.models.chat import ChatFormat
 from ratchet.models.load import load_config, load_weights, require_language_model
 from ratchet.models.locate import ModelFolder
+from ratchet.models.parts import Unrenderable
 from ratchet.models.reward_checkpoint import HEAD, find_foreign_head, is_classifier, tensor_homes
 from ratchet.models.reward_text import RewardText, up_to_padding
 from ratchet.models.template import REFUSALS
-from ratchet.models.vocabulary import UnknownToken
 from ratchet.records import Example, Place, Sample
 from ratchet.seeds import derive_seed
+from ratchet.train.examples import to_examples
 from ratchet.train.scores import score_every_token
 
 
@@ -59,40 +60,35 @@ class RewardTraining:
         model.config.problem_type = "regression"
         model.score.to(model.dtype)  # an adapter's head is float32
 
-    def to_examples(self, samples: Iterable[Sample]) -> tuple[list[Example], dict[str, list[Place]]]:
-        """As `examples.to_examples`, but from the text alone. What a group's responses share counts as the prompt."""
-        examples, left_out = [], dict[str, list[Place]]()
-        for number, (_, members) in enumerate(groupby(samples, key=lambda sample: (sample.group, sample.origin))):
-            usable: list[tuple[Sample, list[int]]] = []
-            for sample in members:
-                if isinstance(ids := self._ids(sample), str):
-                    left_out.setdefault(ids, []).append(sample.place)
-                else:
-                    usable.append((sample, ids))
-            columns = zip(*(ids[:-1] for _, ids in usable), strict=False)
+    def to_examples(
+        self, samples: Iterable[Sample], refusals: dict[str, str] | None = None
+    ) -> tuple[list[Example], dict[str, list[Place]]]:
+        """From the text alone. What a group's conversations share counts as the prompt, which is computed once."""
+        examples, left_out = to_examples(samples, self._chat, refusals, self._to_example)
+        for group in (list(members) for _, members in groupby(examples, key=lambda example: example.group)):
+            columns = zip(*(each.token_ids[:-1] for each in group), strict=False)
             shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
-            by_k = {each.k: Example(ids[:shared], ids[shared:], number, place=each.place) for each, ids in usable}
-            for sample, _ in usable:
-                by_k[sample.k].beats = [by_k[k] for k in sample.beats if k in by_k]
-            examples += by_k.values()
+            for each in group:
+                each.prompt_token_ids, each.token_ids = each.token_ids[:shared], each.token_ids[shared:]
         return examples, left_out
 
-    def _ids(self, sample: Sample) -> list[int] | str:
-        """Those that a `model` reward reads, or the reason to drop the sample."""
+    def _to_example(self, sample: Sample, group: int, chat: ChatFormat) -> Example | str:
+        """With the ids that a `model` reward reads, or the reason to drop the sample."""
         if sample.images:
             raise InputError(
                 f"{sample.prompt_id} has images, and a reward model reads only text. Set the source's columns.images "
                 "to false to leave them out."
             )
+        if not chat.tokenizer.chat_template and (sample.transcript or len(sample.messages) > 2):
+            raise Unrenderable(f"{sample.prompt_id} has several turns, which need a chat template.")
         try:
             ids = self._encode(sample)
-        except REFUSALS:
-            return "unrenderable"
+        except REFUSALS as error:
+            raise Unrenderable(f"The chat template refuses {sample.prompt_id}: {first_line(error)}.") from None
         if len(ids) > self._longest:
             return "too_long"
-        if max(ids, default=0) >= self._chat.vocabulary.size:
-            return UnknownToken.reason
-        return up_to_padding(ids, self._pad_id) or "empty"
+        chat.vocabulary.require_embeddings(ids, sample.prompt_id)
+        return Example([], up_to_padding(ids, self._pad_id), group, place=sample.place) if ids else "empty"
 
     def _encode(self, sample: Sample) -> list[int]:
         return self._text.tokenize(sample, self._longest)["input_ids"]

@@ -9,13 +9,14 @@ from ratchet.report.drop_counts import REASONS
 from ratchet.report.text import ENDINGS, counted, one_line, spans, stored_turns
 from ratchet.report.words import number
 from ratchet.terminal import printable
+from ratchet.transcripts import Turn
 
 
 def sample(row: Row) -> None:
     """Every line of a text is indented, so that no response can pass for another's heading."""
     print(one_line(f"iteration {row['iteration']}, draw {row['draw']}, k {row['k']}  ({row['prompt_id']})"))
     images = "\n".join(f"images/{sha256}" for sha256 in row["images"] or ())
-    said = stored_turns(row) or [("response", row["response"])]
+    said = stored_turns(row) or [Turn("response", row["response"])]
     texts = [("prompt", row["prompt"]), ("images", images or None), *said, ("expected", row["answer"])]
     votes = [f"{name}: {vote}" for name, each in json.loads(row["reasoning"] or "{}").items() for vote in each]
     texts += [("score", _score(row)), ("outcome", _outcome(row)), ("reasons", "\n".join(votes) or None)]

@@ -49,7 +49,8 @@ class Meter:
 
 def _family(pid: int) -> list[psutil.Process]:
     with suppress(psutil.Error):
-        return [process := psutil.Process(pid), *process.children(recursive=True)]
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
     return []
 
 

@@ -197,7 +197,7 @@ class _Attendant:
 
     def _exchange(self, seconds: float) -> bool:
         first = self._guests[0].process
-        if seconds and first.stderr not in (key.fileobj for key in self._selector.get_map().values()):
+        if seconds and not any(key.fileobj is first.stderr for key in self._selector.get_map().values()):
             seconds = min(seconds, 0.002)  # it is ending, and no event will say when it has
         events = self._selector.select(seconds)
         for key, _ in events:

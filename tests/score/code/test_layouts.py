@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from ratchet import run_recipe
 from ratchet.cli.stages import app
 from ratchet.sandbox.sandbox import SandboxFault
 from tests.support.code import response_to, scores, verifier
+from tests.support.data import write_rows
 
 pytestmark = pytest.mark.slow
 
@@ -221,6 +223,17 @@ def test_a_program_that_is_ready_before_its_tests_passes():
     row, reward = {"test": "assert f(1)"}, verifier({"wrapper": late}, timeout=2)
     Path("first").rmdir()
     assert [each.value for each in reward.score([response_to(row, "f = abs")])] == [1]
+
+
+def test_a_run_finds_its_rows_tests(bare, recipe):
+    for name, numbers in {"train": range(100, 130), "valid": range(200, 206)}.items():
+        rows = [{"prompt": f"def f():\n    'Pick {each}'\n", "test": "assert f() is None"} for each in numbers]
+        write_rows(f"{name}.jsonl", rows)
+    overrides = ["score.rewards=[{kind: code}]", "iterations=1", "data.prompts_per_iteration=3"]
+    scores = run_recipe(recipe, overrides=overrides).table("scores").to_pylist()
+    assert {row["unscored"] for row in scores} == {None}
+    assert all(row["reward"] == 1 for row in scores if row["response"] in ("1", "2"))
+    assert any(row["reward"] for row in scores)
 
 
 def test_the_score_command_reads_mbpp_with_no_mapping():

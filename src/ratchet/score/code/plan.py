@@ -92,7 +92,8 @@ def _code_in(prompt: str) -> tuple[str, list[ast.stmt]]:
         last = text.rstrip().rpartition("\n")[2]
         tree = parse(text) or parse(f"{text.rstrip()}\n{last[: len(last) - len(last.lstrip())]}    pass")
         if tree and any(isinstance(each, Definition | Import) for each in tree.body):
-            kept = [each for each in tree.body if isinstance(each, Definition | Import | ast.Assign | ast.AnnAssign)]
+            kinds = Definition | Import | ast.Assign | ast.AnnAssign
+            kept: list[ast.stmt] = [each for each in tree.body if isinstance(each, kinds)]
             return text if isinstance(tree.body[-1], Definition) else "", kept
     return "", []
 
@@ -147,7 +148,7 @@ def _complete(body: list[ast.stmt], entry_point: str | None) -> list[ast.stmt]:
                 calls += [f"__unittest__({each.name}, {name!r})" for name in sorted(methods[each.name])]
             elif each.name.startswith("Test"):
                 calls += [f"{each.name}().{name}()" for name in sorted(own)]
-        elif isinstance(each, Definition) and each.name not in is_called:
+        elif isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef) and each.name not in is_called:
             if each.name == "check" and len(each.args.args) == 1:
                 if not entry_point:
                     raise BadTests("define check(candidate), and the row has no entry_point")

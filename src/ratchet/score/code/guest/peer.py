@@ -33,7 +33,7 @@ BETWEEN_OBJECTS = (
 )
 _VERDICTS = {name for kind in (str, set) for name in dir(kind) if name.startswith("is") or name.endswith("with")}
 """Tests take these methods for those of plain data, and believe their answers."""
-_GENERATOR = type(each for each in ())
+_GENERATOR = type(each for each in "")
 
 
 class Broken(BaseException):

@@ -16,7 +16,8 @@ def _state(value: Any) -> Any:
     """What two objects are compared by, if their class compares by more than identity."""
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
     state = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
-    return (type(value).__name__, state) if state and type(value).__eq__ is not object.__eq__ else None
+    compares = any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1])
+    return (type(value).__name__, state) if state and compares else None
 
 
 def _deepcopy(value: Any) -> Any:

@@ -13,14 +13,21 @@ from enum import Enum
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Protocol
 
-    from ratchet.score.code.guest.peer import Peer
+    class Peer(Protocol):
+        def stays(self, value: Any) -> bool: ...
+        def handle(self, value: Any) -> list[Any]: ...
+        def held(self, whose: str, number: int, is_generator: bool = False) -> Any: ...
+        def is_shared(self, kind: type) -> bool: ...
+        def own_class(self, name: str) -> Any: ...
+
 
 _MAPPINGS: dict[str, Any] = {"Counter": Counter, "OrderedDict": OrderedDict, "defaultdict": defaultdict, "dict": dict}
 _MUTABLE = _MAPPINGS | {"list": list, "set": set, "deque": deque, "bytearray": bytearray}
 _TYPES = (bool, int, float, complex, str, bytes, tuple, list, dict, set, frozenset)
-_ITEMS, _KEYS = type({}.items()), type({}.keys())
+_ITEMS: Any = type({}.items())
+_KEYS: Any = type({}.keys())
 
 
 class Values:

@@ -53,7 +53,9 @@ class Episodes:
                 own = sample_seed(seed, iteration, draw, k)
                 yield Start(draw, k, sampling, own, derive_seed(seed, "episode", iteration, draw.draw))
 
-        runner = Runner(engine, partial(self.play_one, engine), self._concurrency)
+        # By default, enough to keep the engine full while most of them wait for a tool.
+        wanted = self._settings.concurrency or engine.lookahead or 4 * self._settings.batch_size
+        runner = Runner(engine, partial(self.play_one, engine), connections_that_fit(wanted, "generate.concurrency"))
         ours, for_runner = tee([start for draw in shard for start in starts(draw)] for shard in shards)
         with closing(run_shards(runner, for_runner, progress.advance)) as results:
             for asked, played in zip(ours, results, strict=True):
@@ -105,11 +107,7 @@ class Episodes:
 
     @cached_property
     def _server(self) -> ForkServer:
-        return ForkServer(self.chat.recipe, self._concurrency)
-
-    @cached_property
-    def _concurrency(self) -> int:
-        return connections_that_fit(self._settings.episodes_at_once, "generate.concurrency")
+        return ForkServer(self.chat.recipe)
 
 
 def refuse_images(prompt: Prompt) -> None:

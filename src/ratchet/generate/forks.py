@@ -34,8 +34,8 @@ class Lost(Broken):
 class ForkServer:
     """Imports the user's code now, and raises its mistakes."""
 
-    def __init__(self, recipe: Recipe, concurrency: int) -> None:
-        self.threads = ThreadPoolExecutor(concurrency, "episode")
+    def __init__(self, recipe: Recipe) -> None:
+        self.threads = ThreadPoolExecutor(sys.maxsize, "episode")  # one for each call under way
         self.settings = recipe.generate
         self.sandboxes = threading.Semaphore(2 * (os.cpu_count() or 1))  # each may take much memory
         self._lock = threading.Lock()

@@ -120,12 +120,6 @@ class Generate(Sampling):
         return any(tool.function == name for tool in self.tools)
 
     @property
-    def episodes_at_once(self) -> int:
-        """Enough to keep the engine full while most of them wait for a tool."""
-        by_engine = 2 * self.vllm.concurrency * self.vllm.replicas if self.engine == "vllm" else 4 * self.batch_size
-        return self.concurrency or by_engine
-
-    @property
     def most_answers(self) -> int:
         return (self.adaptive.max_answers or 2 * self.n) if self.adaptive else self.n
 

@@ -194,10 +194,14 @@ def test_a_run_names_the_settings_that_others_make_idle(recipe, overrides, expec
 
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[2].glob("recipes/*.yaml")), ids=lambda path: path.stem)
 def test_a_shipped_recipe_has_no_idle_setting(path, monkeypatch):
+    from ratchet.preflight.fit import phases_of
+    from ratchet.preflight.phases import unused_by_all
     from ratchet.preflight.unused import unused_settings
 
     monkeypatch.setattr("ratchet.preflight.unused.visible_gpus", lambda: list("01234567"))
-    assert unused_settings(load_recipe(path)) == []
+    phases = phases_of(recipe := load_recipe(path), path.stem)
+    notices = [notice for phase in phases for notice in unused_settings(phase.recipe)]
+    assert ([*notices, *unused_by_all(recipe, phases)] if phases else unused_settings(recipe)) == []
 
 
 def test_a_reward_that_applies_to_no_source_gets_a_notice(cli, tiny_model):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ratchet import InputError, RatchetError, run_recipe
+from ratchet import InputError, RatchetError, open_run, run_recipe
 from ratchet.roles.trainer import SamplingTrainer
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
@@ -47,6 +47,23 @@ def test_a_shipped_recipe_teaches_the_tiny_model_its_task(recipe, name):
     status = shipped(name, recipe).status()
     assert (status["state"], status["baseline"]["reward"]) == ("complete", 0)
     assert status["iterations"][status["best"] - 1]["eval"]["reward"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["teacher-then-grpo", "distill"])
+def test_a_shipped_recipe_with_a_teacher_teaches_the_tiny_model_its_task(recipe, tiny_model, name):
+    teacher = f"teacher={{model: {models.save(models.guesser_of_2(tiny_model), Path('teacher').absolute())}}}"
+    smaller = {
+        "teacher-then-grpo": [
+            "phases.warm.data.prompts_per_iteration=60",
+            "phases.warm.train.learning_rate=3e-3",
+            "phases.rl.iterations=1",
+        ],
+        "distill": ["iterations=2"],
+    }
+    shipped(name, recipe, teacher, *smaller[name])
+    status = open_run(f"{name}.warm" if "grpo" in name else name).status()
+    assert (status["baseline"]["reward"], status["iterations"][status["best"] - 1]["eval"]["reward"]) == (0, 1)
 
 
 def test_judge_rejection_sampling_asks_only_about_right_answers_and_keeps_what_the_judge_prefers(recipe):

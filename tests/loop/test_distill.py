@@ -22,11 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("bare")]
 
 @pytest.fixture(scope="module")
 def teacher(tiny_model, tmp_path_factory):
-    """The guesser with 1 and 2 swapped: its likeliest answer is the right one."""
-    model, ids = AutoModelForCausalLM.from_pretrained(tiny_model), models.tokenizer().convert_tokens_to_ids(["1", "2"])
-    table = model.get_input_embeddings().weight.data
-    table[ids] = table[ids[::-1]]
-    return models.save(model, tmp_path_factory.mktemp("teacher"))
+    return models.save(models.guesser_of_2(tiny_model), tmp_path_factory.mktemp("teacher"))
 
 
 @pytest.fixture

@@ -53,6 +53,14 @@ def with_ids_swapped(folder):
     return folder
 
 
+def guesser_of_2(folder):
+    """The saved guesser with 1 and 2 swapped: its likeliest answer is 2."""
+    model, ids = AutoModelForCausalLM.from_pretrained(folder), tokenizer().convert_tokens_to_ids(["1", "2"])
+    table = model.get_input_embeddings().weight.data
+    table[ids] = table[ids[::-1]]
+    return model
+
+
 def guesser():
     """Answers "Pick N" with a digit: 1 half of the time, else 2 or 3. Greedy, it always says 1."""
     model, words, chance = random_model(tie_word_embeddings=True, head_dim=32), tokenizer(), random.Random(0)

@@ -417,9 +417,13 @@ def test_a_teacher_writes_the_same_on_the_chat_route_as_in_a_worker(server, atta
     ]
     runs = (
         run_recipe(recipe, overrides=local),
-        run_recipe(recipe, name="far", overrides=[*local, f"teacher.url={server}/v1"]),
+        run_recipe(
+            recipe,
+            name="far",
+            overrides=[*local, f"teacher.url={server}/v1", "teacher.extra_body.repetition_penalty=1"],
+        ),
     )
-    assert runs[0].table("samples") == runs[1].table("samples")
+    assert runs[0].table("samples").to_pylist() == runs[1].table("samples").to_pylist()
     near, far = (run.status()["iterations"][0]["stages"]["generate"]["teacher"] for run in runs)
     assert near == far and near["completion_tokens"] == 24
 

@@ -42,7 +42,7 @@ def teachers_sampling(recipe: Recipe) -> Sampling:
     assert teacher
     own = {"temperature": teacher.temperature, "max_new_tokens": teacher.max_new_tokens}
     shared = recipe.generate.model_dump(include=_OF_SAMPLING)
-    return Sampling(**shared | {name: value for name, value in own.items() if value not in (None, "omit")})
+    return Sampling.model_validate(shared | {name: each for name, each in own.items() if each not in (None, "omit")})
 
 
 def questions(draws: Iterable[Draw], ks: range, recipe: Recipe, identity: str) -> list[Question]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ratchet import progress
+from ratchet.calls import Episode
 from ratchet.engines.transformers.engine import TransformersEngine
 from ratchet.errors import InputError, RatchetError
 from ratchet.generate.episodes import Episodes
@@ -90,8 +91,8 @@ class Trainer:
         by_place, outcome = {sample.place: sample for sample in samples}, Outcome[Sample]()
         for each in examples:
             assert each.place
-            ids = {"prompt_token_ids": each.prompt_token_ids, "token_ids": each.token_ids, "calls": list(each.calls)}
-            outcome.kept.append(replace(by_place[each.place], **ids))
+            ids = Episode(each.prompt_token_ids, each.token_ids, list(each.calls))
+            outcome.kept.append(replace(by_place[each.place], **ids._asdict()))
         for reason, places in left_out.items():
             outcome.dropped += [Drop(by_place[place].prompt_id, place.draw, place.k, reason) for place in places]
         return outcome

@@ -143,12 +143,28 @@ def test_a_start_with_no_head_ranks_no_pair_and_one_with_a_head_is_measured(star
     assert [each.value for each in with_head.assess(SAMPLES, at_start=True)] == margins(with_head) != [0] * len(PAIRS)
 
 
-def test_a_loss_of_the_users_cannot_train_one(start, tmp_path):
-    (tmp_path / "mine.py").write_text(
-        "from ratchet import Loss\nclass Mine(Loss):\n    trains_reward_model = True\n    def compute(*_): ..."
-    )
-    with pytest.raises(InputError, match="Only the loss reward can"):
-        trainer_of(start, loss=f"{tmp_path}/mine.py:Mine")
+HINGE = """
+from ratchet import Loss
+
+class Hinge(Loss):
+    trains_on, trains_reward_model = "pairs", True
+
+    def compute(self, responses, batch):
+        return (1 - responses[0].score + responses[1].score).relu() / batch.size
+
+class Unpaired(Hinge):
+    trains_on = "responses"
+"""
+
+
+def test_a_loss_of_the_users_can_train_one_on_pairs(start, tmp_path):
+    (tmp_path / "mine.py").write_text(HINGE)
+    trainer = trainer_of(start, loss=f"{tmp_path}/mine.py:Hinge")
+    trainer.check(given_gpus=False)
+    expected = sum(max(1 - margin, 0) for margin in margins(trainer)) / len(PAIRS)
+    assert trained(trainer)[0].loss == pytest.approx(expected, abs=1e-6)
+    with pytest.raises(InputError, match='must set trains_on = "pairs"'):
+        trainer_of(start, loss=f"{tmp_path}/mine.py:Unpaired")
 
 
 def test_what_cannot_become_a_reward_model_is_refused(start, tmp_path):

@@ -50,7 +50,7 @@ class Response:
     @property
     def score(self) -> "Tensor":
         """A reward model's one number for the whole conversation. It has no log-probs."""
-        _require(self.needs.trains_reward_model, "score", "be the built-in loss reward")
+        _require(self.needs.trains_reward_model, "score", "set trains_reward_model = True")
         assert self._score is not None
         return self._score
 
@@ -113,7 +113,7 @@ class Loss(ABC):
     trains_on: str = "responses"
     """`responses`, `pairs` or `advantages`. With advantages, log-probs are taken at the sampling temperature."""
     trains_reward_model: bool = False
-    """Whether the model gets a head that scores a conversation, in place of the one that writes. Built-in only."""
+    """Whether the model gets a head that scores a conversation, in place of the one that writes. It needs pairs."""
     reads: tuple[str, ...] = ()
     """The recipe's keys that it uses, of those that only some losses do."""
     settings: Train

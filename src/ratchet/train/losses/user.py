@@ -20,13 +20,17 @@ class UserLoss(Loss):
         self._class = UserClass("train.loss", settings.loss, Loss, settings.loss_args, settings)
         self.needs = self._class.declarations(Needs)
         vars(self).update(self.needs)
-        if self.trains_reward_model:  # a stored run is known as a reward model's by the name of its loss
-            raise InputError(f"train.loss: {settings.loss} sets trains_reward_model. Only the loss reward can.")
+        if self.trains_reward_model and (self.trains_on != "pairs" or self.needs_reference or self.needs_teacher):
+            raise InputError(
+                f'train.loss: {settings.loss} trains a reward model, so it must set trains_on = "pairs", and can have '
+                "no reference and no teacher."
+            )
 
     def compute(self, responses: Sequence[Response], batch: Batch) -> torch.Tensor:
         loss = self._checked(responses, batch)
         # A constant is fine for some responses, but every rank must still make its backward pass.
-        return loss if loss.requires_grad else loss + 0 * sum(each.logprobs.sum() for each in responses)
+        outputs = (each.score if self.trains_reward_model else each.logprobs.sum() for each in responses)
+        return loss if loss.requires_grad else loss + 0 * sum(outputs)
 
     def try_out(self, device: torch.device) -> None:
         """On two made-up responses, so that a mistake shows before anything is sampled."""
@@ -36,13 +40,15 @@ class UserLoss(Loss):
             example = Example([1], list(range(length)), advantage=advantage)
             example.old_logprobs = example.sampler_logprobs = example.reference_logprobs = [-1.2] * length
             example.teacher_logprobs = [-0.8] * length
-            responses.append(Response(example, self.needs, logprobs, -logprobs))
+            of_tokens = torch.empty(0) if self.trains_reward_model else logprobs
+            responses.append(Response(example, self.needs, of_tokens, -of_tokens, logprobs.sum()))
         items = [responses] if self.trains_on == "pairs" else [[each] for each in responses]
         batch = Batch(step=1, size=len(items), tokens=sum(len(item[0].token_ids) for item in items), max_new_tokens=8)
         loss = torch.stack([self._checked(item, batch).to(device) for item in items]).sum()
         with self._class.blamed():
             if not loss.requires_grad:
-                raise InputError("its result has no gradient. Compute it from logprobs, without detaching them")
+                source = "scores" if self.trains_reward_model else "logprobs"
+                raise InputError(f"its result has no gradient. Compute it from {source}, without detaching them")
             loss.backward()
 
     def _checked(self, responses: Sequence[Response], batch: Batch) -> torch.Tensor:

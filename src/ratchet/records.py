@@ -220,6 +220,7 @@ class Preview:
     """What the model would not be shown, or not in the way that the recipe suggests."""
     marked: "Marked | None" = None
     """One of the responses that its rows hold, where those are trained on."""
+    most_tokens: int = 0
 
 
 @dataclass(frozen=True)

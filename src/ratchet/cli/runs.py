@@ -70,8 +70,9 @@ def check(
         str | None, typer.Option(metavar="JOB", help="With phases, the job's name. Default: the recipe's.")
     ] = None,
     store: Store = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Find what would fail later, without loading weights, and show a prompt and the size of the job."""
+    """Find what would fail later, without loading weights, and show a prompt and what the job needs."""
     from ratchet.cli import show_check
     from ratchet.cli.check_job import check_job
     from ratchet.files.write import Output
@@ -84,6 +85,7 @@ def check(
     from ratchet.preflight.inputs import Inputs
     from ratchet.preflight.overlap import overlap_rows
     from ratchet.preflight.references import fetched
+    from ratchet.preflight.sizes import data_of, gather_facts, size_up
     from ratchet.recipe.limits import require_workable_sizes
     from ratchet.runtime.workers import start_workers
     from ratchet.store.location import open_store
@@ -91,7 +93,7 @@ def check(
     loaded = recipe_from(recipe, overrides or ())
     if loaded.phases:
         job = JobDriver(loaded, name or loaded.name or "", open_store(store), with_endpoint)
-        check_job(job, overlap and Output(overlap, _sources(each.recipe for each in job.phases)))
+        check_job(job, overlap and Output(overlap, _sources(each.recipe for each in job.phases)), as_json)
         return
     loaded = with_user_code(with_endpoint(loaded)).model_copy(update={"name": name or loaded.name})
     require_fit(loaded)
@@ -101,10 +103,16 @@ def check(
         inputs = Inputs(loaded, State(), weights=False)
         with start_workers(loaded, inputs.models, roles_of(loaded)) as workers:
             found = check(loaded, inputs, workers, weights=False, calls_functions=True)
+            facts = gather_facts(loaded, inputs.models, workers, data_of(inputs, found.previews))
+    sized = size_up(loaded, facts, store)
+    pairs = output.write(overlap_rows(found.overlap)) if output else 0
+    if as_json:
+        print(json.dumps(show_check.as_json(found, sized), indent=2))
+        return
     if output:
-        print(f"Pairs of overlapping prompts written to {overlap}: {output.write(overlap_rows(found.overlap)):,}\n")
-    show_check.findings(loaded, inputs, found)
-    show_check.conclusion("the last warning" if found.may_fail else None)
+        print(f"Pairs of overlapping prompts written to {overlap}: {pairs:,}\n")
+    show_check.findings(loaded, inputs, found, sized)
+    show_check.conclusion("the last warning" if found.may_fail or sized.warnings else None)
 
 
 @app.command()

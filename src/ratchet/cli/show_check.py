@@ -2,23 +2,28 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
 from difflib import SequenceMatcher
+
+from rich.filesize import decimal
 
 from ratchet.blend.mix import Mix
 from ratchet.blend.overlap import Overlap, Pair, Use
 from ratchet.cli.show import line, print_table
 from ratchet.cli.show_gate import power
 from ratchet.cli.show_marked import show_marked
-from ratchet.generate.teacher import teachers_sampling
+from ratchet.estimate.total import Estimate
+from ratchet.estimate.work import longest_reply, most_examples, most_prompts
 from ratchet.history.passes import Passes
 from ratchet.preflight.check import Findings
 from ratchet.preflight.inputs import Inputs
+from ratchet.preflight.sizes import Sized
 from ratchet.recipe import Recipe
 from ratchet.recipe.evaluate import HELD_OUT
+from ratchet.records import Row
 from ratchet.report.text import counted
 from ratchet.report.words import NOT_UNDONE
-from ratchet.roles.teaching import distils
-from ratchet.select.stage import traits_of
 
 _WHY_LEFT_OUT = {
     "in_evaluation": "held out for evaluation",
@@ -30,7 +35,7 @@ _HOW_ALIKE = {"same": "the same text", "contained": "one contains the other", "s
 _PAIRS_SHOWN, _EXCERPT = 3, 100
 
 
-def findings(recipe: Recipe, inputs: Inputs, found: Findings) -> None:
+def findings(recipe: Recipe, inputs: Inputs, found: Findings, sized: Sized) -> None:
     if marked := found.previews["data.sources.0"].marked:
         show_marked(marked, recipe.model)
     else:
@@ -59,8 +64,31 @@ def findings(recipe: Recipe, inputs: Inputs, found: Findings) -> None:
         line(_size(recipe, held_out))
     line(power(recipe, held_out, math.ceil(iterations / recipe.checkpoint_every)))
     _overlap(found.overlap)
-    for warning in found.warnings:
+    estimate(sized, found.warnings)
+
+
+def estimate(sized: Sized, warnings: Sequence[str] = ()) -> None:
+    if sized.estimate:
+        line(needs(sized.estimate, "it"))
+    for warning in (*warnings, *sized.warnings):
         line(f"Warning: {warning}")
+
+
+def needs(estimate: Estimate, subject: str) -> str:
+    gpus = ", ".join(f"{role} {decimal(size)}" for role, size in estimate.gpu_bytes.items() if size)
+    return (
+        f"By estimate {subject} needs {decimal(estimate.host_bytes)} of memory and {decimal(estimate.scratch_bytes)} "
+        f"under TMPDIR, and stores {decimal(estimate.store_bytes)} (at most {decimal(estimate.store_peak_bytes)} on "
+        f"the way).{f' On GPUs, each needs: {gpus}.' if gpus else ''}"
+    )
+
+
+def as_json(found: Findings | None, sized: Sized) -> Row:
+    return {
+        "may_fail": bool(sized.warnings or (found and found.may_fail)),
+        "warnings": [*(found.warnings if found else ()), *sized.warnings],
+        "estimate": sized.estimate and asdict(sized.estimate),
+    }
 
 
 def conclusion(threat: str | None) -> None:
@@ -104,15 +132,8 @@ def _left_out(dropped: tuple[str, int]) -> str:
 
 def _size(recipe: Recipe, held_out: int) -> str:
     select, n, refill = recipe.select, recipe.generate.n, recipe.select.refill
-    prompts = refill.budget if refill else recipe.data.prompts_per_iteration
-    most = n * (n - 1) if traits_of(select).gives == "pairs" else n
-    pairs = n * n // 4 if select.pairing == "all" else 1
-    from_a_group = {"best_of_n": min(select.top_k, n), "pairs": pairs}.get(select.method, most)
-    from_a_group = n if distils(recipe) else from_a_group
-    longest = (teachers_sampling(recipe) if recipe.generate.by == "teacher" else recipe.generate).max_new_tokens
+    prompts, examples, longest = most_prompts(recipe), most_examples(recipe), longest_reply(recipe)
     samples = "asks the teacher for" if recipe.generate.by == "teacher" else "samples"
-    fixed = (select.fixed_per_iteration or recipe.data.prompts_per_iteration) if select.fixed else 0
-    examples = (refill.groups if refill else prompts) * from_a_group + fixed
     varies = bool(refill or recipe.generate.adaptive)
     steps = math.ceil(examples / recipe.train.batch_size) * recipe.train.epochs
     return (

@@ -93,7 +93,8 @@ def preview(prompts: Sequence[Prompt], chat: ChatFormat, sampling: Sampling) -> 
         )
     first, mean = chat.decode(chat.text_ids(fitting[0][0])[:limit]), fmean(len(ids) for _, ids in fitting)
     warnings = unshown(prompts, chat) + [str(each) for each in refusals.values() if isinstance(each, UnknownToken)]
-    return Preview(first, mean, len(prompts), len(prompts) - len(fitting), warnings)
+    most = max(len(ids) for _, ids in fitting)
+    return Preview(first, mean, len(prompts), len(prompts) - len(fitting), warnings, most_tokens=most)
 
 
 def sample_seed(seed: int, iteration: int, draw: Draw, k: int) -> int:

@@ -1,7 +1,7 @@
 """A job with phases: which of its runs comes next, and what each takes from the others."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,6 +9,7 @@ from itertools import chain
 
 from ratchet.blend.pool import identities
 from ratchet.errors import InputError
+from ratchet.estimate.work import Facts
 from ratchet.files.read import quietly
 from ratchet.history import plan
 from ratchet.history.branch import Branch
@@ -25,6 +26,7 @@ from ratchet.preflight.inputs import Inputs, read_held_out
 from ratchet.preflight.phases import ResolvedPhase, unused_by_all
 from ratchet.preflight.references import fetched
 from ratchet.preflight.reserved import require_untrained
+from ratchet.preflight.sizes import data_of, facts_before_data, gather_facts
 from ratchet.recipe import Recipe
 from ratchet.recipe.limits import require_workable_sizes
 from ratchet.recipe.phases import in_phase, job_settings
@@ -57,6 +59,9 @@ class Step:
 @dataclass
 class Checked:
     phase: ResolvedPhase
+    recipe: Recipe
+    """With its references resolved."""
+    facts: Facts | None = None
     inputs: Inputs | None = None
     findings: Findings | None = None
     """None if its data is yet to be made by an earlier phase."""
@@ -123,7 +128,10 @@ class JobDriver:
         """What `ratchet check` shows of each phase."""
         self._states = {phase.run: State().apply(Journal(self.store / phase.run).entries) for phase in self.phases}
         self._review()
-        return (self._check(phase, calls_functions=True) for phase in self.phases)
+        earlier: list[Checked] = []
+        for phase in self.phases:
+            earlier.append(self._check(phase, calls_functions=True, earlier=earlier))
+            yield earlier[-1]
 
     def _review(self) -> None:
         """Finds the phases that are over, and refuses the changes that the work so far does not allow."""
@@ -209,18 +217,23 @@ class JobDriver:
     def _awaits_data(self, phase: ResolvedPhase) -> bool:
         return bool(self._ancestors(phase, "examples") - self._over)
 
-    def _check(self, phase: ResolvedPhase, calls_functions: bool) -> Checked:
+    def _check(self, phase: ResolvedPhase, calls_functions: bool, earlier: Sequence[Checked] = ()) -> Checked:
         if not (state := self._states[phase.run]).opened:
             with in_phase(phase.name):
                 require_workable_sizes(phase.recipe)
         if self._awaits_data(phase):
-            with self._fetched(phase):
-                return Checked(phase)
+            sources = self._ancestors(phase, "examples")
+            makers = [(each.recipe, each.facts) for each in earlier if each.phase.run in sources and each.facts]
+            with self._fetched(phase) as recipe, in_phase(phase.name):
+                return Checked(phase, recipe, facts_before_data(recipe, makers) if makers else None)
         with self._inputs(phase, state.phase or self._entry(phase)) as (recipe, inputs), in_phase(phase.name):
             recipe = self._attach(recipe)
             of_workers = recipe if calls_functions else on_one_machine(recipe)
             with start_workers(of_workers, inputs.models, roles_of(recipe)) as workers:
-                return Checked(phase, inputs, check(recipe, inputs, workers, False, calls_functions))
+                found = check(recipe, inputs, workers, False, calls_functions)
+                data = data_of(inputs, found.previews) if calls_functions else None
+                facts = gather_facts(recipe, inputs.models, workers, data) if data else None
+                return Checked(phase, recipe, facts, inputs, found)
 
     @contextmanager
     def _inputs(self, phase: ResolvedPhase, entry: Phase | None) -> Iterator[tuple[Recipe, Inputs]]:

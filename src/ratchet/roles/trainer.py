@@ -23,7 +23,9 @@ from ratchet.models.device import choose_placement, out_of_memory_advice, releas
 from ratchet.models.hybrid import warn_of_missing_kernels
 from ratchet.models.load import load_weights, require_language_model
 from ratchet.models.locate import ModelFolder
+from ratchet.models.machine import Device, Shape
 from ratchet.models.reward_checkpoint import is_classifier
+from ratchet.models.shape import described, shape_of
 from ratchet.models.unshown import unshown
 from ratchet.progress import tally
 from ratchet.recipe import Recipe
@@ -76,6 +78,12 @@ class Trainer:
         if self._recipe.train.lora:
             with torch.device("meta"):
                 for_training(self._empty_model(), self._chat, self._recipe)
+
+    def device(self) -> Device:
+        return described(self._placement)
+
+    def shape(self, model: ModelFolder, writes: bool) -> Shape | None:
+        return shape_of(model, writes, self._recipe.trust_remote_code)
 
     def notices(self, prompts: Sequence[Prompt]) -> list[str]:
         """Of what the model would not be shown."""
@@ -177,7 +185,8 @@ class Trainer:
         skipped = len({place.draw for places in left_out.values() for place in places})
         warnings = [*self.notices(samples), *refusals.values()]
         shown = None if self._reward else marked(samples, self._chat)
-        return Preview(first, fmean(map(len, examples)), rows, skipped, warnings, shown)
+        most = max(length for each in examples for length in each.row_lengths)
+        return Preview(first, fmean(map(len, examples)), rows, skipped, warnings, shown, most)
 
     @out_of_memory_advice(SMALLER_MICRO_BATCHES)
     def assess(self, samples: Sequence[Sample], at_start: bool = False) -> list[Assessed]:

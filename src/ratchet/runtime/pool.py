@@ -13,6 +13,7 @@ from ratchet.recipe.hardware import Role
 from ratchet.recipe.rewards import AnyReward
 from ratchet.records import Outcome, Sample
 from ratchet.roles import build
+from ratchet.runtime.gpus import GpuAssignment
 from ratchet.runtime.launcher import LocalLauncher
 from ratchet.runtime.reward_worker import RewardWorker
 from ratchet.select.order import Order
@@ -29,6 +30,16 @@ if TYPE_CHECKING:
 _LESS_MEMORY = " If it did, lower train.micro_batch_tokens, or set train.gradient_checkpointing or train.lora."
 
 
+def trainer_samples(recipe: Recipe, roles: Collection[Role], gpus: GpuAssignment) -> bool:
+    """Whether the trainer's worker is the sampler too."""
+    # Unmerged LoRA weights round differently from the merged model that is exported, so they are not sampled from.
+    return (
+        {"sampler", "trainer"} <= set(roles)
+        and (recipe.generate.engine, recipe.train.backend, recipe.train.lora) == ("transformers", "single", None)
+        and gpus.shares("sampler") == gpus.shares("trainer")
+    )
+
+
 class WorkerPool:
     """A worker that was started again has a new handle, so what others knew of the old one lapses by itself."""
 
@@ -36,12 +47,7 @@ class WorkerPool:
         self, recipe: Recipe, models: Mapping[str, ModelFolder], roles: Collection[Role], launcher: LocalLauncher
     ) -> None:
         self.roles = roles
-        # Unmerged LoRA weights round differently from the merged model that is exported, so they are not sampled from.
-        self.trainer_samples = (
-            {"sampler", "trainer"} <= set(roles)
-            and (recipe.generate.engine, recipe.train.backend, recipe.train.lora) == ("transformers", "single", None)
-            and launcher.gpus.shares("sampler") == launcher.gpus.shares("trainer")
-        )
+        self.trainer_samples = trainer_samples(recipe, roles, launcher.gpus)
         self._recipe = recipe
         self._models = models
         self._launcher = launcher

@@ -10,10 +10,13 @@ from ratchet.store.s3 import S3Store
 from ratchet.urls import BLOCK, is_url, refuse_credentials
 
 
+def store_url(location: str | os.PathLike[str] | None) -> str:
+    return os.fspath(location or os.environ.get("RATCHET_STORE") or "runs").removeprefix("file://")
+
+
 def open_store(location: str | os.PathLike[str] | None) -> Store:
     """The store at a location, else at RATCHET_STORE, else ./runs. Checks that it is there, and writes nothing."""
-    url = os.fspath(location or os.environ.get("RATCHET_STORE") or "runs").removeprefix("file://")
-    refuse_credentials(url)
+    refuse_credentials(url := store_url(location))
     if url.startswith(BLOCK):
         raise InputError("Here the store cannot be a block. Pass it through ratchet.blocks.store.resolve_store first.")
     if is_url(url) and not url.startswith("s3://"):

@@ -160,7 +160,7 @@ def _through_phases(job: JobDriver, iterations: int | None = None) -> bool:
     def write(step: Step) -> None:
         nonlocal iterations
         with _driving(step.recipe, step.run, job.store.url, step.branch, phase=step.phase) as driver:
-            job.save()
+            begin()
             before = max(driver.state.finished, 0)
             if iterations is not None:
                 driver.stop_after(iterations)
@@ -169,14 +169,15 @@ def _through_phases(job: JobDriver, iterations: int | None = None) -> bool:
             iterations -= max(driver.state.finished, 0) - before
 
     has_work = False
-    for step in job.steps():
-        has_work = True
-        if iterations is not None and iterations <= 0 and step.phase:
-            break
-        try:
-            as_subflow(step.run, job.store.url, partial(write, step))
-        except Stalled as error:
-            raise Stalled(f"The run '{step.run}' has stalled, which stops the job. {error}") from None
+    with job.working() as begin:
+        for step in job.steps():
+            has_work = True
+            if iterations is not None and iterations <= 0 and step.phase:
+                break
+            try:
+                as_subflow(step.run, job.store.url, partial(write, step))
+            except Stalled as error:
+                raise Stalled(f"The run '{step.run}' has stalled, which stops the job. {error}") from None
     return has_work
 
 

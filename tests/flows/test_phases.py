@@ -1,8 +1,12 @@
 """Jobs with phases, through the real loop and store."""
 
 import json
+import os
 import re
 import shlex
+import signal
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,15 +14,40 @@ import pytest
 
 from ratchet import InputError, Job, RatchetError, load_recipe, open_run, rerun, run_recipe
 from ratchet.flows import loop
+from ratchet.loop import driver
 from ratchet.records import Outcome
+from ratchet.store import heartbeat
 from ratchet.store.journal import Journal
 from tests.support import stand_in
 from tests.support.data import snapshot, write_rows
 from tests.support.phases import hashes, with_phases
+from tests.support.processes import wait_for
 from tests.support.runs import weights
 
 WARM = {"name": "warm", "iterations": 3, "evaluate": {"gate": "off"}, "data": {"prompts_per_iteration": 4}}
 RL = {"name": "rl", "select": {"method": "groups"}, "train": {"loss": "grpo"}}
+ROOT = Path(__file__).resolve().parents[2]
+
+# The command, killed when the named work is uploaded and not yet committed. With `bare` it imports torch only once.
+KILLED_AT = """
+import os, signal, sys, types
+import pytest
+from ratchet.cli import main
+from ratchet.store.journal import Journal
+from tests.conftest import bare, inline
+
+append, point, patch = Journal.append, sys.argv.pop(1), pytest.MonkeyPatch()
+bare.__wrapped__(inline.__wrapped__(patch, types.SimpleNamespace(fixturenames=["bare"])), patch)
+
+def append_or_die(journal, entry, writer):
+    what = f"{entry.table} {entry.start}" if entry.kind == "shard" else entry.kind
+    if f"{journal.folder.name} {getattr(entry, 'iteration', None)} {what}" == point:
+        os.kill(os.getpid(), signal.SIGKILL)
+    append(journal, entry, writer)
+
+Journal.append = append_or_die
+main()
+"""
 
 
 @pytest.fixture
@@ -63,6 +92,38 @@ def test_stopped_after_each_commit_a_job_ends_with_the_unbroken_jobs_hashes(stan
             pass
     assert open_run("job").status()["state"] == "complete"
     assert hashes("job") == hashes("unbroken")
+
+
+@pytest.mark.slow
+def test_killed_in_each_phase_a_job_ends_with_the_unbroken_jobs_hashes(recipe, bare):
+    rows = [{"prompt": f"Pick {number}", "chosen": "2", "rejected": "3"} for number in range(400, 412)]
+    write_rows("pairs.jsonl", rows)
+    write_rows("answers.jsonl", [{"prompt": row["prompt"], "response": "2"} for row in rows])
+    gently = {"learning_rate": 3e-4}
+    on_data = {"generate": {"by": "data"}, "data": {"rows_per_iteration": 6}}
+    job = with_phases(
+        recipe,
+        on_data | {"name": "sft", "data": on_data["data"] | {"sources": ["answers.jsonl"]}, "train": gently},
+        on_data | {"name": "rm", "data": on_data["data"] | {"sources": ["pairs.jsonl"]}, "train": {"loss": "reward"}},
+        {"name": "taught", "generate": {"by": "teacher"}, "teacher": {"model": "run:job.sft@2"}, "train": gently},
+        {
+            "name": "rl",
+            "score": {"rewards": [{"kind": "model", "model": "run:job.rm@2"}]},
+            "select": {"method": "groups"},
+            "train": gently | {"loss": "grpo", "batch_size": 16},
+        },
+        iterations=1,
+    )
+    for point in ("job.sft 2 trained", "job.rm 1 evaluated", "job.taught 1 samples 4", "job.rl 1 trained"):
+        command = [sys.executable, "-c", KILLED_AT, point, "run", job]
+        killed = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+        assert killed.returncode == -signal.SIGKILL, killed.stderr
+        status = open_run("job").status()
+        assert (status["state"], f"'{point.split()[0][4:]}'" in status["message"]) == ("interrupted", True)
+    run_recipe(job)
+    run_recipe(job, name="unbroken")
+    assert hashes("job") == hashes("unbroken")
+    assert len({each for phase in hashes("job").values() for each in phase} - {None}) == 6
 
 
 def test_a_mistake_in_the_last_phase_is_found_before_the_first_starts(stand_in_recipe):
@@ -189,6 +250,21 @@ def test_guards_compare_with_the_jobs_starting_model(stand_in_recipe, monkeypatc
     assert (a["best"], b["best"]) == (1, 0)
     assert b["iterations"][0]["gate"]["broken_guards"] == [{"source": "valid", "drop": 0.5, "max_drop": 0.3}]
     assert [path.name for path in Path("runs").glob("*.start")] == helpers
+
+
+def test_a_job_is_running_between_its_phases(job, monkeypatch):
+    def start_workers(recipe, *arguments):
+        if recipe.name == "job.rl":
+            wait_for(lambda: open_run("job").status()["state"] == "running", seconds=10)
+            raise KeyboardInterrupt
+        return original(recipe, *arguments)
+
+    original = driver.start_workers
+    monkeypatch.setattr(driver, "start_workers", start_workers)
+    monkeypatch.setattr(heartbeat, "SECONDS_BETWEEN_BEATS", 0.05)
+    with pytest.raises(KeyboardInterrupt):
+        run_recipe(job)
+    assert open_run("job").status()["state"] == "interrupted"
 
 
 def test_a_stalled_phase_stops_the_job(stand_in_recipe):

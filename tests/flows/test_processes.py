@@ -12,8 +12,7 @@ import pytest
 from ratchet import open_run, run_recipe
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
-from tests.support.data import ONLINE, write_recipe, write_rows
-from tests.support.phases import hashes, with_phases
+from tests.support.data import ONLINE, write_recipe
 from tests.support.processes import running, wait_for
 
 pytestmark = pytest.mark.slow
@@ -28,8 +27,7 @@ append, pause_at = Journal.append, sys.argv.pop(1)
 
 def pausing(journal, entry, writer):
     what = f"{entry.table} {entry.start}" if entry.kind == "shard" else entry.kind
-    place = f"{getattr(entry, 'iteration', None)} {what}"
-    if pause_at in (place, f"{journal.folder.name} {place}"):
+    if f"{getattr(entry, 'iteration', None)} {what}" == pause_at:
         assert "torch" not in sys.modules
         pathlib.Path("paused").touch()
         time.sleep(600)
@@ -90,38 +88,6 @@ def test_killed_between_checkpoints_an_online_run_ends_with_the_unbroken_runs_we
     assert result(run_recipe(recipe, overrides=overrides)) == result(
         run_recipe(recipe, name="other", overrides=overrides)
     )
-
-
-def test_killed_in_each_phase_a_job_ends_with_the_unbroken_jobs_hashes(recipe, prefect, inline):
-    rows = [{"prompt": f"Pick {number}", "chosen": "2", "rejected": "3"} for number in range(400, 412)]
-    write_rows("pairs.jsonl", rows)
-    write_rows("answers.jsonl", [{"prompt": row["prompt"], "response": "2"} for row in rows])
-    gently = {"learning_rate": 3e-4}
-    on_data = {"generate": {"by": "data"}, "data": {"rows_per_iteration": 6}}
-    job = with_phases(
-        recipe,
-        on_data | {"name": "sft", "data": on_data["data"] | {"sources": ["answers.jsonl"]}, "train": gently},
-        on_data | {"name": "rm", "data": on_data["data"] | {"sources": ["pairs.jsonl"]}, "train": {"loss": "reward"}},
-        {"name": "taught", "generate": {"by": "teacher"}, "teacher": {"model": "run:job.sft@2"}, "train": gently},
-        {
-            "name": "rl",
-            "score": {"rewards": [{"kind": "model", "model": "run:job.rm@2"}]},
-            "select": {"method": "groups"},
-            "train": gently | {"loss": "grpo", "batch_size": 16},
-        },
-        iterations=1,
-    )
-    for point in ("job.sft 2 trained", "job.rm 1 evaluated", "job.taught 1 samples 4", "job.rl 1 trained"):
-        process, family = start(job, "runs", point)
-        process.kill()
-        process.communicate()
-        wait_for(lambda: not running(family), seconds=10)  # noqa: B023
-        status = open_run("job").status()
-        assert (status["state"], f"'{point.split()[0][4:]}'" in status["message"]) == ("interrupted", True)
-    run_recipe(job)
-    run_recipe(job, name="unbroken")
-    assert hashes("job") == hashes("unbroken")
-    assert len({each for phase in hashes("job").values() for each in phase} - {None}) == 6
 
 
 @pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGKILL, -9)])

@@ -31,6 +31,7 @@ from tests.support.cluster import QUIET, ray_nodes
 from tests.support.data import read_rows, sample, settings, write_rows
 from tests.support.distilling import one_by_one
 from tests.support.episodes import PLAYS_PICKS, write_code, write_picks
+from tests.support.phases import with_phases
 from tests.support.processes import free_ports, running, wait_for
 from tests.support.proxy import FaultyProxy
 from tests.support.s3 import SECRET
@@ -185,6 +186,14 @@ def test_a_users_loss_and_selector_run_on_nodes_that_do_not_have_their_files(nod
     job += ["device=auto", "ray.wait_minutes=1"]  # the trainer takes a GPU, and leaves the one CPU to the selector
     run = ratchet.run_recipe(recipe, overrides=job, store=s3)
     assert run.table("examples").num_rows and all(0 < each < 1 for each in run.table("steps")["gate"].to_pylist())
+
+
+def test_a_phase_starts_from_the_one_before_on_nodes_that_see_only_the_store(nodes, recipe, s3, bare):
+    ray = {"address": nodes.address, "variables": ["OMP_NUM_THREADS"], "wait_minutes": 1}
+    second = {"name": "b", "ray": ray, "device": "auto", "select": {"min_reward": 0}}
+    a, b = ratchet.run_recipe(with_phases(recipe, {"name": "a"}, second, iterations=1), store=s3).status()["phases"]
+    assert b["baseline"]["reward"] == a["iterations"][0]["eval"]["reward"] > a["baseline"]["reward"]
+    assert b["iterations"][0]["weights"] and not open_store(s3).sizes("job/handover")
 
 
 def test_a_teacher_gets_a_node_and_its_model_from_the_store(nodes, tiny_model, s3):

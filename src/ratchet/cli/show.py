@@ -15,6 +15,7 @@ from ratchet.report import words
 from ratchet.report.falls import falls
 from ratchet.report.status import Status, figure, held_out, measure_in
 from ratchet.report.text import ENDINGS, one_line
+from ratchet.store.entries import ENDED
 from ratchet.terminal import printable
 
 _MOST_ITERATIONS, _LATEST = 100, 20
@@ -41,7 +42,7 @@ def runs(statuses: Sequence[Status], store: str) -> None:
     rows = [[each["run"], each["state"], *(summary(each) if "iterations" in each else "----")] for each in statuses]
     for row, status in zip(rows, statuses, strict=True):
         if "phases" in status:
-            ended = sum(each["state"] in ("complete", "stopped") for each in status["phases"])
+            ended = sum(each["state"] in ENDED for each in status["phases"])
             row[2:4] = f"{ended}/{len(status['phases'])} phases", status["best"]["run"] if status["best"] else "-"
     measures = {each["measure"] for each in readable} or {"reward"}
     name = measures.pop() if len(measures) == 1 else "figure"

@@ -8,6 +8,7 @@ from ratchet.history.branch import Branch, parse_branch
 from ratchet.history.references import state_of
 from ratchet.recipe import Recipe
 from ratchet.recipe.load import stored_recipe
+from ratchet.store.entries import ENDED
 from ratchet.store.jobs import JobRecord, read_job
 from ratchet.store.journal import run_folder
 from ratchet.store.objects import Store
@@ -27,7 +28,7 @@ def plan_job_rerun(job: str, start: str, name: str, store: Store, overrides: Seq
         raise InputError(f"'{job}' is a job, so --from takes a phase, or PHASE:N:STAGE, and not '{start}'. {hint}")
     earlier = parent.phases[: list(runs).index(phase)]
     for each in earlier:
-        if not ((closed := state_of(store, each.run).closed) and closed.state in ("complete", "stopped")):
+        if not ((closed := state_of(store, each.run).closed) and closed.state in ENDED):
             raise InputError(f"The phase '{each.name}' of '{job}' has not ended. Start from there, or resume the job.")
     record = JobRecord(recipe={}, phases=earlier, parent=job, start=start, aliases=[*parent.aliases, job])
     if place:

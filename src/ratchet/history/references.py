@@ -8,7 +8,7 @@ from ratchet.errors import InputError
 from ratchet.history.state import State
 from ratchet.recipe.references import Naming, Use
 from ratchet.records import Row
-from ratchet.store.entries import Reference
+from ratchet.store.entries import ENDED, Reference
 from ratchet.store.jobs import read_job
 from ratchet.store.journal import existing_journal, run_folder
 from ratchet.store.objects import Store
@@ -40,7 +40,7 @@ def resolve(naming: Naming, store: Store) -> Reference:
     run = job.final.run if job else naming.run
     state = state_of(store, run)
     found = (_checkpoint if naming.use == "model" else _examples)(naming, run, state)
-    if naming.iteration is None and not (state.closed and state.closed.state in ("complete", "stopped")):
+    if naming.iteration is None and not (state.closed and state.closed.state in ENDED):
         log.warning("The run '%s' is not complete. %s stands for its work so far, and stays so.", run, naming.location)
     return found
 

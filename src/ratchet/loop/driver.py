@@ -143,7 +143,7 @@ def drive(
         require_no_job(journal.folder)
     past = branch.state if branch and not state.opened else state
     with (
-        fetched(recipe, journal.folder.parent.url, past) as (recipe, references),
+        fetched(recipe, journal.folder.parent.url, past, not plan.is_over(state, recipe)) as (recipe, references),
         _drive(recipe, journal, state, branch, references, state.phase or phase or past.phase) as driver,
     ):
         yield driver

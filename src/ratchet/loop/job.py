@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from itertools import chain
 
 from ratchet.blend.pool import identities
@@ -16,6 +17,7 @@ from ratchet.history.branch import Branch
 from ratchet.history.guards import measurement
 from ratchet.history.job_reruns import branch_of
 from ratchet.history.measure import roles_of
+from ratchet.history.passes import with_iterations
 from ratchet.history.references import left_behind, passed_over, reference_in, state_of
 from ratchet.history.state import State
 from ratchet.loop.driver import require_no_writer
@@ -31,9 +33,9 @@ from ratchet.recipe import Recipe
 from ratchet.recipe.limits import require_workable_sizes
 from ratchet.recipe.phases import in_phase, job_settings
 from ratchet.recipe.references import namings
-from ratchet.runtime.launcher import on_one_machine
 from ratchet.runtime.workers import start_workers
-from ratchet.store.entries import Opened, Phase
+from ratchet.store import heartbeat
+from ratchet.store.entries import ENDED, Opened, Phase
 from ratchet.store.jobs import JobRecord, PhaseRecord, read_job, write_job
 from ratchet.store.journal import Journal, require_run_name, run_folder
 from ratchet.store.objects import Store
@@ -90,11 +92,23 @@ class JobDriver:
         records = [PhaseRecord(name=p.name, run=p.run, trains_policy=p.trains_policy) for p in self.phases]
         self._record = origin.model_copy(update={"recipe": job_settings(recipe), "phases": records})
         self._states: dict[str, State] = {}
-        self._over: set[str] = set()
+        self._ended: set[str] = set()
+        """The runs that will train no more. After a repair, one may still have to evaluate."""
         self._held_out: dict[str, set[bytes]] = {}
 
-    def save(self) -> None:
-        """Once a phase has been opened, so that a job that is refused leaves nothing behind."""
+    @contextmanager
+    def working(self) -> Iterator[Callable[[], None]]:
+        """Gives what to call when a phase has been opened. A job that is refused before that leaves nothing behind."""
+
+        @cache
+        def begin() -> None:
+            self._save()
+            stack.enter_context(heartbeat.beating(self.folder, heartbeat.new_writer()))
+
+        with ExitStack() as stack:
+            yield begin
+
+    def _save(self) -> None:
         if self._saved != self._record:
             write_job(self.folder, self._record)
             self._saved = self._record
@@ -106,23 +120,22 @@ class JobDriver:
             self._states[phase.run] = State().apply(journal.entries)
             if phase.name not in self._borrowed:
                 require_no_writer(journal, self._states[phase.run])
-        self._review()
-        left = [phase for phase in self.phases if phase.run not in self._over]
+        left = self._review()
         if self._saved != self._record:
             for notice in self.notices:
                 log.warning("%s", notice)
             for phase in left[1:]:  # the first is checked as it starts
                 log.info("Checking the phase '%s'.", phase.name)
-                self._check(phase, calls_functions=False)
+                self._check(phase, for_the_command=False)
         for phase in left:
             yield from [Step(phase.recipe)] if self._states[phase.run].opened else self._first_steps(phase)
             self._states[phase.run] = state = state_of(self.store, phase.run)
-            if not (state.closed and state.closed.state in ("complete", "stopped")):
+            if not (state.closed and state.closed.state in ENDED):
                 return
-            self._over.add(phase.run)
+            self._ended.add(phase.run)
             if not state.best:
                 log.warning("%s", passed_over(phase.name))
-        self.save()
+        self._save()
 
     def check(self) -> Iterator[Checked]:
         """What `ratchet check` shows of each phase."""
@@ -130,27 +143,30 @@ class JobDriver:
         self._review()
         earlier: list[Checked] = []
         for phase in self.phases:
-            earlier.append(self._check(phase, calls_functions=True, earlier=earlier))
+            earlier.append(self._check(phase, for_the_command=True, earlier=earlier))
             yield earlier[-1]
 
-    def _review(self) -> None:
-        """Finds the phases that are over, and refuses the changes that the work so far does not allow."""
-        self._over, self._held_out, trained_on = set(), {}, {}
+    def _review(self) -> list[ResolvedPhase]:
+        """Refuses the changes that the work so far does not allow. Returns the phases that have work left."""
+        self._ended, self._held_out = set(), {}
+        idle, trained_on = set[str](), dict[str, Inputs | None]()
         for phase in self.phases:
             if not (state := self._states[phase.run]).opened:
                 continue
             self._require_its_own(phase, state)
             self._require_settled_inputs(phase, state)
             with self._inputs(phase, state.phase) as (recipe, inputs):
-                opening = opening_entry(recipe, inputs, state, None, self.store.url)
+                opening_entry(recipe, inputs, state, None, self.store.url)
             self._held_out[phase.run] = inputs.reserved
-            is_over = plan.is_over(state, recipe)
-            if phase.name in self._borrowed and not is_over and opening.recipe["iterations"] > state.finished:
+            ending = plan.ending(state, with_iterations(recipe, state))
+            is_borrowed = phase.name in self._borrowed
+            if is_borrowed and not ending and state.closed and state.closed.state in ENDED:
                 raise InputError(f"The phase '{phase.name}' is the run '{phase.run}' of another job. Extend it there.")
-            self._over |= {phase.run} if is_over or phase.name in self._borrowed else set()
-            if is_over and state.closed and state.closed.state == "stalled":
-                self._over.discard(phase.run)  # so that it stops the job again
-            trained_on[phase.run] = None if phase.run in self._over else inputs
+            if is_borrowed or ending in ENDED:
+                self._ended.add(phase.run)
+            if is_borrowed or (ending in ENDED and plan.is_over(state, recipe)):
+                idle.add(phase.run)
+            trained_on[phase.run] = None if phase.run in self._ended else inputs
         self._read_held_out()
         for phase in self.phases:
             if not self._states[phase.run].opened and phase.run in self._held_out:
@@ -158,6 +174,7 @@ class JobDriver:
                     if run not in self._ancestors(phase, "examples"):
                         with in_phase(phase.name):
                             require_untrained(self._held_out[phase.run], self.store / run, self._states[run], inputs)
+        return [phase for phase in self.phases if phase.run not in idle]
 
     def _require_its_own(self, phase: ResolvedPhase, state: State) -> None:
         if phase.name not in self._borrowed and not ((known := state.phase) and known.job == self.name):
@@ -170,7 +187,7 @@ class JobDriver:
             if naming.run not in names:
                 continue
             known, earlier = reference_in(state, naming.location, naming.use), self._states[naming.run]
-            if naming.run not in self._over and not (known and naming.iteration is not None):
+            if naming.run not in self._ended and not (known and naming.iteration is not None):
                 raise InputError(
                     f"The phase '{phase.name}' has begun, so it cannot build on more work in the phase "
                     f"'{names[naming.run]}'. Undo that change; --set phases.NAME.iterations=N extends one phase alone. "
@@ -215,9 +232,10 @@ class JobDriver:
         return direct.union(*(self._ancestors(by_run[run], use) for run in direct))
 
     def _awaits_data(self, phase: ResolvedPhase) -> bool:
-        return bool(self._ancestors(phase, "examples") - self._over)
+        return bool(self._ancestors(phase, "examples") - self._ended)
 
-    def _check(self, phase: ResolvedPhase, calls_functions: bool, earlier: Sequence[Checked] = ()) -> Checked:
+    def _check(self, phase: ResolvedPhase, for_the_command: bool, earlier: Sequence[Checked] = ()) -> Checked:
+        """`ratchet check` calls the user's functions, and uses no cluster. A job does the opposite."""
         if not (state := self._states[phase.run]).opened:
             with in_phase(phase.name):
                 require_workable_sizes(phase.recipe)
@@ -228,10 +246,10 @@ class JobDriver:
                 return Checked(phase, recipe, facts_before_data(recipe, makers) if makers else None)
         with self._inputs(phase, state.phase or self._entry(phase)) as (recipe, inputs), in_phase(phase.name):
             recipe = self._attach(recipe)
-            of_workers = recipe if calls_functions else on_one_machine(recipe)
-            with start_workers(of_workers, inputs.models, roles_of(recipe)) as workers:
-                found = check(recipe, inputs, workers, False, calls_functions)
-                data = data_of(inputs, found.previews) if calls_functions else None
+            handover = None if for_the_command else self.folder / f"handover/{heartbeat.new_writer().id}"
+            with start_workers(recipe, inputs.models, roles_of(recipe), handover) as workers:
+                found = check(recipe, inputs, workers, False, calls_functions=for_the_command)
+                data = data_of(inputs, found.previews) if for_the_command else None
                 facts = gather_facts(recipe, inputs.models, workers, data) if data else None
                 return Checked(phase, recipe, facts, inputs, found)
 
@@ -255,7 +273,7 @@ class JobDriver:
 
     def _stand_ins(self) -> dict[str, str]:
         """For each phase that has yet to end, the model that it starts from: the tokenizer and shape are the same."""
-        return {phase.run: phase.recipe.model for phase in self.phases if phase.run not in self._over}
+        return {phase.run: phase.recipe.model for phase in self.phases if phase.run not in self._ended}
 
 
 def _fits(opened: Opened | None, wanted: object) -> bool:

@@ -8,7 +8,7 @@ from ratchet.loop.driver import Busy, require_no_writer
 from ratchet.recipe import Recipe
 from ratchet.recipe.load import stored_recipe
 from ratchet.recipe.phases import job_settings
-from ratchet.store.entries import Broken, Pruned, Repaired
+from ratchet.store.entries import ENDED, Broken, Pruned, Repaired
 from ratchet.store.jobs import read_job
 from ratchet.store.journal import Journal, no_such_run
 from ratchet.store.objects import Store
@@ -50,7 +50,7 @@ def job_to_advance(folder: Store, given: Recipe | None, due: datetime | None) ->
     recipe = given or stored_recipe(record.recipe if record else {}, ())
     if record and record.recipe == job_settings(recipe):
         endings = [closed and closed.state for closed in (State().apply(each.entries).closed for each in journals)]
-        if "stalled" in endings or set(endings) <= {"complete", "stopped"}:
+        if "stalled" in endings or set(endings) <= set(ENDED):
             raise NothingToDo(f"The job '{folder.name}' is {'stalled' if 'stalled' in endings else 'complete'}.")
     return recipe, journals
 

@@ -40,7 +40,7 @@ def resolve_phases(
 ) -> list[ResolvedPhase]:
     """`declared` asks a user's classes what they read. `origin` says which phases a rerun has from its parent."""
     origin = origin or JobRecord(recipe={}, phases=[])
-    runs = {each["name"]: f"{job}.{each['name']}" for each in recipe.phases} | origin.runs
+    runs = {name: origin.runs.get(name, f"{job}.{name}") for name in (each["name"] for each in recipe.phases)}
     # A recipe can only name its phases by its own name, whatever --name the job is given.
     aliases = {f"{each}.{name}": run for name, run in runs.items() for each in (recipe.name, job, *origin.aliases)}
     phases: list[ResolvedPhase] = []

@@ -8,11 +8,11 @@ from ratchet.history.guards import measurement
 from ratchet.history.references import left_behind, passed_over, start_of, state_of
 from ratchet.history.state import State
 from ratchet.report.status import Status, current_status, figure, held_out, with_gain
+from ratchet.store import heartbeat
+from ratchet.store.entries import ENDED
 from ratchet.store.jobs import JobRecord
 from ratchet.store.journal import Journal
 from ratchet.store.objects import Store
-
-_ENDED = ("complete", "stopped")
 
 
 def begun_phases(record: JobRecord, store: Store) -> dict[str, tuple[Journal, State]]:
@@ -47,20 +47,27 @@ def job_status(folder: Store, record: JobRecord, begun: Mapping[str, tuple[Journ
         | (runs.get(each.name) or {"run": each.run, "state": "pending"})
         for each in record.phases
     ]
-    current, best = next((each for each in phases if each["state"] not in _ENDED), None), None
+    current, best = next((each for each in phases if each["state"] not in ENDED), None), None
     if (maker := result_of(record, begun)) and (last := _last_begun(record, begun)):
         best = {"phase": maker, "run": runs[maker]["run"], "iteration": runs[maker]["best"]}
         best |= {"measure": runs[last]["measure"], "held_out": figure(held_out(runs[last], runs[last]["best"]))}
         best["held_out_at_start"] = _at_the_start(begun[last][1], folder.parent)
     return {
         "run": folder.name,
-        "state": "complete" if not current else "interrupted" if current["state"] == "pending" else current["state"],
+        "state": _state(folder, current["state"]) if current else "complete",
         "message": current and f"It is at the phase '{current['phase']}'. {current.get('message') or ''}".rstrip(),
         "parent": record.parent and {"run": record.parent, "start": record.start},
         "best": best,
         "warnings": list(_warnings(phases)),
         "phases": phases,
     }
+
+
+def _state(folder: Store, of_its_phase: str) -> str:
+    """A phase is pending until its workers have loaded their models, which may take minutes."""
+    if of_its_phase != "pending":
+        return of_its_phase
+    return "running" if heartbeat.is_beating(folder) else "interrupted"
 
 
 def _at_the_start(last: State, store: Store) -> float | None:
@@ -81,7 +88,7 @@ def _at_the_start(last: State, store: Store) -> float | None:
 def _warnings(phases: list[Status]) -> Iterator[str]:
     bests = {each["run"]: each.get("best") for each in phases}
     for each in phases:
-        if each["state"] in _ENDED and not each["best"]:
+        if each["state"] in ENDED and not each["best"]:
             yield passed_over(each["phase"])
         for used in each.get("references", ()):
             best = bests.get(used["run"])

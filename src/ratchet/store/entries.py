@@ -20,6 +20,8 @@ Table = Literal[
 Stage = Literal["blend", "generate", "score", "select", "train", "evaluate"]
 Split = Literal["eval", "test"]
 Ending = Literal["complete", "stopped", "stalled", "failed", "interrupted"]
+ENDED = ("complete", "stopped")
+"""The endings of a run that has done its work."""
 
 
 def inside(key: str) -> str:

@@ -19,6 +19,7 @@ from ratchet.store.retries import impatience
 SECONDS_BETWEEN_BEATS = 10
 SECONDS_UNTIL_DEAD = 60
 _KEY = "heartbeat"
+_BEAT = rb"(\w+) (\d+)\n"
 
 
 def new_writer() -> Writer:
@@ -47,6 +48,13 @@ def beating(folder: Store, writer: Writer) -> Iterator[None]:
         thread.join(timeout=5)
 
 
+def is_beating(folder: Store) -> bool:
+    """For a job, which has no journal to name its writer."""
+    [beat] = folder.read([_KEY])
+    match = re.fullmatch(_BEAT, beat or b"")
+    return match is not None and time.time() - float(match[2]) < SECONDS_UNTIL_DEAD
+
+
 def is_alive(folder: Store, opened: Opened) -> bool:
     """Whether the writer that made this entry still runs. On its own machine its death is seen at once."""
     if opened.writer.host == socket.gethostname():
@@ -56,6 +64,6 @@ def is_alive(folder: Store, opened: Opened) -> bool:
         except psutil.NoSuchProcess:
             return False
     [beat] = folder.read([_KEY])
-    match = re.fullmatch(rb"(\w+) (\d+)\n", beat or b"")
+    match = re.fullmatch(_BEAT, beat or b"")
     last_sign = float(match[2]) if match and match[1] == opened.writer.id.encode() else opened.time.timestamp()
     return time.time() - last_sign < SECONDS_UNTIL_DEAD

@@ -72,9 +72,14 @@ class LocalLauncher:
 
 def without_cluster(recipe: Recipe) -> Recipe:
     """The recipe for a command that has no store to share with a cluster, and so works on this machine."""
+    if recipe.ray.address:
+        log.warning("Only a run uses ray.address. This command works on this machine, with one worker for each role.")
+    return on_one_machine(recipe)
+
+
+def on_one_machine(recipe: Recipe) -> Recipe:
     if not recipe.ray.address:
         return recipe
-    log.warning("Only a run uses ray.address. This command works on this machine, with one worker for each role.")
     alone = recipe.model_copy(update={"ray": Ray(), "gpus": Gpus()}, deep=True)
     alone.device = "auto" if recipe.device == "cuda" else recipe.device
     alone.train.processes = alone.generate.vllm.replicas = alone.generate.vllm.tensor_parallel_size = 1

@@ -12,10 +12,9 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import psutil
 
@@ -81,11 +80,11 @@ def tensors(case: str) -> None:
     from ratchet.train.logprobs import recompute_activations, response_logprobs
     from ratchet.train.ranks import Ranks, join_ranks
 
-    warnings.filterwarnings("ignore", "The module hierarchy")
     name, ranks, tokens, train = (TENSORS | CUDA)[case]
     recipe, config = load_settings({"train": dict(train)}, []), AutoConfig.for_model(MODELS[name][0], **MODELS[name][1])
     on_cuda, is_deepspeed = case in CUDA, recipe.train.backend == "deepspeed"
     placement, tracker = Placement(torch.device("cuda" if on_cuda else "cpu"), torch.bfloat16), MemTracker()
+    tracker._mod_tracker = MagicMock(is_bw=False)  # its figures for each module take most of the time
     kind = backend_class(recipe.train.backend, placement)
     with ExitStack() as stack:
         config.save_pretrained(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -130,7 +129,6 @@ def tensors(case: str) -> None:
             example = Example(list(range(tokens // 8)), list(range(tokens - tokens // 8)))
             [logprobs] = response_logprobs(backend.forward, [example], placement.device, packed=backend.packs)
             backend.backward(logprobs.sum())
-            tracker.reset_mod_stats()
 
         if on_cuda or is_deepspeed:
             for _ in range(2):

@@ -55,6 +55,7 @@ _SHORT = [
 RUNS = {
     "quickstart": [],
     "short": _SHORT,
+    "82M": [*_SHORT, "model=distilbert/distilgpt2", "data.system=null"],
     "lora": [*_SHORT, "train.lora=true", "keep_checkpoints=1"],
     "two-ranks": [*_SHORT, "train.backend=fsdp", "train.processes=2", "iterations=1"],
 }

@@ -1,26 +1,23 @@
 """SFT on conversations, with loss on every assistant turn. Each is two to four graded GSM8K problems in a row.
 
-Both sides start from the same text, and Ratchet's time includes making the masks. The first step is not timed. The
-sides take turns, so that a change in the machine's load meets both.
+Both sides start from the same text, and Ratchet's time includes making the masks. The first step is not timed.
+TRL runs between Ratchet's two turns, so that a change in the machine's load meets both sides.
 """
 
 from itertools import cycle, islice
 
 from benchmarks.peers.bench import MODEL, Row, Stopwatch
 
-STEPS, CONVERSATIONS, ROUNDS = 3, 4, 2
+STEPS, CONVERSATIONS = 3, 4
 
 
 def rows(bench):
-    rounds = [(bench.apart(ratchet, number), bench.apart(trl, number)) for number in range(ROUNDS)]
-    tokens = rounds[0][1]["tokens"]
-    ours, theirs = (tokens * ROUNDS / sum(each["seconds"] for each in side) for side in zip(*rounds, strict=True))
-    each = ", ".join(f"{other['seconds'] / own['seconds']:.2f}" for own, other in rounds)
-    shown = [
-        f"{rate:.0f} tokens/s, {first['gigabytes']:.1f} GB"
-        for rate, first in zip((ours, theirs), rounds[0], strict=True)
-    ]
-    yield Row("SFT on conversations", shown[0], f"TRL, 1 at a time: {shown[1]}", f"{ours / theirs:.2f}× ({each})")
+    best, theirs, blas = bench.apart(ratchet, "best"), bench.apart(trl), bench.apart(ratchet, "blas")
+    for work, ours in [("SFT on conversations", best), ("SFT on conversations, without oneDNN", blas)]:
+        shown = [
+            f"{theirs['tokens'] / each['seconds']:.0f} tokens/s, {each['gigabytes']:.1f} GB" for each in (ours, theirs)
+        ]
+        yield Row(work, shown[0], f"TRL, 1 at a time: {shown[1]}", f"{theirs['seconds'] / ours['seconds']:.2f}×")
 
 
 def conversations(bench):
@@ -36,14 +33,14 @@ def conversations(bench):
     ]
 
 
-def ratchet(bench, _):
+def ratchet(bench, kernel):
     from benchmarks.peers import contenders
     from ratchet.models.locate import locate_model
     from ratchet.recipe import Recipe
     from ratchet.records import Sample, batched
     from ratchet.roles.trainer import Trainer
 
-    contenders.multiply_with("best")
+    contenders.multiply_with(kernel)
     recipe = Recipe.model_validate({"device": "cpu", "train": {"batch_size": CONVERSATIONS, "micro_batch_tokens": 512}})
     trainer, watch = Trainer(recipe, locate_model(MODEL), bench.folder), Stopwatch()
     samples = [
@@ -57,7 +54,7 @@ def ratchet(bench, _):
     return {"seconds": watch.seconds}
 
 
-def trl(bench, _):
+def trl(bench):
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 

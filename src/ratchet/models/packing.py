@@ -78,17 +78,21 @@ class Packed:
         self._grid, _ = pad(self.places, device)
 
     def attend(self, layer: int, query: Any, key: Any, value: Any, scale: float, window: int | None) -> torch.Tensor:
-        query, key, value = (self.unpack(each.to(value.dtype)) for each in (query, key, value))
+        given = value.dtype
+        # On a CPU, short sequences take twice as long in bfloat16.
+        dtype = torch.promote_types(given, torch.float32) if value.is_cpu else given
+        query, key, value = (self.unpack(each.to(dtype)) for each in (query, key, value))
         mask, width = None, self._grid.shape[1]
         if window and window < width:
             mask = torch.ones(width, width, dtype=torch.bool, device=query.device).tril().triu(1 - window)
             # With a mask, CUDA's fast kernels do not take grouped heads.
             key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
         # Padding comes last, where causal attention cannot see it.
-        output = scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=mask is None
-        )
-        return output.transpose(1, 2).flatten(0, 1).index_select(0, self._origins)
+        with torch.autocast("cpu", enabled=False):
+            output = scaled_dot_product_attention(
+                query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=mask is None
+            )
+        return output.transpose(1, 2).flatten(0, 1).index_select(0, self._origins).to(given)
 
     def unpack(self, states: torch.Tensor) -> torch.Tensor:
         """From [tokens, heads, channels] to [sequences, heads, positions, channels]."""

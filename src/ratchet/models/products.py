@@ -10,8 +10,13 @@ import torch
 LANES = 8
 """The tokens in a vector register. Weights times tokens is quick only for a multiple of this."""
 
-USES_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
-"""torch's own products come from MKL, which on an AMD CPU with AVX-512 takes twice as long as oneDNN."""
+USES_ONEDNN = (
+    torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.mkldnn.is_available()
+    and not torch.cpu._is_amx_tile_supported()
+)
+"""torch's own products come from MKL, which on an AMD CPU with AVX-512 takes twice as long as oneDNN. On an Intel CPU
+with AMX, MKL is the quicker."""
 
 _FEW_TOKENS = 128
 _GRADIENT_ROWS = 2048

@@ -22,15 +22,16 @@ from ratchet import InputError, RatchetError
 from ratchet.models.locate import locate_model
 from ratchet.runtime.gpus import ROLES
 from ratchet.runtime.replicas import Replicas
+from ratchet.runtime.sampler_client import SamplingJob
 from ratchet.runtime.workers import start_workers
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from ratchet.workers.worker import NodeLost, Worker, WorkerStuck
 from tests.support import extending
 from tests.support.cluster import QUIET, ray_nodes
-from tests.support.data import read_rows, sample, settings, write_rows
+from tests.support.data import draw, read_rows, sample, settings, write_rows
 from tests.support.distilling import one_by_one
-from tests.support.episodes import PLAYS_PICKS, write_code, write_picks
+from tests.support.episodes import PICKS, write_code
 from tests.support.phases import with_phases
 from tests.support.processes import free_ports, running, wait_for
 from tests.support.proxy import FaultyProxy
@@ -207,15 +208,14 @@ def test_a_teacher_gets_a_node_and_its_model_from_the_store(nodes, tiny_model, s
     assert taught.teacher_logprobs == pytest.approx(expected.tolist(), abs=1e-5)
 
 
-def test_tools_and_an_environment_run_on_nodes_that_do_not_have_their_files(nodes, recipe, s3, bare):
-    write_picks()
+def test_tools_and_an_environment_run_on_nodes_that_do_not_have_their_files(nodes, tiny_model, s3):
+    write_code(PICKS, "picks.py")
     write_code(TOOL_ON_A_NODE, "prizes.py")
-    job = [*PLAYS_PICKS, "generate.tools=[prizes.py:prize]", "iterations=1", "data.prompts_per_iteration=3"]
-    job += [f"ray={{address: '{nodes.address}', reward_files: '*.json', variables: [OMP_NUM_THREADS]}}"]
-    job += ["device=auto", "ray.wait_minutes=1", "select.min_reward=null", "select.keep_cut_off=true"]
-    job += ["generate.max_new_tokens=2", "generate.max_turns=2"]
-    run = ratchet.run_recipe(recipe, overrides=job, store=s3)
-    assert set(run.table("scores")["finish_reason"].to_pylist()) == {"max_turns"} and run.table("steps").num_rows
+    code = "generate={environment: 'picks.py:Picks', tools: ['prizes.py:prize'], n: 1, max_new_tokens: 2}"
+    recipe = on_ray(nodes, f"model={tiny_model}", code, "ray.reward_files=prize.json")
+    with start_workers(recipe, {recipe.model: locate_model(recipe.model)}, ["sampler"], open_store(s3)) as workers:
+        [outcome] = workers.sampler.sample(SamplingJob([[draw(row={"again": 1})]], recipe.generate, 0))
+    assert [(each.turns, each.tools[0]["function"]["name"]) for each in outcome.kept] == [(3, "prize")]
 
 
 TOOL_ON_A_NODE = """
@@ -324,7 +324,7 @@ def test_a_concurrent_reward_forks_on_its_node_and_is_not_stuck_while_it_waits(n
 def test_workers_get_the_named_variables_and_go_with_their_scratch_when_the_flow_is_killed(nodes, s3):
     flow = (
         "import sys; from ratchet.recipe import Recipe; from ratchet.runtime.workers import start_workers\n"
-        "from ratchet.store.location import open_store; from tests.support.data import sample\n"
+        "from ratchet.store.location import open_store; from tests.support.data import draw, sample\n"
         "recipe = Recipe.model_validate_json(sys.argv[1])\n"
         "with start_workers(recipe, {}, ['scorer'], open_store(sys.argv[2])) as workers:\n"
         "    print(workers.scorer.score([sample()], recipe.score.rewards)[0].reward, file=sys.__stdout__, flush=True)\n"

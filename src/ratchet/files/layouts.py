@@ -120,15 +120,24 @@ def with_choices(line: Line, named: Columns, asked: Asked, choices: Choices) -> 
 
 
 def with_an_example(line: Line, named: Columns, asked: Asked) -> Asked:
-    """MBPP's prompts do not name the function to write. As is usual, its first test is shown."""
-    tests = cell(line, "test_list") if named.rules > 1 and asked.is_text and not named.prompt else None
-    if not (isinstance(tests, list) and tests and isinstance(tests[0], str)):
+    """The prompts of MBPP, APPS and LiveCodeBench do not name the function to write, so more of the row is shown."""
+    if not (named.rules > 1 and asked.is_text and not named.prompt):
         return asked
     [message] = asked.conversation.messages
-    if any(f"{name}(" in message["content"] for name in re.findall(r"(\w+) ?\(", tests[0])):
+    if not (example := _example(line, message["content"])):
         return asked
-    message = message | {"content": f"{message['content'].rstrip()}\nYour code should pass this test:\n{tests[0]}"}
+    message = message | {"content": f"{message['content'].rstrip()}\n{example}"}
     return asked._replace(conversation=replace(asked.conversation, messages=[message]))
+
+
+def _example(line: Line, prompt: str) -> str | None:
+    tests, start = cell(line, "test_list"), cell(line, "starter_code")
+    if isinstance(tests, list) and tests and isinstance(tests[0], str):
+        is_named = any(f"{name}(" in prompt for name in re.findall(r"(\w+) ?\(", tests[0]))
+        return None if is_named else f"Your code should pass this test:\n{tests[0]}"
+    if isinstance(start, str) and (has(line, "input_output") or has(line, "public_test_cases")):
+        return None if start.strip() in prompt else f"Start from this code:\n```python\n{start.strip()}\n```"
+    return None
 
 
 def has_no_user_turn(line: Line, named: Columns) -> bool:

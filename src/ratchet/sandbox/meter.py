@@ -19,26 +19,36 @@ _WAITS_FOR_THE_MACHINE = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 
 class Meter:
-    """A program is charged for its processor time and its sleep, and not for the time that others take from it."""
+    """A program is charged for its processor time and its sleep, and not for the time that others take from it.
+
+    Two that talk to each other are charged apart, and neither for waiting while the other works.
+    """
 
     def __init__(self, settings: SandboxSettings, pids: Sequence[int]) -> None:
-        self._settings, self._pids = settings, pids
-        self._processor_seconds = self.seconds = 0.0
+        self._settings = settings
+        self._used, self._charged = dict.fromkeys(pids, 0.0), dict.fromkeys(pids, 0.0)
+
+    @property
+    def seconds(self) -> float:
+        return max(self._charged.values())
 
     def look(self) -> Limit | None:
         """Adds to `seconds`, by looks and not by the clock, so that a job that was suspended loses nothing."""
-        used, is_awake, passed = 0.0, False, None
-        for pid in self._pids:
+        used, awake, passed = dict.fromkeys(self._used, 0.0), set(), None
+        for pid in used:
             memory = threads = 0
             for process in _family(pid):
                 with suppress(psutil.Error), process.oneshot():
-                    used += sum(process.cpu_times()[:4])
+                    used[pid] += sum(process.cpu_times()[:4])
                     memory += process.memory_info().rss
                     threads += process.num_threads()
-                    is_awake = is_awake or any(each.status() in _WAITS_FOR_THE_MACHINE for each in _threads(process))
+                    if pid not in awake and any(each.status() in _WAITS_FOR_THE_MACHINE for each in _threads(process)):
+                        awake.add(pid)
             passed = passed or self._passed(memory, threads)
-        self.seconds += max(used - self._processor_seconds, BETWEEN_LOOKS / (PATIENCE if is_awake else 1))
-        self._processor_seconds = max(used, self._processor_seconds)
+        for pid, before in self._used.items():
+            waited = BETWEEN_LOOKS * (pid in awake) / PATIENCE if awake else BETWEEN_LOOKS
+            self._charged[pid] += max(used[pid] - before, waited)
+            self._used[pid] = max(used[pid], before)
         return passed
 
     def _passed(self, memory: int, threads: int) -> Limit | None:

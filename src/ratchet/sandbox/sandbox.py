@@ -76,7 +76,7 @@ class Sandbox:
     def run_pair(self, first: Job, second: Job, timeout: float) -> Ending:
         """Each in a sandbox of its own, with its output as the other's input. The second must be the first to write.
 
-        They share the time limit, and end with the first, whose ending this is.
+        Each has the time limit, and both end with the first, whose ending this is.
         """
         with self._cleaned_up() as stack:
             (first_reads, to_first), (second_reads, to_second) = pipe(stack), pipe(stack)

@@ -87,6 +87,16 @@ def test_mbpps_prompt_shows_its_first_test_once(column):
     assert to_prompt(Line("", row | {"prompt": prompt}), source, 0).prompt == prompt
 
 
+@pytest.mark.parametrize("columns", [("question", "input_output"), ("question_content", "public_test_cases")])
+def test_the_prompt_shows_the_starter_code_once(columns):
+    row, source = dict(zip(columns, ["Double it.", "[]"], strict=True)), Source(path="a")
+    assert to_prompt(Line("", row | {"starter_code": ""}), source, 0).prompt == "Double it."
+    row["starter_code"] = "\ndef twice(x):\n\t"
+    prompt = to_prompt(Line("", row), source, 0).prompt
+    assert prompt == "Double it.\nStart from this code:\n```python\ndef twice(x):\n```"
+    assert to_prompt(Line("", row | {"prompt": prompt}), source, 0).prompt == prompt
+
+
 def test_rows_without_usable_tests_are_refused_before_any_work():
     good, bad, bare = (response_to(row, "") for row in ({"test": "assert f()"}, {"test": "f("}, {"checks": "?"}))
     reward = CodeReward(kind="code", name="code")

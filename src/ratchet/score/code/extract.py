@@ -17,9 +17,10 @@ _TRIES = 20
 
 def script_in(text: str) -> str | None:
     """The last block that reads its input, or else the last that is a program at all."""
-    programs = [(code, tree) for block in _blocks(text) for code, tree in _readings(block, text) if called(tree)]
-    reading = [code for code, _ in programs if re.search(r"\b(input|stdin)\b|open\(0|os\.read\(", code)]
-    return next(reversed(reading or [code for code, _ in programs]), None)
+    readings = (each for block in _blocks(text) for each in _readings(block, text))
+    programs = [code for code, tree in readings if any(isinstance(each, ast.Call) for each in ast.walk(tree))]
+    reading = [code for code in programs if re.search(r"\b(input|stdin)\b|open\(0|os\.read\(", code)]
+    return next(reversed(reading or programs), None)
 
 
 def definitions_in(text: str, plan: Plan) -> list[str] | None:
@@ -37,7 +38,7 @@ def definitions_in(text: str, plan: Plan) -> list[str] | None:
     # A continuation of the prompt may close a fence that it never opened.
     opening = [text.partition("```")[0]] if text.lstrip("\n").startswith((" ", "\t")) else []
     bodies = (whole for block in [*opening, *reversed(blocks)] for whole in _completions(plan.head, block))
-    return next(([whole] for whole in bodies), None) if plan.head else None
+    return next(([plan.prelude, whole] for whole in bodies), None) if plan.head else None
 
 
 def _blocks(text: str) -> list[str]:

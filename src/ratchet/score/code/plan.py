@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ratchet.score.code.arguments import copy_arguments
 from ratchet.score.code.suites import BadTests, Calls, Script
 from ratchet.score.code.syntax import Definition, Import, bound, called, fenced, free_names, parse
 
@@ -22,6 +23,13 @@ _HOMES = {
 _STANDARD = {name: f"from {home} import {name}" for home, names in _HOMES.items() for name in names}
 _STANDARD["np"] = "import numpy as np"
 """Tests that were written to follow a solution use its imports. They get their own."""
+
+_OF_A_SITE = """
+from math import *; from builtins import *; from typing import *; from collections import *; from itertools import *
+from functools import *; from heapq import *; from bisect import *
+import bisect, collections, functools, heapq, itertools, math, operator, random, re, string, sys
+"""
+"""What a function may use without importing it, on sites such as LeetCode and in the harnesses of their datasets."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +57,10 @@ def plan(suite: Script | Calls, prompt: str) -> Plan:
     named = free_names(entry_point or "") if isinstance(suite, Script) else {suite.function, "Solution"}
     head, given = _code_in(prompt)
     stubs = {each.name for each in given if isinstance(each, Definition) and _is_a_stub(each)}
-    if not (stubs or named):  # code to mend, perhaps, and not to build on
+    if not (stubs or entry_point):  # code to mend, perhaps, or an example, and not to build on
         head, given = "", []
+    if isinstance(suite, Calls):
+        given = [*ast.parse(_OF_A_SITE).body, *given]
     entries = named | stubs
     prelude = [each for each in given if not (isinstance(each, Definition) and each.name in entries)]
 
@@ -59,7 +69,7 @@ def plan(suite: Script | Calls, prompt: str) -> Plan:
         raise BadTests("are not valid Python")
     body = _complete(list(_statements(tree.body)), entry_point)
     numbering = _Numbering()
-    source = ast.unparse(ast.fix_missing_locations(ast.Module(numbering.marked(body), [])))
+    source = ast.unparse(marked := ast.fix_missing_locations(ast.Module(numbering.marked(body), [])))
     if "assert" not in source.lower() and "raise" not in source:
         raise BadTests("assert nothing")
 
@@ -77,7 +87,7 @@ def plan(suite: Script | Calls, prompt: str) -> Plan:
         prelude="\n".join(map(ast.unparse, prelude)),
         head=head,
         imports="\n".join(sorted(imports)),
-        source=source,
+        source=ast.unparse(marked) if copy_arguments(marked, names) else source,
         entries=sorted(entries),
         names=sorted(names),
         shared=sorted(classes - entries),
@@ -164,7 +174,10 @@ class _Numbering:
     count = 0
 
     def marked(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        """Each test in `with __case__(number):`. They are at the top, or in HumanEval's `check`."""
+        """Each test in `with __case__(number):`. They are at the top, or in HumanEval's `check`.
+
+        A loop is one test, whose rounds share its credit.
+        """
         return [self._marked(each) for each in body]
 
     def _marked(self, statement: ast.stmt) -> ast.stmt:
@@ -173,21 +186,33 @@ class _Numbering:
         if isinstance(statement, Definition) or not _is_a_test(statement):
             return statement
         self.count += 1
-        case = ast.Call(ast.Name("__case__", ast.Load()), [ast.Constant(self.count)], [])
-        return ast.With([ast.withitem(case)], [statement])
+        if isinstance(statement, ast.For):
+            statement.body = [self._within(statement.body, is_a_round=True)]
+        return self._within([statement], is_a_round=False)
+
+    def _within(self, body: list[ast.stmt], is_a_round: bool) -> ast.stmt:
+        case = ast.Call(ast.Name("__case__", ast.Load()), [ast.Constant(self.count), ast.Constant(is_a_round)], [])
+        return ast.With([ast.withitem(case)], body)
 
 
 def _is_a_test(statement: ast.stmt) -> bool:
-    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-        name = ast.unparse(statement.value.func).rpartition(".")[2]
-        return name.startswith(("test", "assert", "__unittest__"))
-    return any(isinstance(each, ast.Assert) and not isinstance(each.test, ast.Constant) for each in ast.walk(statement))
+    return any(not isinstance(each, ast.Constant) for each in _claims(statement))
+
+
+def _claims(node: ast.AST) -> Iterator[ast.expr]:
+    """What it asserts, or passes first to a function that does."""
+    for each in ast.walk(node):
+        match each:
+            case ast.Assert(test=claim):
+                yield claim
+            case ast.Expr(value=ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)) as call):
+                if name.startswith(("test", "assert", "__unittest__")):
+                    yield next((given for given in call.args if not isinstance(given, ast.Constant)), call)
 
 
 def _innermost_calls(tree: ast.Module) -> set[str]:
     """On the left of a comparison, where the result stands."""
-    tests = [each.test for each in ast.walk(tree) if isinstance(each, ast.Assert)]
-    results = [each.left if isinstance(each, ast.Compare) else each for each in tests]
+    results = [each.left if isinstance(each, ast.Compare) else each for each in _claims(tree)]
     calls = [each for result in results for each in ast.walk(result) if isinstance(each, ast.Call)]
     return {name for each in calls if not any(map(called, each.args)) for name in called(each)}
 

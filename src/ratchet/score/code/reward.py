@@ -89,7 +89,7 @@ class CodeVerifier(Reward):
             raise BadTests(f"cannot be used ({verdict['fault']:.200}){hint}")
         if verdict["is_right"] or not self._settings.partial_credit:
             return float(verdict["is_right"])
-        return verdict["passed"] / max(tests.cases, verdict["passed"] + 1)
+        return verdict["passed"] / (tests.cases + (verdict["passed"] >= tests.cases))  # something else then failed
 
 
 def tests_of(prompt: Prompt, column: str | None) -> Plan | Streams | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+from collections import deque
 
 from ratchet.score.code.guest.peer import Broken, Peer
 
@@ -55,23 +56,31 @@ class Checker(Peer):
 
 
 class Cases:
-    """`with cases(number):` is around each test."""
+    """`with cases(number, is_a_round):` is around each test, and around each round of one that is a loop."""
 
     def __init__(self, goes_on: bool) -> None:
-        self.passed: set[int] = set()
-        self.failed: set[int] = set()
         self._goes_on = goes_on
-        self._open: list[int] = []
+        self._open: list[tuple[int, bool]] = []
+        self._results: dict[tuple[int, bool], list[bool]] = {}
 
-    def __call__(self, number: int) -> Cases:
-        self._open.append(number)
+    @property
+    def has_failed(self) -> bool:
+        return not all(map(all, self._results.values()))
+
+    @property
+    def passed(self) -> float:
+        whole = (number for (number, is_a_round), each in self._results.items() if all(each) and not is_a_round)
+        return sum(sum(rounds := self._results.get((number, True), [True])) / len(rounds) for number in whole)
+
+    def __call__(self, number: int, is_a_round: bool) -> Cases:
+        self._open.append((number, is_a_round))
         return self
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        (self.passed if error is None else self.failed).add(self._open.pop())
+        self._results.setdefault(self._open.pop(), []).append(error is None)
         return self._goes_on and isinstance(error, Exception) and not _lacks_a_module(error)
 
 
@@ -85,6 +94,15 @@ def same(given: Any, expected: Any) -> bool:
     if isinstance(expected, float) and isinstance(given, int | float) and abs(expected) < float("inf"):
         return abs(given - expected) <= TOLERANCE * max(1, abs(expected))
     return isinstance(equal := given == expected, bool) and equal
+
+
+def copied(value: Any) -> Any:
+    """Only containers are, so that other objects keep their identity."""
+    if type(value) in (list, tuple):
+        return type(value)(map(copied, value))
+    if type(value) is dict:
+        return {key: copied(each) for key, each in value.items()}
+    return value.copy() if isinstance(value, dict | set | deque | bytearray) else value
 
 
 def run_unittest(case: Any, method: str) -> None:
@@ -114,7 +132,8 @@ def main(
     sys.modules["__main__"] = module = type(sys)("__main__")
     cases, namespace = Cases(goes_on), vars(module)
     checker = Checker(namespace, shared, most_bytes)
-    namespace |= {"__case__": cases, "__data__": data, "__same__": same, "__unittest__": run_unittest}
+    namespace |= {"__case__": cases, "__data__": data, "__same__": same, "__copied__": copied}
+    namespace["__unittest__"] = run_unittest
     error, fault, in_prelude = None, None, False
     try:
         definitions = checker.receive()
@@ -132,10 +151,10 @@ def main(
         error = raised
     if in_prelude or _lacks_a_module(error):
         fault = f"{type(error).__name__}: {error}"
-    elif error is None and not (cases.failed or checker.calls or checker.is_broken):
+    elif error is None and not (cases.has_failed or checker.calls or checker.is_broken):
         fault = "they pass without calling the program"
-    passed = 0 if checker.is_broken else len(cases.passed - cases.failed)
-    is_right = error is None and not cases.failed and not checker.is_broken
+    passed = 0 if checker.is_broken else cases.passed
+    is_right = error is None and not cases.has_failed and not checker.is_broken
     json.dump({"is_right": is_right, "passed": passed, "fault": fault}, verdict)
     verdict.flush()
     os._exit(0)  # without waiting for the tests' threads

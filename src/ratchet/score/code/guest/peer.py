@@ -89,7 +89,7 @@ class Peer:
 
     def send(self, message: Any) -> None:
         try:
-            self._outgoing.write(json.dumps(message).encode() + b"\n")
+            self._outgoing.write(json.dumps(message, separators=(",", ":")).encode() + b"\n")
             self._outgoing.flush()
         except OSError:
             raise self.break_off() from None

@@ -41,12 +41,13 @@ class Values:
         self._peer = peer
         self._objects: list[Any] = []
         self._numbers: dict[int, int] = {}
-        self._received: dict[int, str] = {}
+        self._received: dict[int, list[Any]] = {}
 
     def write(self, value: Any) -> list[Any]:
         written, changed = self._write(value), []
         for number, each in enumerate(self._objects):  # which grows
-            if repr(contents := self._contents(each)) != self._received.get(number):
+            contents = self._contents(each)
+            if number not in self._received or repr(contents) != repr(self._received[number]):  # 1.0 equals 1
                 changed.append([number, *contents])
         return [written, changed]
 
@@ -56,8 +57,9 @@ class Values:
             if number == len(self._objects):
                 self._number(_MUTABLE[kind]() if kind in _MUTABLE else object.__new__(self._peer.own_class(kind[1:])))
         for number, kind, contents in sorted(changed, key=lambda entry: entry[1] in _MUTABLE):  # keys before their dict
-            self._fill(self._objects[number], [self._read(each) for each in contents])
-            self._received[number] = repr([kind, contents])
+            is_flat = {list, dict}.isdisjoint(map(type, contents))
+            self._fill(self._objects[number], contents if is_flat else [self._read(each) for each in contents])
+            self._received[number] = [kind, contents]
         return self._read(written)
 
     def _number(self, value: Any) -> int:
@@ -69,7 +71,7 @@ class Values:
     def _contents(self, value: Any) -> list[Any]:
         kind = next((name for name, base in _MUTABLE.items() if isinstance(value, base)), f".{type(value).__name__}")
         if kind in _MUTABLE and kind not in _MAPPINGS:
-            return [kind, [self._write(each) for each in value]]
+            return [kind, list(value) if _are_plain(value) else [self._write(each) for each in value]]
         pairs = (value if kind in _MAPPINGS else vars(value)).items()
         return [kind, [self._write(each) for pair in pairs for each in pair]]
 
@@ -116,6 +118,12 @@ class Values:
         if kind == "member":
             return self._peer.own_class(parts[0]).__members__[parts[1]]
         return _built(kind, [self._read(each) for each in parts])
+
+
+def _are_plain(items: Any) -> bool:
+    """Whether JSON takes them as they are. Results of a million numbers are not rare."""
+    kinds = set(map(type, items))
+    return kinds <= {str} or (kinds <= {bool, int, float} and max(map(abs, items)) < 2**63)
 
 
 def _parts(value: Any) -> list[Any]:

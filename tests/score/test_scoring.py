@@ -85,10 +85,11 @@ def test_equal_answers_to_a_prompt_are_scored_once_unless_the_reward_may_vary(mo
     seen, score_one = [], PatternMatcher.score_one
     monkeypatch.setattr(PatternMatcher, "score_one", lambda self, each: seen.append(each.k) or score_one(self, each))
     differences = [{}, {}, {"response": "2"}, {"answer": "2"}, {"finish_reason": "length"}, {"prompt": "Other"}, {}]
+    differences.append({"transcript": [{"role": "assistant", "content": "1"}]})  # a reward model reads it
     samples = [sample(**{"response": "1", "answer": "1", "k": k} | each) for k, each in enumerate(differences)]
     counter = python("from itertools import count\ncalls = count()\ndef reward():\n    return next(calls)")
     results = scored(samples, {"kind": "regex", "pattern": r"\d", "equals_answer": True}, counter)
     assert [list(each.rewards.values()) for each in results] == [
-        [right, k] for k, right in enumerate([1, 1, 0, 0, 0, 1, 1])
+        [right, k] for k, right in enumerate([1, 1, 0, 0, 0, 1, 1, 1])
     ]
-    assert seen == [0, 2, 3, 4, 5]
+    assert seen == [0, 2, 3, 4, 5, 7]

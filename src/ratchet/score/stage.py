@@ -40,7 +40,8 @@ def _alike(cards: Sequence[Scorecard]) -> list[list[Scorecard]]:
     found: dict[tuple[object, ...], list[Scorecard]] = {}
     for card in cards:
         each = card.sample
-        key = repr((each.prompt, each.tools)), each.rendered, each.answer, each.response, each.finish_reason
+        shown = repr((each.prompt, each.tools, each.transcript))
+        key = shown, each.rendered, each.answer, each.response, each.finish_reason
         found.setdefault(key, []).append(card)
     return list(found.values())
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import AutoTokenizer
 
-from ratchet import InputError, RatchetError, run_recipe
+from ratchet import InputError, RatchetError, open_run, run_recipe
 from ratchet.calls import to_rows
 from ratchet.models.locate import locate_model
 from ratchet.roles.sampler import Sampler
@@ -124,6 +124,16 @@ def test_killed_in_mid_episode_a_run_plays_nothing_committed_again_and_ends_as_t
     resumed = run_recipe(recipe, overrides=overrides, store="runs")
     assert sorted(int(each) for each in Path("played").read_text().split() if int(each) < 200) == sorted(agains[6:] * 4)
     assert weights(resumed) == weights(unbroken) and resumed.table("scores") == unbroken.table("scores")
+
+
+def test_repair_does_not_take_an_environments_text_for_the_prompt(bare, cli, recipe):
+    Path("picks.py").write_text(PICKS.replace("read_text())", "read_text())\n        return '!'"))
+    run = run_recipe(recipe, overrides=[*PLAYS_PICKS, "iterations=1", "data.prompts_per_iteration=2"])
+    before = run.table("prompts")
+    for path in Path("runs/demo/iterations").glob("*/blend/prompts/*"):
+        path.unlink()
+    assert "from the data" in " ".join(cli("repair", "demo").out.split())
+    assert open_run("demo").table("prompts") == before
 
 
 def test_check_plays_an_episode_without_weights(inline, cli, recipe):

@@ -102,7 +102,8 @@ class Remaker:
         if shard.table == "samples" and is_from_data:
             prompts = self.state.shards(shard.iteration, "prompts")
             yield "from the data", prompts, partial(self._taken, shard, prompts)
-        if shard.table == "prompts" and not is_from_data:  # a conversation's sample has only its first turns as prompt
+        # A conversation's sample has only its first turns as prompt, and an episode's has what the model was shown.
+        if shard.table == "prompts" and not (is_from_data or self.recipe.generate.plays_episodes):
             answered = [each for each in self.state.shards(shard.iteration, "samples") if not each.first_k]
             yield "from their responses", answered, partial(self._asked, shard, answered)
         if shard.table in ("prompts", "fixed"):

@@ -50,6 +50,7 @@ def test_args_and_on_timeout_shape_results_and_concurrency_does_not():
         ("response, limit", {}, "asks for 'limit'.*reward's args"),
         ("response, limit=1", {"limt": 2}, "does not take 'limt'.*Did you mean 'limit'"),
         ("response", {"response": "x"}, "cannot set 'response'"),
+        ("completions, environments, **kwargs", {}, "asks for 'environments'.*get_reward"),
         ("response, /", {}, "only by position"),
         ("solution_str, truth", {}, "asks for 'truth'.*ground_truth"),
     ],

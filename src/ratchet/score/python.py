@@ -78,6 +78,11 @@ class FunctionReward(Reward):
                 others = [each for each in self._parameters.names if each not in offered]
                 hint = suggest(name, others) if others else "Declare it, or remove it from args."
                 raise InputError(f"{function} does not take '{name}', which is in its args. {hint}")
+        if "environments" in self._parameters.required:
+            raise InputError(
+                f"{function} asks for 'environments', which end with their episodes. Compute its value in the "
+                "environment's get_reward(self), and use the reward {kind: environment}."
+            )
         columns = self._parameters.names if self._convention.takes_columns else ()
         self._parameters.require_among([*offered, *args, *columns], function, " Give any other in the reward's args.")
 

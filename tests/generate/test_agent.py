@@ -133,7 +133,7 @@ def test_a_wrong_key_or_request_is_refused_and_not_recorded(table, caplog):
     assert caplog.text.count("'temperature', which is ignored") == 1
 
 
-@pytest.mark.parametrize(("then", "reward"), [("", 0.25), ("raise", None), ("pass", None)])
+@pytest.mark.parametrize(("then", "reward"), [("", 0.25), ("raise", 0), ("pass", 0), ("1 / 0", None)])
 def test_running_out_of_turns_is_a_named_ending_whatever_the_agent_does_next(table, then, reward):
     sample = table.play("1", "2", "3", row={"agent": "endless", "then": then})
     assert (sample.finish_reason, sample.turns, sample.environment_reward) == ("max_turns", 3, reward)

@@ -82,6 +82,17 @@ class Game:
         with open(self.log, "a") as file:
             file.write("closed")
 
+class Blocks:
+    def reset(self, **row):
+        return [{"type": "text", "text": " Look."}]
+
+    def look(self) -> list:
+        """Looks."""
+        return [{"type": "text", "text": "A door."}]
+
+    def step(self, reply):
+        return "", 1, True
+
 def undocumented(a):
     pass
 '''
@@ -202,10 +213,12 @@ def test_a_slow_tool_holds_up_no_other_episode(tools, tmp_path):
 
 
 def test_the_built_in_tool_runs_python_in_the_sandbox(tools):
-    python = Table(tools.chat.model.path, tools=["python"])
-    sample = python.play(call("python", code="print(6 * 7)"), call("python", code=f"open({__file__!r})"), "42")
+    python = Table(tools.chat.model.path, tools=["python"], tool_timeout=1)
+    programs = "print(6 * 7)", f"open({__file__!r})", "import time; time.sleep(3)"
+    sample = python.play(*(call("python", code=each) for each in programs), "42")
     python.episodes.close()
     assert results(sample)[0] == "42" and "FileNotFoundError" in results(sample)[1]
+    assert "ran for more than 1 s" in results(sample)[2] and sample.tool_errors == 2
 
 
 def test_quoted_hints_are_those_of_each_tools_own_file(tools):
@@ -224,6 +237,12 @@ def test_a_trl_environment_works_unchanged(table):
     assert sample.prompt == "Pick 100 Reach 5.<|im_end|>" and sample.prompt in counter.seen(sample)[0]
     assert sample.prompt_token_ids.count(counter.chat.end_ids[0]) == 2  # the system's and the user's
     assert counter.play(call("increment", step=2), "There.", row={"target": 5}).environment_reward == 0.0
+
+
+def test_text_may_come_in_blocks_and_a_game_that_is_never_answered_earns_nothing(table):
+    sample = table(environment="Blocks", max_turns=2).play(call("look"), call("look"))
+    assert (sample.prompt, results(sample)) == ("Pick 100 Look.", ["A door."])
+    assert (sample.finish_reason, sample.environment_reward) == ("max_turns", 0)
 
 
 def test_step_answers_as_the_user_and_its_rewards_add_up(game, log):

@@ -18,7 +18,7 @@ from ratchet import InputError
 from ratchet.recipe.sandbox import SandboxSettings
 from ratchet.sandbox.meter import BETWEEN_LOOKS
 from ratchet.sandbox.sandbox import Sandbox, SandboxFault
-from ratchet.sandbox.tool import python_tool
+from ratchet.sandbox.tool import ProgramFailed, python_tool
 from ratchet.workers.lifetime import is_running
 
 needs_bubblewrap = pytest.mark.slow
@@ -225,6 +225,10 @@ def test_the_python_tool_tells_the_model_what_happened():
     python = python_tool(SandboxSettings(), timeout=0.5)
     assert python("print('a')\n6 * 7") == "a\n42"
     assert python("x = 1") == "The program printed nothing."
-    assert python("x").splitlines()[1:3] == ['  File "program.py", line 1, in <module>', "    x"]
-    assert python("exit(3)") == "Error: the program ended with exit code 3."
-    assert python("import time; time.sleep(20)") == "Error: the program ran for more than 0.5 s, and was stopped."
+    for code, said in {
+        "x": 'last\\):\n  File "program.py", line 1, in <module>\n    x\n',
+        "exit(3)": "^the program exited with code 3.$",
+        "import time; time.sleep(20)": "^the program ran for more than 0.5 s, and was stopped.$",
+    }.items():
+        with pytest.raises(ProgramFailed, match=said):
+            python(code)

@@ -26,10 +26,12 @@ def serve_agent(episode: Episode, fork: Fork) -> Steps[None]:
     while isinstance(event, ChatRequest):
         body = yield from _complete(episode, event, story)
         if (refusals := refusals + ("error" in body)) > _REFUSALS:
+            episode.reward = 0.0
             return
         event = yield fork.call("answer_agent", body)
     if isinstance(event, Raised):
         if refusals:  # it need not expect one, and the limit was the model's doing
+            episode.reward = 0.0 if event.is_a_refusal else None  # or the mean would be of successes alone
             return
         raise Broken(f"agent_error: the agent raised {event.description}")
     if not (story.transcript or refusals):

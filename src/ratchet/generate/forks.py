@@ -95,7 +95,7 @@ class Fork:
             self._exchange("seed", (self._seed,), SECONDS_TO_START)
         if method == "use_tool" and self._server.settings.is_sandboxed(arguments[0]):
             with self._server.sandboxes:
-                return self._exchange(method, arguments, SECONDS_TO_START)
+                return self._exchange(method, arguments, SECONDS_TO_START + timeout)
         return self._exchange(method, arguments, timeout * (2 if method == "reset" else 1))  # with `__init__`
 
     def _exchange(self, method: str, arguments: tuple[Any, ...], timeout: float) -> Any:

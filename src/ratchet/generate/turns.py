@@ -20,6 +20,8 @@ def take_turns(episode: Episode, fork: Fork, offer: Offer) -> Steps[None]:
         return
     try:
         yield from _converse(episode, fork, offer, (yield from _reset(episode, fork)))
+        if offer.has_step and not offer.has_reward:  # it may have spent all of its turns on tools
+            episode.reward = episode.reward or 0.0
         if offer.has_reward and (reward := (yield fork.call("get_reward"))) is not None:
             episode.reward = (episode.reward or 0.0) + reward
     except Broken:

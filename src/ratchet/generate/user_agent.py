@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import os
+import re
 import sys
 import threading
 from concurrent.futures import Future
@@ -24,6 +25,8 @@ class Returned(NamedTuple):
 
 class Raised(NamedTuple):
     description: str
+    is_a_refusal: bool
+    """It is the client's error for status 400, which the agent has let through."""
 
 
 class UserAgent:
@@ -61,8 +64,16 @@ class UserAgent:
             result = self._function.call(**keywords)
             ending = Returned(asyncio.run(result) if inspect.iscoroutine(result) else result)
         except BaseException as error:
-            ending = Raised(self._function.describe(error))
+            ending = Raised(self._function.describe(error), _is_a_refusal(error))
         self._events.put((ending, Future()))
+
+
+def _is_a_refusal(error: BaseException | None) -> bool:
+    """Clients and frameworks have no class in common, but they all quote the status or the code."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_a_refusal, error.exceptions))
+    quoted = r"\b400\b|max_turns_exceeded|context_length_exceeded"
+    return error is not None and (bool(re.search(quoted, str(error))) or _is_a_refusal(error.__cause__))
 
 
 def _warm_up_the_client() -> None:

@@ -25,7 +25,7 @@ from ratchet.recipe.generate import Generate
 from ratchet.recipe.sandbox import SandboxSettings
 from ratchet.records import LARGEST_REWARD, Message, Row
 from ratchet.sandbox.sandbox import SandboxFault
-from ratchet.sandbox.tool import python_tool
+from ratchet.sandbox.tool import ProgramFailed, python_tool
 
 _NOT_TOOLS = ("reset", "step", "get_reward", "close")
 
@@ -68,8 +68,10 @@ class EpisodeCode:
         self._methods: set[str] = set()
         files: dict[Path, ModuleType] = {}
         for tool in settings.tools:
-            is_ours = settings.is_sandboxed(tool.name)
-            self._add(tool.name, python_tool(sandbox) if is_ours else UserCode(tool.function, imported=files).value)
+            if settings.is_sandboxed(tool.name):
+                self._add(tool.name, python_tool(sandbox, settings.tool_timeout))
+            else:
+                self._add(tool.name, UserCode(tool.function, imported=files).value)
         self._agent = UserAgent(settings.agent) if settings.agent else None
         self._class = UserCode(settings.environment, "class", files) if settings.environment else None
         if self._class:
@@ -144,9 +146,11 @@ class EpisodeCode:
         try:
             use = partial(_validating(function), **arguments)
             result = use() if self._settings.is_sandboxed(name) else self._call(use)
-            return ToolResult(self._cut(result if isinstance(result, str) else _written(result)))
+            return ToolResult(self._cut(_written(_joined(result))))
         except SandboxFault as error:  # nothing that the model could learn from
             raise _Fault(f"sandbox_fault: {error}") from None
+        except ProgramFailed as error:
+            problem = str(error)
         except _Timeout:
             problem = too_slow(name, self._settings)
         except ValidationError as error:
@@ -172,7 +176,7 @@ class EpisodeCode:
             seconds = f"{self._settings.tool_timeout:g} s (generate.tool_timeout)"
             raise _Fault(f"agent_timeout: the agent neither called the model nor returned for {seconds}.") from None
         if isinstance(event, Raised):
-            return Raised(_storable(event.description))
+            return event._replace(description=_storable(event.description))
         if isinstance(event, ChatRequest) or event.value is None:
             return event
         if isinstance(event.value, str):
@@ -244,14 +248,22 @@ def _written(result: object) -> str:
     return str(result)
 
 
+def _joined(value: Any) -> Any:
+    """TRL's environments may give their text as a message's parts."""
+    is_parts = isinstance(value, list) and value and all(isinstance(each, dict) for each in value)
+    if is_parts and all(each.keys() == {"type", "text"} and each["type"] == "text" for each in value):
+        return "".join(str(each["text"]) for each in value)
+    return value
+
+
 def _storable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
 def _text(value: object, method: str) -> str:
-    if not isinstance(value, str):
+    if not isinstance(text := _joined(value), str):
         raise _wrong(method, "its observation as text", value)
-    return value
+    return text
 
 
 def _number(value: object, method: str) -> float:

@@ -96,8 +96,7 @@ class Generate(Sampling):
     max_tool_output: PositiveInt = 4000
     """Characters of a tool's result, or of an observation. A longer one loses its middle, and says so."""
     tool_timeout: Annotated[float, Field(gt=0), HOW_TO_RUN] = 60
-    """Seconds for one call of a tool of yours, or of an environment's method, and for an agent between two model
-    calls."""
+    """Seconds for one call of a tool or of an environment's method, and for an agent between two model calls."""
     concurrency: Annotated[PositiveInt | None, HOW_TO_RUN] = None
     """Episodes under way at once, each with a process. Defaults to four times `batch_size`, or to twice what the vLLM
     servers take."""

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from ratchet.recipe.sandbox import SandboxSettings
 from ratchet.sandbox.sandbox import Sandbox
 
-TIMEOUT = 10.0
+
+class ProgramFailed(Exception):
+    """Its text is for the model."""
 
 
-def python_tool(settings: SandboxSettings, timeout: float = TIMEOUT) -> Callable[[str], str]:
-    """What a program does wrong is in the tool's result. It raises `SandboxFault` for anything else."""
+def python_tool(settings: SandboxSettings, timeout: float) -> Callable[[str], str]:
+    """It raises `ProgramFailed` for what a program does wrong, and `SandboxFault` for anything else."""
     sandbox = Sandbox(settings)
     limits = {
         "time": f"ran for more than {timeout:g} s",
@@ -28,10 +30,9 @@ def python_tool(settings: SandboxSettings, timeout: float = TIMEOUT) -> Callable
             raise TypeError("code should be a string")
         ending = sandbox.run(code, timeout, echo=True)
         said = "\n".join(text.rstrip() for text in (ending.stdout, ending.stderr) if text.strip())
-        if ending.limit:  # first, since a long result is cut at its end
-            return f"Error: the program {limits[ending.limit]}, and was stopped.\n{said}".rstrip()
-        if ending.exit_code and not ending.stderr:
-            return f"Error: the program ended with exit code {ending.exit_code}.\n{said}".rstrip()
+        if ending.limit or ending.exit_code:
+            how = f"{limits[ending.limit]}, and was stopped" if ending.limit else f"exited with code {ending.exit_code}"
+            raise ProgramFailed(f"the program {how}.\n{said}".rstrip())
         return said or "The program printed nothing."
 
     return python

@@ -308,6 +308,7 @@ def test_one_report_and_one_card_cover_the_chain(job, cli):
     cli("report", "job", "-o", "job.html")
     page = Path("job.html").read_text()
     ids = re.findall(r' id="([^"]+)"', page)
+    assert "a phase's best" in page  # they measure alike, and so share a chart
     assert page.count("<html") == 1 and len(ids) == len(set(ids))
     assert {"job.warm", "job.rl", "job.rl-training"} <= set(re.findall(r'href="#([^"]+)"', page)) <= set(ids)
     cli("export", "job.rl", "--iteration", "1", "--to", "model-1")

@@ -1,6 +1,6 @@
 """The HTML report of a job: its phases at a glance, and then each phase's own report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from itertools import accumulate, cycle
 from typing import NamedTuple
@@ -18,7 +18,6 @@ from ratchet.report.status import Status
 class _Chart(NamedTuple):
     measure: str
     runs: list[str]
-    is_alike: bool
     image: str
 
 
@@ -33,21 +32,20 @@ def render(job: Status, runs: Sequence[Overview]) -> str:
         colours=colours,
         method=method,
         warnings={run.name: [each.warning for each in check(run) if each.warning] for run in runs},
-        charts=list(_charts(runs, list(colours.values()))),
+        charts=list(_charts(runs, colours)),
         sections=sections,
         version=version("ratchet-llm"),
     )
 
 
-def _charts(runs: Sequence[Overview], colours: Sequence[str]) -> Iterator[_Chart]:
-    """One for each measure that several phases share. A phase's own chart is in its section."""
-    for measure in dict.fromkeys(run.state.measure for run in runs):
-        shown = [(run, colour) for run, colour in zip(runs, colours, strict=True) if run.state.measure == measure]
-        if len(alike := [run for run, _ in shown if run.status["baseline"]]) < 2:
-            continue
-        starts = accumulate((len(run.sampled) - 1 for run in alike), initial=0)
-        places = [range(start, start + len(run.sampled)) for run, start in zip(alike, starts, strict=False)]
-        own = [colour for run, colour in shown if run in alike]
-        image = charts.reward(alike, places, "iterations, one phase after another", measure, own)
-        ways = [measurement(run.state.opened) for run in alike if run.state.opened]
-        yield _Chart(measure, [run.name for run in alike], ways.count(ways[0]) == len(ways), image)
+def _charts(runs: Sequence[Overview], colours: Mapping[str, str]) -> Iterator[_Chart]:
+    """One for each way of measuring that several phases share. A phase's own chart is in its section."""
+    measured = [(run, measurement(run.state.opened)) for run in runs if run.state.opened and run.status["baseline"]]
+    for first, way in measured:
+        alike = [run for run, other in measured if other == way]
+        if len(alike) > 1 and alike[0] is first:
+            starts = accumulate((len(run.sampled) - 1 for run in alike), initial=0)
+            places = [range(start, start + len(run.sampled)) for run, start in zip(alike, starts, strict=False)]
+            measure, own = first.state.measure, [colours[run.name] for run in alike]
+            image = charts.reward(alike, places, "iterations, one phase after another", measure, own)
+            yield _Chart(measure, [run.name for run in alike], image)

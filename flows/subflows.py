@@ -7,6 +7,7 @@ from contextlib import suppress
 import httpx
 from prefect import flow, tags
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
 from prefect.exceptions import Pause
 from prefect.runtime import flow_run
@@ -22,7 +23,9 @@ def as_subflow(run: str, store: str, write: Callable[[], None]) -> None:
         try:
             write()
         except Pause:  # the job's flow run is the one that is paused, and this one would stay Running
-            ended = Cancelled(name="Interrupted", message="Its job was paused. Resume goes on in a new subflow.")
+            ended: State[None] = Cancelled(
+                name="Interrupted", message="Its job was paused. Resume goes on in a new subflow."
+            )
             with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
                 client.set_flow_run_state(flow_run.id, ended, force=True)
             raise

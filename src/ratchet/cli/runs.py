@@ -93,7 +93,7 @@ def check(
     loaded = recipe_from(recipe, overrides or ())
     if loaded.phases:
         job = JobDriver(loaded, name or loaded.name or "", open_store(store), with_endpoint)
-        check_job(job, overlap and Output(overlap, _sources(each.recipe for each in job.phases)), as_json)
+        check_job(job, Output(overlap, _sources(each.recipe for each in job.phases)) if overlap else None, as_json)
         return
     loaded = with_user_code(with_endpoint(loaded)).model_copy(update={"name": name or loaded.name})
     require_fit(loaded)

@@ -170,10 +170,10 @@ class JobDriver:
         self._read_held_out()
         for phase in self.phases:
             if not self._states[phase.run].opened and phase.run in self._held_out:
-                for run, inputs in trained_on.items():
+                for run, remaining in trained_on.items():
                     if run not in self._ancestors(phase, "examples"):
                         with in_phase(phase.name):
-                            require_untrained(self._held_out[phase.run], self.store / run, self._states[run], inputs)
+                            require_untrained(self._held_out[phase.run], self.store / run, self._states[run], remaining)
         return [phase for phase in self.phases if phase.run not in idle]
 
     def _require_its_own(self, phase: ResolvedPhase, state: State) -> None:

@@ -40,7 +40,8 @@ def in_phase(name: str) -> Iterator[None]:
 
 def inherited(recipe: Recipe) -> Settings:
     """The keys that the recipe gives. A section that was changed from Python may not count as set."""
-    given, changed = (recipe.model_dump(mode="json", **{f"exclude_{how}": True}) for how in ("unset", "defaults"))
+    given = recipe.model_dump(mode="json", exclude_unset=True)
+    changed = recipe.model_dump(mode="json", exclude_defaults=True)
     return merged(changed, {key: value for key, value in given.items() if key != "phases"} | {"phases": None})
 
 

@@ -42,7 +42,7 @@ def job_status(folder: Store, record: JobRecord, begun: Mapping[str, tuple[Journ
     for name, (journal, state) in begun.items():
         status = current_status(journal.folder, state)
         runs[name] = with_gain(status, journal.folder, state) if gain else status
-    phases = [
+    phases: list[Status] = [
         {"phase": each.name, "trains_policy": each.trains_policy}
         | (runs.get(each.name) or {"run": each.run, "state": "pending"})
         for each in record.phases

@@ -36,7 +36,7 @@ def rerun_for_changes(state: State, opening: Opened, keys: Collection[str], stor
         iteration, stage = 1, min(stage, "select", key=STAGES.index)  # the earlier examples are another selector's
     elif stage == "evaluate" and iteration > max(opening.recipe["iterations"], 1):
         iteration -= 1  # the last checkpoint is only judged again
-    after = opening.recipe | {"iterations": max(opening.recipe["iterations"], iteration)}
+    after: dict[str, Any] = opening.recipe | {"iterations": max(opening.recipe["iterations"], iteration)}
     if after["generate"]["by"] == "data":
         after["iterations"] = before.iterations
     parent = Parent(run=opening.recipe["name"], iteration=iteration, stage=stage)

@@ -251,28 +251,29 @@ def test_in_the_browser_a_pause_outlasts_its_timeout_and_resume_goes_on_even_in_
     assert sampled(up, "paused") == [(iteration, start) for iteration in (1, 2) for start in (0, 4, 8)]
 
 
-def test_a_jobs_phases_are_subflows_and_it_outlives_pause_cancel_and_retry(up, page):
+def test_a_jobs_phases_are_subflows_and_it_outlives_pause_cancel_and_retry(up):
     """Only the second phase can be held, so that is the first subflow of every later attempt."""
     recipe = yaml.safe_load(StoredRecipe.load("demo", _sync=True).text)
     first = {"name": "warm", "iterations": 1, "score": {"rewards": [{"kind": "regex", "pattern": "2"}]}}
     job = yaml.safe_dump(recipe | {"phases": [first, {"name": "rl", "select": {"min_reward": 0}}]})
     flow_run = held(up, "run", recipe=job, name="job")
-    press(page, flow_run, "Pause")
+    paused = {"type": "PAUSED", "name": "Suspended", "state_details": {"pause_reschedule": True}}
+    up.post(f"flow_runs/{flow_run}/set_state", state=paused)
     up.until(lambda: up.state(flow_run)["message"])
     (up.folder / "hold").unlink()
     up.until(lambda: "has stopped" in up.state(flow_run)["message"])
 
     (up.folder / "held").unlink()
     (up.folder / "hold").touch()
-    press(page, flow_run, "Resume")
+    up.post(f"flow_runs/{flow_run}/resume")
     up.until(lambda: (up.folder / "held").exists() or up.state(flow_run)["type"] in FINAL)
-    press(page, flow_run, "Cancel")
+    up.post(f"flow_runs/{flow_run}/set_state", state={"type": "CANCELLING"})
     assert up.end_of(flow_run)["type"] == "CANCELLED"
     up.until(lambda: not up.named("ratchet.workers.child"))
     assert open_run("job", up.store).status()["state"] == "interrupted"
 
     (up.folder / "hold").unlink()
-    press(page, flow_run, "Retry")
+    up.post(f"flow_runs/{flow_run}/set_state", state={"type": "SCHEDULED", "name": "AwaitingRetry"}, force=True)
     up.until(lambda: up.state(flow_run)["type"] == "COMPLETED")
     assert sampled(up, "job.rl") == [(iteration, start) for iteration in (1, 2) for start in (0, 4, 8)]
     subflows = up.post(

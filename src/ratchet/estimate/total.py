@@ -18,9 +18,9 @@ from ratchet.runtime.pool import trainer_samples
 
 CUDA_CONTEXT = 0.7e9
 """Of each process on a GPU, even a parked one."""
-_FLOW = 0.6e9
+_FLOW = 0.4e9
 """With a temporary Prefect server."""
-_PROCESS = {"reward": 0.1e9, "cpu": 0.5e9, "cuda": 1.5e9, "vllm": 3e9}
+_PROCESS = {"reward": 0.08e9, "cpu": 0.3e9, "cuda": 1.5e9, "vllm": 3e9}
 """Host memory without tensors."""
 _VLLM_CPU_CACHE = 3 * 2**30
 _TOKEN_IN_MEMORY = 80

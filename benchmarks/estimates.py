@@ -114,7 +114,9 @@ def tensors(case: str) -> None:
                 stack.enter_context(patch("ratchet.train.fsdp.init_device_mesh", lambda *_: mesh))
             stack.enter_context(patch("ratchet.train.single.suit_to_cpu"))
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-            stack.enter_context(patch.object(torch.nn.Module, "to", lambda self, *_, **__: self))  # it refuses fake tensors
+            stack.enter_context(
+                patch.object(torch.nn.Module, "to", lambda self, *_, **__: self)
+            )  # it refuses fake tensors
         with torch.device("cuda" if on_cuda else "meta" if not is_deepspeed else "cpu"):
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         if not (on_cuda or is_deepspeed):

@@ -11,7 +11,7 @@ from ratchet.history.measure import roles_of
 from ratchet.models.machine import Shape
 from ratchet.recipe import Recipe
 from ratchet.recipe.hardware import Role
-from ratchet.recipe.rewards import JudgeReward, NeuralReward
+from ratchet.recipe.rewards import JudgeReward, ModelReward
 from ratchet.roles.teaching import distils, teacher_of
 from ratchet.runtime.gpus import GpuAssignment
 from ratchet.train.losses import needs_of
@@ -100,10 +100,10 @@ def holders(recipe: Recipe, facts: Facts, work: Work, gpus: GpuAssignment, size:
     return found
 
 
-def local_rewards(recipe: Recipe) -> list[NeuralReward]:
+def local_rewards(recipe: Recipe) -> list[ModelReward | JudgeReward]:
     """Those with a model here. Equal ones share a worker."""
     rewards = {each.model_dump_json(): each for each in (*recipe.score.rewards, *recipe.evaluation_rewards)}
-    return [each for each in rewards.values() if isinstance(each, NeuralReward) and each.needs_gpu]
+    return [each for each in rewards.values() if isinstance(each, ModelReward | JudgeReward) and each.needs_gpu]
 
 
 def _forward(shape: Shape, size: int, tokens: float) -> float:

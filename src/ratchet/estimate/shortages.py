@@ -51,9 +51,9 @@ class Capacity:
     @classmethod
     def here(cls, store: str) -> "Capacity":
         limits, scratch = [psutil.virtual_memory().total], Path(tempfile.gettempdir())
-        for path in _CGROUP_LIMITS:
+        for file in _CGROUP_LIMITS:
             with suppress(OSError, ValueError):
-                limits.append(int(Path(path).read_text()))
+                limits.append(int(Path(file).read_text()))
         found = visible_gpus(), min(limits), shutil.disk_usage(scratch).free
         if is_url(store):
             return cls(*found, None)

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from ratchet import InputError, RatchetError, load_recipe, open_run, rerun, run_recipe
 from ratchet.calls import to_calls
+from ratchet.preflight.fit import phases_of
 from ratchet.records import Call
 from ratchet.roles.teacher_scorer import TeacherScorer
 from tests.support import models
@@ -148,6 +149,12 @@ def test_check_refuses_another_vocabulary_and_takes_a_padded_one(recipe, distill
 def test_what_cannot_be_right_is_refused(recipe, distill, overrides, message):
     with pytest.raises(InputError, match=message):
         load_recipe(recipe, [*distill, *overrides])
+
+
+def test_a_phase_that_distils_keeps_the_held_out_prompts_and_drops_what_it_cannot_use(recipe, teacher):
+    phases = "phases=[{name: near, score: {rewards: []}, train: {loss: distill}}]"
+    [phase] = phases_of(load_recipe(recipe, [f"teacher.model={teacher}", "select.accumulate=true", phases]), "demo")
+    assert set(phase.dropped) == {"select.min_reward", "select.accumulate"}
 
 
 def test_the_train_command_has_no_teacher(tiny_model, cli):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ratchet.errors import InputError
 from ratchet.history.invalidation import under
-from ratchet.history.measure import measure_of
+from ratchet.history.measure import measure_of, samples_held_out
 from ratchet.preflight.inputs import holds_no_responses
 from ratchet.preflight.references import require_right_kind
 from ratchet.preflight.unused import unused_keys
@@ -82,7 +82,8 @@ def _without_unused(base: Settings, own: Settings, run: str, declared: Callable[
 
 def _unfit_to_measure(recipe: Recipe) -> Iterator[tuple[str, str]]:
     """Held-out prompts without responses give no loss. The phase then holds out rows of its own data."""
-    for name in ("sources", "test") if (measure := measure_of(recipe)) != "reward" else ():
+    measure = measure_of(recipe)
+    for name in () if samples_held_out(recipe) else ("sources", "test"):
         sources = (each for each in getattr(recipe.evaluate, name) if not each.path.startswith(RUN))
         if any(holds_no_responses(source, recipe) for source in sources):
             yield f"evaluate.{name}", f"since those rows hold no responses to measure the {measure} on"

@@ -57,8 +57,8 @@ class Capacity:
         found = visible_gpus(), min(limits), shutil.disk_usage(scratch).free
         if is_url(store):
             return cls(*found, None)
-        path = Path(store).expanduser().absolute()
-        folder = next(each for each in (path, *path.parents) if each.exists())
+        root = Path(store).expanduser().absolute()
+        folder = next(each for each in (root, *root.parents) if each.exists())
         return cls(*found, shutil.disk_usage(folder).free, folder.stat().st_dev == scratch.stat().st_dev)
 
 

@@ -5,7 +5,7 @@ Whatever drives it is a generator that yields each future that it waits for, and
 
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ratchet.calls import from_calls
@@ -102,7 +102,7 @@ class Episode:
         is_cut_off = any(completion.finish_reason == "length" for completion in completions)
         ids = from_calls([(seen, completion.token_ids) for seen, completion in self._calls] or [([], [])])
         return Sample(
-            **vars(self.start.draw) | {"prompt": self.prompt, "tools": self.tools},
+            **vars(replace(self.start.draw, prompt=self.prompt, tools=self.tools)),
             **ids._asdict(),
             origin="sampled",
             k=self.start.k,

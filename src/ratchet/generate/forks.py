@@ -87,7 +87,7 @@ class Fork:
     def hang_up(self) -> None:
         """Once any call under way is over. The process then closes its environment, and ends."""
         if self._last:
-            self._last.add_done_callback(lambda _: self._process and self._process[0].close())
+            self._last.add_done_callback(lambda _: self._process[0].close() if self._process else None)
 
     def _call(self, method: str, arguments: tuple[Any, ...], timeout: float) -> Any:
         if not self._process:

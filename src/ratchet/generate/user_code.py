@@ -89,7 +89,7 @@ class EpisodeCode:
             return Failed(_storable(str(fault)))
 
     def offer(self) -> Offer | Failed:
-        from transformers.utils import get_json_schema  # slow, so only one fork pays for it
+        from transformers.utils.chat_template_utils import get_json_schema  # slow, so only one fork pays for it
 
         definitions = []
         for name, function in self._tools.items():

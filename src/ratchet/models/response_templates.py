@@ -16,11 +16,12 @@ _THOUGHT = {"open": THINK, "close": THINK_END}
 def candidates(anchors: Sequence[str], ends: Sequence[str]) -> Iterator[Row]:
     """`anchors` are the texts after which a reply begins, and `ends` the tokens that finish it."""
     end = "|".join([*map(re.escape, ends), r"\Z"])
-    for fields in _families(end):
-        fields = {
+    for family in _families(end):
+        fields: Row = {
             "reasoning_content": _THOUGHT,
             "content": {"close_pattern": end, "repeats": True, "join": ""},
-        } | fields
+        }
+        fields |= family
         opener = fields["reasoning_content"]["open"]  # a prompt that ends in it has begun the reasoning
         starts = [start for each in anchors if (start := each.partition(opener)[0])]
         yield {"defaults": {"role": "assistant"}, "start_anchor": starts, "fields": fields}

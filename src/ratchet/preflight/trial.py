@@ -29,7 +29,7 @@ def try_functions(recipe: Recipe, inputs: Inputs, workers: Workers, episode: Sam
             ):
                 tried.append((reward.function, reward.args))
                 prompt = next((each for each in pool.prompts if each.answer is not None), pool.prompts[0])
-                made_up = replace(_made_up(prompt), transcript=episode and episode.transcript)
+                made_up = replace(_made_up(prompt), transcript=episode.transcript if episode else None)
                 [sample] = workers.scorer.score([made_up], [reward])
                 reason, _, detail = (sample.unscored or "").partition(": ")
                 if reason == "not_a_number":

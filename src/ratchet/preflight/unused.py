@@ -316,7 +316,7 @@ def _of_rewards(recipe: Recipe) -> Iterator[Rule]:
 
 def _of_the_sandbox(recipe: Recipe, command: Command) -> Iterator[Rule]:
     has_reward = any(each.kind == "code" for each in (*recipe.score.rewards, *recipe.evaluation_rewards))
-    has_tool = "python" in recipe.generate.tools and "score" not in command
+    has_tool = any(tool.function == "python" for tool in recipe.generate.tools) and "score" not in command
     yield not (has_reward or has_tool), "sandbox", "without a code reward or the python tool"
     yield recipe.sandbox.wrapper != "bubblewrap", "sandbox.packages", "without bubblewrap"
     yield isinstance(recipe.sandbox.wrapper, str), "sandbox.python", "without a wrapper command"

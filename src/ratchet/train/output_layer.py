@@ -77,11 +77,11 @@ def chunk_output_layer(model: Any) -> None:
 def _reduce(head: Any, finish: Transform, request: _Request, states: torch.Tensor) -> torch.Tensor:
     def of_chunk(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         logits = finish(type(head).forward(head, states[None])).squeeze(0).contiguous()
-        return torch.stack(logprobs_and_entropy(logits, targets, request.temperature), -1)
+        return torch.stack(logprobs_and_entropy(logits, targets, request.temperature), -1)[None]
 
     count = -(-len(request.targets) // max(MOST_LOGITS // head.out_features, 1))
     chunks = zip(states.flatten(0, -2).tensor_split(count), request.targets.tensor_split(count), strict=True)
-    return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])[None]
+    return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks], 1)
 
 
 def _after_the_layer(model: Any, head: torch.nn.Linear) -> Transform | None:

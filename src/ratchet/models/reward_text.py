@@ -1,6 +1,7 @@
 """The text that a reward model reads. Scoring and training both take it from here."""
 
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -24,6 +25,7 @@ class RewardText:
     def tokenize(self, sample: Sample, longest: int) -> Any:
         """Of a text that is far over `longest` tokens, part of the rest is left out."""
         tokenizer, family = self._tokenizer, self._family
+        sample = replace(sample, transcript=sample.transcript and list(map(self._as_text, sample.transcript)))
         templated = self._reads == "conversation" and bool(tokenizer.chat_template)
         said = as_text(sample.transcript, sample.response)
         if templated:
@@ -45,6 +47,13 @@ class RewardText:
             text += "" if text.endswith(tokenizer.eos_token) else f" {tokenizer.eos_token}"
         started = self._reads == "rendered" and tokenizer.bos_token and text.startswith(tokenizer.bos_token)
         return tokenizer(text, add_special_tokens=not (templated or started))
+
+    def _as_text(self, message: Message) -> Message:
+        """A space within each special token keeps what a tool or an environment wrote from passing for a turn."""
+        text = message["content"]
+        for token in self._tokenizer.added_tokens_decoder.values() if message["role"] != "assistant" else ():
+            text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}") if token.special else text
+        return message | {"content": text}
 
     def _conversation(self, sample: Sample) -> str:
         """A template that strips reasoning is left to, since the model was trained so. None adds a second block."""

@@ -114,3 +114,8 @@ def test_a_sandbox_that_nothing_uses_gets_a_notice():
 
     assert "sandbox is ignored without a code reward or the python tool." in notices("math")
     assert not [each for each in notices("code") if "sandbox" in each]
+
+
+def test_the_python_tool_uses_the_sandbox():
+    recipe = settings(generate={"tools": ["python"]}, sandbox={"memory_mb": 99})
+    assert not [each for each in unused_settings(recipe, "generate") if "sandbox" in each]

@@ -62,6 +62,7 @@ CASES = {
         "collections.Counter('aa')",
         ("aa", "a"),
     ),
+    "mappings": ("assert f() == {1: 2}", "collections.ChainMap({1: 2}, {1: 3})", ("{1: 2}, ", "")),
     "views": ("assert f() == {'a'}", "{'a': 1}.keys()", ("keys", "items")),
     "named tuples": ("assert f().x == 1 and f() == (1,)", "collections.namedtuple('T', 'x')(1)", ("(1)", "(2)")),
     "exact numbers": (

@@ -137,6 +137,8 @@ def _parts(value: Any) -> list[Any]:
         return ["keys" if isinstance(value, _KEYS) else "items", *value]
     if isinstance(value, str):
         return ["same", str.__str__(value)]
+    if (home, name) in (("collections", "ChainMap"), ("builtins", "mappingproxy")):
+        return ["same", dict(value)]
     if isinstance(value, bytes):
         return ["bytes", value.hex()]
     if isinstance(value, range):

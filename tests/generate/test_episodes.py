@@ -99,8 +99,10 @@ def undocumented(a):
 
 QUOTED = '''
 from __future__ import annotations
+from functools import cache
 from typing import Literal
 
+@cache
 def pick(side: Literal["left", "right"]):
     """Picks.
 
@@ -221,7 +223,7 @@ def test_the_built_in_tool_runs_python_in_the_sandbox(tools):
     assert "ran for more than 1 s" in results(sample)[2] and sample.tool_errors == 2
 
 
-def test_quoted_hints_are_those_of_each_tools_own_file(tools):
+def test_quoted_hints_are_those_of_each_tools_own_file_and_a_tool_may_be_cached(tools):
     write_code(QUOTED)
     both = Table(tools.chat.model.path, tools=["code.py:pick", tools.chat.recipe.generate.tools[0].function])
     sample = both.play(call("pick", side="left") + call("pick", side="up"), "So.")

@@ -10,7 +10,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, SupportsFloat, get_type_hints
@@ -219,7 +219,10 @@ class EpisodeCode:
 
 
 def _validating(function: Callable[..., Any]) -> Callable[..., Any]:
-    return validate_call(config={"arbitrary_types_allowed": True})(function)
+    """pydantic takes only plain functions, which one under `functools.cache` is not."""
+    is_plain = inspect.isfunction(function) or inspect.ismethod(function)
+    plain = function if is_plain else wraps(function)(lambda **arguments: function(**arguments))
+    return validate_call(config={"arbitrary_types_allowed": True})(plain)
 
 
 def too_slow(name: str, settings: Generate) -> str:

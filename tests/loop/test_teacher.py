@@ -23,6 +23,7 @@ from tests.support import models, vision
 from tests.support.data import flip_a_bit, snapshot, write_rows
 from tests.support.endpoint import Raw, completion, endpoint
 from tests.support.episodes import qwen_like
+from tests.support.phases import with_phases
 from tests.support.processes import wait_for
 from tests.support.runs import weights
 
@@ -306,3 +307,13 @@ def test_check_finds_a_wrong_key_and_a_teacher_with_no_room(bare, recipe, cli, t
     local = ["--set=generate.by=teacher", f"--set=teacher={{model: {tiny_model}, max_new_tokens: 250}}"]
     assert "Lower teacher.max_new_tokens" in cli("check", recipe, *local, code=2).err
     assert "teacher is ignored without" in cli("check", recipe, local[1]).out
+
+
+def test_a_phase_that_is_done_afresh_asks_nothing_that_its_job_has_paid_for(bare, recipe):
+    job = with_phases(recipe, {"name": "warm"})
+    with endpoint(lambda call: reply()) as (served, calls):
+        run_recipe(job, overrides=by(served))
+        rerun("job", "warm", name="again", overrides=["train.learning_rate=1e-3"])
+        run_recipe(with_phases(recipe, {"name": "other"}), overrides=by(served))
+    assert len(calls) == ASKED
+    assert len(open_run("job.other").table("samples")) == len(open_run("again.warm").table("samples")) == ASKED

@@ -13,7 +13,8 @@ from ratchet.loop.shards import Draft
 from ratchet.loop.writer import RunWriter
 from ratchet.records import Draw, Drop, Outcome
 from ratchet.runtime.workers import Workers
-from ratchet.store.entries import Opened
+from ratchet.store.entries import Opened, Phase
+from ratchet.store.jobs import read_job
 from ratchet.store.journal import Journal
 from ratchet.store.objects import Store
 from ratchet.store.reply_log import ReplyLog
@@ -53,7 +54,8 @@ def _drafts(
         return questions(usable, ks, recipe, opened.fingerprints["teacher"].digest), dropped
 
     prepared, for_teacher = tee(map(prepare, shards))
-    stored, reported = ReplyLog(run.folder, iteration, list(_ancestors(run.folder, opened))), set[str]()
+    relatives = [*_ancestors(run.folder, opened), *_other_phases(run.folder, run.state.phase)]
+    stored, reported = ReplyLog(run.folder, iteration, relatives), set[str]()
     answering = workers.teacher.answer((asked for asked, _ in for_teacher), stored, preemption.stop_if_noticed)
     with closing(answering):
         for shard, (asked, dropped), replies in zip(shards, prepared, answering, strict=True):
@@ -81,3 +83,13 @@ def _ancestors(folder: Store, opened: Opened) -> Iterator[Store]:
             parent = next((each.parent for each in Journal(ancestor).entries if isinstance(each, Opened)), None)
         except DamagedError:
             return
+
+
+def _other_phases(folder: Store, phase: Phase | None) -> list[Store]:
+    """Of its job, and of the jobs that this descends from. A phase that is renamed or rerun whole has no parent."""
+    if not phase:
+        return []
+    store = folder.parent
+    record = read_job(store / phase.job)
+    prefixes = tuple(f"{job}." for job in (phase.job, *(record.aliases if record else ())))
+    return [store / name for name in store.names() if name.startswith(prefixes) and name != folder.name]

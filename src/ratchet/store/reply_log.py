@@ -17,12 +17,12 @@ from ratchet.store.objects import Store
 
 
 class ReplyLog:
-    def __init__(self, folder: Store, iteration: int, ancestors: Sequence[Store] = ()) -> None:
-        """It also reads the logs of the runs that this one was branched from."""
+    def __init__(self, folder: Store, iteration: int, relatives: Sequence[Store] = ()) -> None:
+        """It also reads the logs of these runs."""
         self._folder, self._prefix = folder, f"replies/{iteration:04d}"
         self._loose: deque[tuple[str, str]] = deque()
         self.replies: dict[str, Row] = {}
-        for content in (content for run in (*ancestors, folder) for content in self._files(run)):
+        for content in (content for run in (*relatives, folder) for content in self._files(run)):
             with suppress(OSError, EOFError, ValueError, zlib.error):
                 self.replies |= json.loads(gzip.decompress(content))
 

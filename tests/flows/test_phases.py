@@ -335,3 +335,8 @@ def test_check_shows_each_phase_as_resolved_before_any_model_is_trained(recipe, 
     for command in ("check", "run"):
         assert "In the phase 'rl': A guard names 'x'" in cli(command, wrong, code=2).err
     assert not Path("runs").exists()
+
+
+def test_retention_keeps_a_checkpoint_that_a_later_phase_names(stand_in_recipe):
+    job = with_phases(stand_in_recipe, WARM, RL | {"model": "run:job.warm@1"}, keep_checkpoints=1)
+    assert run_recipe(job).status()["phases"][1]["references"][0]["iteration"] == 1

@@ -11,8 +11,10 @@ from ratchet.history.state import State
 from ratchet.store import heartbeat
 from ratchet.store.contents import named_files
 from ratchet.store.entries import FORMAT, PRUNER, Opened, Pruned
+from ratchet.store.jobs import read_job
 from ratchet.store.journal import Journal, existing_journal, known_length, run_folder
 from ratchet.store.objects import Store
+from ratchet.urls import RUN
 
 
 @dataclass
@@ -95,10 +97,13 @@ def _choose(
     beside_a_writer: bool,
 ) -> Pruning:
     pruning, unneeded = Pruning(beside_a_writer=beside_a_writer), plan.unneeded_checkpoints(state, keep)
+    job = read_job(journal.folder.parent / state.own_phase.job) if state.own_phase else None
     for iteration in sorted(state.trained.keys() - state.pruned):
         own = [file for file in state.trained[iteration].model if not file.run]
         reruns = sorted({name for file in own for name in pinned.get(file.key, ())})
-        if iteration in unneeded and not reruns:
+        location = f"{RUN}{journal.folder.name}@{iteration}"
+        later = [each.name for each in (job.phases if job else ()) if location in each.names and each.run not in reruns]
+        if iteration in unneeded and not (reruns or later):
             pruning.checkpoints[iteration] = sum(file.size for file in own)
             continue
         roles = {"best": iteration == state.best, "head": iteration == state.head}
@@ -107,6 +112,7 @@ def _choose(
         reasons = [role for role, holds in roles.items() if holds] + [
             described(journal.folder.parent, name) for name in reruns
         ]
+        reasons += [f"the phase {name}" for name in later]
         pruning.kept[iteration] = reasons or [f"among the latest {keep}"]
     is_deleted = {each.file.key: each.is_deleted for each in named_files(journal.entries) if not each.file.run}
     pruning.leftovers = {

@@ -89,7 +89,7 @@ class JobDriver:
         for phase in self.phases:
             require_run_name(phase.run + ".start" * bool(phase.recipe.evaluate.guards))
         self.notices = list(unused_by_all(recipe, self.phases))
-        records = [PhaseRecord(name=p.name, run=p.run, trains_policy=p.trains_policy) for p in self.phases]
+        records = [_record_of(phase) for phase in self.phases]
         self._record = origin.model_copy(update={"recipe": job_settings(recipe), "phases": records})
         self._states: dict[str, State] = {}
         self._ended: set[str] = set()
@@ -274,6 +274,11 @@ class JobDriver:
     def _stand_ins(self) -> dict[str, str]:
         """For each phase that has yet to end, the model that it starts from: the tokenizer and shape are the same."""
         return {phase.run: phase.recipe.model for phase in self.phases if phase.run not in self._ended}
+
+
+def _record_of(phase: ResolvedPhase) -> PhaseRecord:
+    names = [each.location for each in namings(phase.recipe) if each.use == "model"]
+    return PhaseRecord(name=phase.name, run=phase.run, trains_policy=phase.trains_policy, names=names)
 
 
 def _fits(opened: Opened | None, wanted: object) -> bool:

@@ -17,6 +17,8 @@ class PhaseRecord(BaseModel):
     run: Annotated[str, Field(pattern=f"^{RUN_NAME}$")]
     """`JOB.NAME`, or in a rerun the parent job's run for a phase before the branch."""
     trains_policy: bool
+    names: list[str] = []
+    """Its `run:` models. They are pinned only once it begins."""
 
 
 class JobRecord(BaseModel):

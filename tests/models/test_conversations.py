@@ -222,3 +222,14 @@ def test_images_may_come_in_any_turn(tmp_path, kind):
     messages[1] = assistant("<think>R1</think>A1")  # the first row then ends before the images
     chat.tokenizer.chat_template = chat.tokenizer.chat_template.replace("part.text", "part.text.split('</think>')[-1]")
     assert list(to_examples([conversation(messages, images=given.images)], chat)[1]) == ["images_rewritten"]
+
+
+@pytest.mark.parametrize(("name", "notices"), [("llama3_1", 1), ("qwen3", 0), ("gptoss", 0)])
+def test_reasoning_that_a_template_drops_beside_a_tool_call_gets_a_notice(folder, name, notices):
+    found = unshown([conversation(AGENT), conversation(THINKING_AGENT)], chat_under(folder, name))
+    assert ["beside a tool call" in each for each in found] == [True] * notices
+
+
+def test_of_a_pair_the_chosen_response_is_shown(folder):
+    pair = [sample("Chosen, and longer", beats=[1]), sample("No", k=1)]
+    assert marked(pair, chat_under(folder, "llama3")).rows[0][1] == "Chosen, and longer<|eot_id|>"

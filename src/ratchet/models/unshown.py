@@ -6,9 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
+from ratchet.models import replies
 from ratchet.models.chat import ChatFormat
+from ratchet.models.conversation import assistant_turns
 from ratchet.models.parts import Unrenderable
-from ratchet.records import Prompt, Sample
+from ratchet.records import Message, Prompt, Sample
 
 _SHAPES_TRIED = 16
 
@@ -22,7 +24,34 @@ def unshown(prompts: Sequence[Prompt], chat: ChatFormat) -> list[str]:
             "Choose another model, or set data.chat_template."
             for part in _dropped_parts(prompt, chat)
         ]
+    found += _lost_beside_calls(prompts, chat)
     return list(dict.fromkeys(found))
+
+
+def _lost_beside_calls(prompts: Sequence[Prompt], chat: ChatFormat) -> Iterator[str]:
+    """Some templates write only the call of a turn that has one."""
+    samples = (each for each in prompts if isinstance(each, Sample) and any(map(_beside_a_call, each.transcript or ())))
+    for sample in islice(samples, _SHAPES_TRIED):
+        trained = (each for each in sample.transcript or () if each["role"] == "assistant" and each.get("weight") != 0)
+        with suppress(Unrenderable):
+            for message, turn in zip(trained, assistant_turns(chat, sample), strict=True):
+                for part, text in _beside_a_call(message).items():
+                    if _letters(chat.decode(chat.encode(text))) not in _letters(chat.decode(turn.written)):
+                        yield (
+                            f"The chat template of {chat.model.name} leaves out {part} beside a tool call, which rows "
+                            f"of '{sample.source}' have. It is not trained on."
+                        )
+
+
+def _beside_a_call(message: Message) -> dict[str, str]:
+    if not message.get("tool_calls"):
+        return {}
+    parts = zip(("reasoning", "text"), replies.split_reasoning(replies.as_text(message)), strict=True)
+    return {part: text for part, text in parts if text and text.strip()}
+
+
+def _letters(text: str) -> str:
+    return "".join(text.split())
 
 
 def _unused_settings(chat: ChatFormat) -> Iterator[str]:

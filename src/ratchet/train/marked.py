@@ -13,7 +13,8 @@ _TRIED = 16
 
 def marked(samples: Sequence[Sample], chat: ChatFormat) -> Marked | None:
     """The shortest of the first few that has several turns, or else of all those. None if none can be trained on."""
-    usable = [(sample, example) for sample in samples[:_TRIED] for example in to_examples([sample], chat)[0]]
+    learnt = [each for each in samples if each.beats] or samples  # of pairs, the chosen side
+    usable = [(sample, example) for sample in learnt[:_TRIED] for example in to_examples([sample], chat)[0]]
     if not usable:
         return None
     sample, example = min(usable, key=lambda each: (not each[1].calls, len(each[1])))

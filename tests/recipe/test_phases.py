@@ -51,11 +51,25 @@ def test_a_recipe_names_its_own_phases_whatever_name_the_job_has(resolve):
 def test_inherited_keys_that_a_phase_cannot_use_are_dropped_and_its_own_are_not(resolve):
     guards = {"sources": ["valid.jsonl"], "guards": [{"source": "valid", "max_drop": 0}]}
     keys = {"select": {"min_reward": 1, "accumulate": True}, "teacher": {"model": "run:job.rl"}, "evaluate": guards}
-    phases = resolve({"name": "sft", "generate": {"by": "data"}}, RL | {"select": {"top_k": 2} | RL["select"]}, **keys)
+    sft = {"name": "sft", "generate": {"by": "data"}, "data": {"sources": ["chats.jsonl"]}}
+    phases = resolve(sft, RL | {"select": {"top_k": 2} | RL["select"]}, **keys)
     sft, rl = phases["sft"].recipe, phases["rl"].recipe
     assert (sft.score.rewards, sft.evaluate.guards, sft.evaluate.sources, sft.select.accumulate) == ([], [], [], False)
     assert (rl.teacher, rl.select.min_reward, rl.select.top_k, rl.select.accumulate) == (None, None, 2, True)
     assert phases["rl"].dropped.keys() == {"teacher", "select.min_reward"}
+
+
+@pytest.mark.parametrize("by", ["data", "teacher"])
+def test_a_warm_start_does_not_inherit_a_policy_gradient_method(resolve, by):
+    keys = {"select": RL["select"], "train": RL["train"], "teacher": {"model": "org/big"}}
+    warm, rl = resolve({"name": "warm", "generate": {"by": by}}, {"name": "rl"}, **keys).values()
+    assert (warm.recipe.train.loss, warm.recipe.select.method, rl.recipe.train.loss) == ("sft", "best_of_n", "grpo")
+    assert {"train.loss", "select.method"} <= warm.dropped.keys()
+
+
+def test_a_forgotten_loss_does_not_undo_the_recipes_selector(resolve):
+    with pytest.raises(InputError, match="sft trains on responses"):
+        resolve({"name": "rl"}, select=RL["select"])
 
 
 def test_held_out_rows_with_responses_are_inherited_by_a_phase_on_data(resolve, tmp_path):

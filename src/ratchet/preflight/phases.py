@@ -13,9 +13,11 @@ from ratchet.preflight.inputs import holds_no_responses
 from ratchet.preflight.references import require_right_kind
 from ratchet.preflight.unused import unused_keys
 from ratchet.recipe import Recipe
+from ratchet.recipe.base import is_code
 from ratchet.recipe.load import load_settings, stored_recipe
 from ratchet.recipe.phases import Settings, in_phase, inherited, merged
 from ratchet.recipe.references import namings
+from ratchet.select.stage import traits_of
 from ratchet.store.jobs import JobRecord
 from ratchet.train.losses import needs_of
 from ratchet.urls import RUN
@@ -75,9 +77,21 @@ def _without_unused(base: Settings, own: Settings, run: str, declared: Callable[
             drop({"evaluate.guards": "without rewards"})
     while True:
         recipe = declared(load_settings(deepcopy(merged(base, keys)), ()))
-        if not (drop(dict(_unfit_to_measure(recipe))) or drop(unused_keys(recipe))):
+        if not (drop(_unfit_methods(recipe, own) or dict(_unfit_to_measure(recipe))) or drop(unused_keys(recipe))):
             trains_policy = not needs_of(recipe.train).trains_reward_model
             return ResolvedPhase(own["name"], stored_recipe(merged(base, keys), ()), dropped, trains_policy)
+
+
+def _unfit_methods(recipe: Recipe, own: Settings) -> dict[str, str]:
+    """Those that the default can stand in for, as in a warm start before a recipe's policy-gradient training."""
+    by, loss, needs = recipe.generate.by, recipe.train.loss, needs_of(recipe.train)
+    if by != "model" and needs.trains_on == "advantages" and not is_code(loss):
+        return {"train.loss": f"under generate.by: {by}"}
+    takes_the_default = needs.trains_on == "responses" or needs.needs_teacher
+    is_meant = by == "teacher" or (by == "model" and "loss" in (own.get("train") or {}))  # and not a forgotten loss
+    if is_meant and takes_the_default and traits_of(recipe.select).gives != needs.trains_on:
+        return {"select.method": f"with the loss {loss}"}
+    return {}
 
 
 def _unfit_to_measure(recipe: Recipe) -> Iterator[tuple[str, str]]:

@@ -204,3 +204,17 @@ def test_what_cannot_work_is_refused(recipe, tmp_path, override, message):
     (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": "Pick 5"}))
     with pytest.raises(InputError, match=message):
         run(recipe, override)
+
+
+def test_rows_with_only_a_reference_are_trained_on_it_and_check_says_so(recipe, tmp_path, cli):
+    for name, first in {"train": 100, "valid": 200}.items():
+        rows = [{"question": f"Pick {first + each}", "answer": "One more.\n#### 2"} for each in range(4)]
+        write_rows(tmp_path / f"{name}.jsonl", rows)
+    assert "'train': prompt from question; response from answer." in cli("check", recipe).out
+    assert run(recipe).table("examples")["response"].to_pylist() == ["One more.\n#### 2"] * 4
+
+
+def test_held_out_references_do_not_stand_in_for_responses_unless_the_training_rows_do(recipe, tmp_path):
+    write_rows(tmp_path / "valid.jsonl", [{"prompt": "Pick 200", "answer": "2"}])
+    with pytest.raises(InputError, match=r"valid\.jsonl, line 1 has no 'response' column"):
+        run(recipe)

@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from ratchet.blend.filter import nothing_passes, sift
 from ratchet.blend.readings import first_difference, point_out
@@ -67,6 +68,7 @@ class Pool:
     def read_as(self) -> str:
         """Which columns gave what."""
         found = {role: sorted(self.recognised[role]) for role in ("prompt", "answer", "images", "tools")}
+        found["response"] = [column] if (column := self.source._trained_reference) else []
         return "; ".join(f"{role} from {' or '.join(names)}" for role, names in found.items() if names)
 
     @property
@@ -119,9 +121,10 @@ class Pool:
             prompt = to_prompt(line, source, index, self.recognised)
             content.update("".join(image.sha256 for image in prompt.images).encode())
             responses = self._read_responses(prompt, source, line.place) if self._read_responses else []
+            is_conversation = not isinstance(responses, str) and any(each.transcript for each in responses)
             if isinstance(responses, str):
                 self.dropped[responses] += 1
-            elif self._held_out and identity(prompt, loosely=True) in self._held_out:
+            elif self._held_out and any(each in self._held_out for each in answered(prompt, is_conversation)):
                 self.dropped["in_evaluation"] += 1
             elif self._seen is not None and is_duplicate(prompt, self._seen, responses):
                 self.dropped["duplicate"] += 1
@@ -146,6 +149,20 @@ def read_pools(
             source, data.system, held_out, read_responses, joined=joined(source.name), seen=own, format=data.format
         )
     return [pools[source.name] for source in data.sources]
+
+
+def answered(prompt: Prompt, is_conversation: bool) -> Iterator[bytes]:
+    """The prompts that training on a row would answer. A conversation answers one with each of its assistant turns.
+
+    Its row must list the tools that it calls, which a held-out prompt may get from the recipe.
+    """
+    yield identity(prompt, loosely=True)
+    if is_conversation:
+        messages = prompt.messages
+        ends = [place for place, each in enumerate(messages) if place and each["role"] == "assistant"]
+        for tools in [prompt.tools, None] if prompt.tools else [None]:
+            for end in (*ends, len(messages)):
+                yield identity(replace(prompt, prompt=messages[:end], tools=tools), loosely=True)
 
 
 def is_duplicate(prompt: Prompt, seen: set[bytes], responses: Sequence[Sample] = ()) -> bool:

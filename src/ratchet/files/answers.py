@@ -59,6 +59,11 @@ def find_answer(line: Line, columns: Columns) -> tuple[str | None, str | None]:
     return None, None
 
 
+def is_worked(text: str) -> bool:
+    """Whether it is a solution that ends in its result, as GSM8K's do."""
+    return bool(_WORKED_SOLUTION.search(text.rstrip()))
+
+
 def _is_scalar(value: Any) -> bool:
     return isinstance(value, str | int | float) and not is_file(value)
 

@@ -28,9 +28,10 @@ NAMED_ROLES = ("images", "system", "history", "tools")
 Recognised = defaultdict[str, set[str]]
 """For each role, the columns that have filled it. Under `unread`, those that might have been in the prompt; under
 `media`, those that might hold images; under `marks`, the first row that marks an image and has none; under `rendered`,
-the first whose text is under a template; under `last_roles`, the unknown roles that prompts end with; under
-`references`, what is doubtful about those."""
+the first whose text is under a template; under `roles`, the unknown ones, and under `last_roles` those that prompts
+end with; under `references`, what is doubtful about those."""
 _CALLS = TypeAdapter(list[Call])
+_ROLES = ("system", "user", "assistant", "tool", "ipython")
 _ROWS_SEARCHED = 100
 _STRETCH = re.compile(r".{1,65536}\S*", re.DOTALL)
 _dump = json.JSONEncoder(sort_keys=True, default=str).encode
@@ -72,8 +73,9 @@ def _prompt_fields(line: Line, source: Source, index: int, recognised: Recognise
         recognised["unread"].update(() if named.prompt else unread(line, named, asked))
         if not (images or recognised["images"]) and named.images is None and index < _ROWS_SEARCHED:
             recognised["media"].update(unread_media(line.row))
-        if messages[-1]["role"] not in ("user", "system", "tool", "ipython"):
+        if messages[-1]["role"] not in _ROLES:
             recognised["last_roles"].add(messages[-1]["role"])
+        recognised["roles"].update(turn["role"] for turn in messages if turn["role"] not in _ROLES)
         if asked.is_text and not recognised["rendered"] and _RENDERED.match(messages[0]["content"]):
             recognised["rendered"].add(line.place)
     return {
@@ -114,6 +116,11 @@ def doubts(source: Source, recognised: Recognised, format: str = "plain") -> lis
         found.append(
             f"Prompts of '{source.name}' end with a turn of {brief(roles)}. If that is the response, give it the role "
             "'assistant'."
+        )
+    if roles := sorted(recognised["roles"] - recognised["last_roles"]):
+        found.append(
+            f"Rows of '{source.name}' have turns of {brief(roles)}, which never get loss. If those are the model's, "
+            "give them the role 'assistant'."
         )
     found += [
         f"The prompt in {place} is already under a template, and a chat template would wrap it again. Set data.format "

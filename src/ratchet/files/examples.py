@@ -11,6 +11,7 @@ from ratchet.files import columns, conversations, run_examples
 from ratchet.files.cells import Line, cell, has, number, spellings
 from ratchet.files.layouts import SIDES, verdict
 from ratchet.files.read import read_rows
+from ratchet.files.reference_responses import with_its_reference
 from ratchet.files.run_rows import is_runs_answer
 from ratchet.recipe.sources import Source
 from ratchet.recipe.train import LossName, TrainsOn, Turns
@@ -108,6 +109,8 @@ def fixed_examples(
     An answer gets the advantage 1, under which `grpo` imitates it as `sft` does.
     """
     line, sides = Line(place, prompt.row), SIDES if trains_on == "pairs" else [None]
+    if source._trained_reference:
+        line = Line(place, with_its_reference(line, prompt, source._trained_reference))
     if trains_on != "pairs" and source.columns.rules > 1:
         if is_runs_answer(line.row) and (reason := run_examples.why_not_fixed(line)):
             return reason

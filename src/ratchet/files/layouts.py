@@ -69,7 +69,10 @@ def response_columns(line: Line, named: Columns, side: str | None = None) -> lis
     """Those that may hold the row's response, or one side of its pair. There are none if only the prompt's may."""
     if name := side or named.response or ("response" if has(line, "response") else None):
         if lookup(line.row, name) is ABSENT:
-            raise InputError(f"{line.place} has no '{name}' column. Its columns: {', '.join(line.row)}.")
+            advice = " A pair is a row with `chosen` and `rejected`, as `ratchet select --method pairs` writes them."
+            raise InputError(
+                f"{line.place} has no '{name}' column. Its columns: {', '.join(line.row)}.{advice if side else ''}"
+            )
         return [name]
     asked = find_prompt(line, named)
     if asked.conversation.reply and asked.columns[0] not in SIDES:
@@ -90,9 +93,12 @@ def find_response(line: Line, named: Columns, side: str | None = None, with_reas
     if not (names := response_columns(line, named, side)):
         if (asked := find_prompt(line, named)).conversation.reply and asked.columns[0] not in SIDES:
             return reply_text(asked.conversation, line, with_reasoning)
+        is_pair = all(has(line, each) for each in SIDES)
         raise InputError(
             f"{line.place} has no 'response' column. Its columns: {', '.join(line.row)}. Name the one with the "
             "model's responses in the source's columns.response."
+            + " The row holds a pair. Set train.loss to dpo or reward to train on both sides."
+            * is_pair
         )
     texts = {
         _response(lookup(line.row, name), name, line, named, not is_verbatim(line, named, name, side), with_reasoning)

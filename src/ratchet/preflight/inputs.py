@@ -11,6 +11,7 @@ from ratchet.files.columns import to_prompt
 from ratchet.files.examples import fixed_examples
 from ratchet.files.hub import commit_of
 from ratchet.files.read import quietly, read_rows
+from ratchet.files.reference_responses import reference_column
 from ratchet.history.fingerprints import (
     class_fingerprints,
     episode_fingerprints,
@@ -39,7 +40,7 @@ class Inputs:
         """A hub model stays at the commit that `past` knows, so that an upload there does not disturb a run."""
         self._recipe = recipe
         system, listed = recipe.data.system, partial(sources_at, recipe=recipe, past=past)
-        data = recipe.data.model_copy(update={"sources": listed("data.sources")})
+        data = _data(recipe, past)
         self.measure = measure_of(recipe)
         own = _responses(recipe) if recipe.generate.by == "data" else None
         self.held_out = read_held_out(recipe, past, data)
@@ -87,13 +88,17 @@ class Inputs:
 
 
 def read_held_out(recipe: Recipe, past: State, data: Data | None = None) -> dict[Split, list[Pool]]:
-    """`data` is the recipe's, with its sources as `past` reads them."""
-    system, listed = recipe.data.system, partial(sources_at, recipe=recipe, past=past)
+    """`data` is what `_data` gives, if the caller has it."""
+    data = data or _data(recipe, past)
     own = _responses(recipe) if recipe.generate.by == "data" else None
     held = None if measure_of(recipe) == "reward" else own
-    test = [Pool(source, system, (), held) for source in listed("evaluate.test")]
-    gate = [Pool(source, system, (), held) for source in listed("evaluate.sources")]
-    return {"eval": gate or _hold_out(data or recipe.data, recipe.evaluate, test, own), "test": test}
+
+    def pools(key: str) -> list[Pool]:
+        sources = sources_at(key, recipe, past)
+        return [Pool(_like(data, source) if held else source, data.system, (), held) for source in sources]
+
+    test, gate = pools("evaluate.test"), pools("evaluate.sources")
+    return {"eval": gate or _hold_out(data, recipe.evaluate, test, own), "test": test}
 
 
 def holds_no_responses(source: Source, recipe: Recipe) -> bool:
@@ -105,7 +110,7 @@ def holds_no_responses(source: Source, recipe: Recipe) -> bool:
     except InputError:
         return False
     try:
-        _responses(recipe)(prompt, source, line.place)
+        _responses(recipe)(prompt, _like(_with_references(recipe.data, recipe), source), line.place)
     except InputError:
         return True
     return False
@@ -121,6 +126,30 @@ def locate_models(
 def locate_teacher(recipe: Recipe, commits: Mapping[str, str], weights: bool = True) -> dict[str, ModelFolder]:
     teacher = teacher_of(recipe)
     return locate_models(teacher.model, [], commits, weights) if teacher and not teacher.is_remote else {}
+
+
+def _data(recipe: Recipe, past: State) -> Data:
+    """With its sources as `past` reads them."""
+    return _with_references(
+        recipe.data.model_copy(update={"sources": sources_at("data.sources", recipe, past)}), recipe
+    )
+
+
+def _with_references(data: Data, recipe: Recipe) -> Data:
+    if recipe.generate.by != "data" or needs_of(recipe.train).trains_on == "pairs":
+        return data
+    return data.model_copy(update={"sources": [_with_reference(source) for source in data.sources]})
+
+
+def _like(data: Data, held_out: Source) -> Source:
+    """The loss on bare references would say little of a model that learns to write other responses."""
+    return _with_reference(held_out) if any(each._trained_reference for each in data.sources) else held_out
+
+
+def _with_reference(source: Source) -> Source:
+    source = source.model_copy()
+    source._trained_reference = reference_column(source)
+    return source
 
 
 def _responses(recipe: Recipe) -> ReadResponses:

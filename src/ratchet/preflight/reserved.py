@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
+from ratchet.blend.pool import answered
 from ratchet.errors import InputError
-from ratchet.files.columns import identity
 from ratchet.history.state import State
 from ratchet.preflight.inputs import Inputs
 from ratchet.records import Prompt
@@ -17,9 +17,10 @@ def require_untrained(held_out: set[bytes], folder: Store, state: State, inputs:
     """By the run in `folder`: in what it has drawn, or with the `inputs` of one that goes on, in all that it may."""
     if not (doubtful := held_out - (state.phase.identities if state.phase else set())):
         return
+    from_data = state.opened is not None and state.opened.recipe["generate"].get("by") == "data"
     pools = [*inputs.training, *inputs.fixed] if inputs else []
     for prompt in (each for pool in pools for each in pool.prompts) if inputs else _drawn(folder, state):
-        if identity(prompt, loosely=True) in doubtful:
+        if not doubtful.isdisjoint(answered(prompt, from_data)):
             raise InputError(
                 f"The held-out prompts include {prompt.prompt_id}, which the run '{folder.name}' has among its "
                 "training data. Name others in evaluate.sources or evaluate.test, or start anew under another --name."

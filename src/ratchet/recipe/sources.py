@@ -102,6 +102,8 @@ class Source(Section):
 
     _whole_rows: bool = False
     """Whether a task is a whole row, as it is to an environment, and not its prompt alone."""
+    _trained_reference: str | None = None
+    """The column of references that are trained on, since the rows hold no responses."""
 
     @model_validator(mode="before")
     @classmethod

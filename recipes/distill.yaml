@@ -1,7 +1,7 @@
 # On-policy distillation: the student samples, and learns from a larger model's log-probs of its tokens.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 teacher: {model: HuggingFaceTB/SmolLM2-360M-Instruct}
-iterations: 12
+iterations: 8
 checkpoint_every: 4
 
 data:

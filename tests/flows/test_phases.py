@@ -15,7 +15,7 @@ import pytest
 from ratchet import InputError, Job, RatchetError, load_recipe, open_run, rerun, run_recipe
 from ratchet.flows import loop
 from ratchet.loop import driver
-from ratchet.records import Outcome
+from ratchet.records import Assessed, Outcome
 from ratchet.store import heartbeat
 from ratchet.store.journal import Journal
 from tests.support import stand_in
@@ -340,3 +340,29 @@ def test_check_shows_each_phase_as_resolved_before_any_model_is_trained(recipe, 
 def test_retention_keeps_a_checkpoint_that_a_later_phase_names(stand_in_recipe):
     job = with_phases(stand_in_recipe, WARM, RL | {"model": "run:job.warm@1"}, keep_checkpoints=1)
     assert run_recipe(job).status()["phases"][1]["references"][0]["iteration"] == 1
+
+
+def test_a_job_whose_best_is_worse_than_its_start_says_so(stand_in_recipe, monkeypatch):
+    """The first phase lowers a loss, and with it the reward that the second guards."""
+
+    def sample(sampler, *arguments):
+        is_start = (sampler.weights or sampler._launcher.read(sampler._model)) == stand_in.START
+        for outcome in original(sampler, *arguments):
+            yield Outcome([replace(each, response=said(each, is_start)) for each in outcome.kept])
+
+    def said(each, is_start):
+        return "right" if is_start or each.source == "train" else "wrong"
+
+    def assess(trainer, samples, at_start):
+        return [Assessed(each.place, None, 1.0 + at_start, 1) for each in samples]
+
+    original = stand_in.Sampler.sample
+    monkeypatch.setattr(stand_in.Sampler, "sample", sample)
+    monkeypatch.setattr(stand_in.Trainer, "assess", assess)
+    guarded = {"sources": ["valid.jsonl"], "guards": [{"source": "valid", "max_drop": 0.3}]}
+    phases = {"name": "sft", "generate": {"by": "data"}}, {"name": "b"}
+    status = run_recipe(with_phases(stand_in_recipe, *phases, iterations=1, evaluate=guarded)).status()
+    assert status["best"]["phase"] == "sft"
+    _, worse, guard = status["warnings"]
+    assert "worse than the one that it started from" in worse and "1.000 to 0.000" in worse
+    assert "breaks the guard on 'valid'" in guard

@@ -218,3 +218,10 @@ def test_held_out_references_do_not_stand_in_for_responses_unless_the_training_r
     write_rows(tmp_path / "valid.jsonl", [{"prompt": "Pick 200", "answer": "2"}])
     with pytest.raises(InputError, match=r"valid\.jsonl, line 1 has no 'response' column"):
         run(recipe)
+
+
+def test_check_says_that_a_runs_episodes_are_trained_on_whole(recipe, tmp_path, cli):
+    turns = [{"role": role, "content": "2"} for role in ("assistant", "user", "assistant")]
+    row = {"prompt": "Pick 1", "response": "2", "finish_reason": "stop", "transcript": turns}
+    write_rows(tmp_path / "train.jsonl", [row])
+    assert "train.turns is ignored" in cli("check", recipe, "--set=train.turns=last").out

@@ -75,7 +75,9 @@ def check(
     for key, pool in inputs.pools():
         sampling = recipe.generate if _trains(key) else recipe.evaluation_sampling
         if recipe.generate.by == "data" and (_trains(key) or inputs.measure != "reward"):
-            preview = workers.pool.trainer.remote.survey(first_responses(pool))
+            preview = workers.pool.trainer.remote.survey(first := first_responses(pool))
+            if recipe.turns == "last" and any(each.turns > 1 for each in first):
+                findings.warnings.append(f"train.turns is ignored for '{pool.source.name}': episodes are learnt whole.")
             findings.warnings += [] if key.startswith(HELD_OUT) else _left_out(pool)
             _require_token_counts(pool, recipe.score.rewards)
         else:

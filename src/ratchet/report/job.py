@@ -7,6 +7,7 @@ from ratchet.errors import InputError
 from ratchet.history.guards import measurement
 from ratchet.history.references import left_behind, passed_over, start_of, state_of
 from ratchet.history.state import State
+from ratchet.records import Evaluation, Metrics, merit_of
 from ratchet.report.status import Status, current_status, figure, held_out, with_gain
 from ratchet.store import heartbeat
 from ratchet.store.entries import ENDED
@@ -48,17 +49,20 @@ def job_status(folder: Store, record: JobRecord, begun: Mapping[str, tuple[Journ
         for each in record.phases
     ]
     current, best = next((each for each in phases if each["state"] not in ENDED), None), None
+    warnings = list(_warnings(phases))
     if (maker := result_of(record, begun)) and (last := _last_begun(record, begun)):
         best = {"phase": maker, "run": runs[maker]["run"], "iteration": runs[maker]["best"]}
         best |= {"measure": runs[last]["measure"], "held_out": figure(held_out(runs[last], runs[last]["best"]))}
-        best["held_out_at_start"] = _at_the_start(begun[last][1], folder.parent)
+        start = _at_the_start(state := begun[last][1], folder.parent)
+        best["held_out_at_start"] = start and getattr(start, state.measure)
+        warnings += _against_the_start(start, state, runs[last]["guards"]) if start and not current else ()
     return {
         "run": folder.name,
         "state": _state(folder, current["state"]) if current else "complete",
         "message": current and f"It is at the phase '{current['phase']}'. {current.get('message') or ''}".rstrip(),
         "parent": record.parent and {"run": record.parent, "start": record.start},
         "best": best,
-        "warnings": list(_warnings(phases)),
+        "warnings": warnings,
         "phases": phases,
     }
 
@@ -70,8 +74,8 @@ def _state(folder: Store, of_its_phase: str) -> str:
     return "running" if heartbeat.is_beating(folder) else "interrupted"
 
 
-def _at_the_start(last: State, store: Store) -> float | None:
-    """The held-out figure of the job's starting model, if some run has measured it as the last phase measures."""
+def _at_the_start(last: State, store: Store) -> Evaluation | None:
+    """The held-out figures of the job's starting model, if some run has measured it as the last phase measures."""
     first = last
     with suppress(InputError):  # a run has been deleted
         if last.phase and last.phase.guards_from:
@@ -81,8 +85,27 @@ def _at_the_start(last: State, store: Store) -> float | None:
                 first = before
         assert first.opened and last.opened
         if measurement(first.opened) == measurement(last.opened) and (entry := first.evaluated.get(("eval", 0))):
-            return getattr(entry.evaluation, first.measure)
+            return entry.evaluation
     return None
+
+
+def _against_the_start(start: Evaluation, last: State, guards: Mapping[str, float]) -> Iterator[str]:
+    """A phase that measures in another way can lose what no later one wins back. A phase's start passes no gate."""
+    best = last.evaluated["eval", last.best].evaluation
+    if _fall(start, best) > 0:
+        before, after = (getattr(each, last.measure) for each in (start, best))
+        yield (
+            f"The job's best model is worse than the one that it started from: the held-out {last.measure} went from "
+            f"{before:.3f} to {after:.3f}."
+        )
+    for source, max_drop in () if last.best else guards.items():
+        if (fall := _fall(start.sources.get(source), best.sources.get(source))) > max_drop:
+            yield f"The job's best model breaks the guard on '{source}': it is {fall:.3f} worse than the start."
+
+
+def _fall(before: Metrics | None, after: Metrics | None) -> float:
+    first, second = (merit_of(each) if each else None for each in (before, after))
+    return 0.0 if first is None or second is None else round(first - second, 9)
 
 
 def _warnings(phases: list[Status]) -> Iterator[str]:

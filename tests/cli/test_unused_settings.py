@@ -39,10 +39,10 @@ READ_ON_OCCASION = {
 }
 READ_TO_NO_EFFECT = {
     *("device", "ray.address", "train.processes", "score.rewards", "generate.engine"),  # to lay out absent roles
-    *("generate.vllm.url", "generate.vllm.block"),
+    *("generate.vllm.url", "generate.vllm.block", "teacher"),
     *("seed", "generate.n", "generate.temperature", "select.method", "evaluate.pass_reward"),  # handed on
     "generate.max_new_tokens",  # handed to every loss
-    "train.turns",  # handed to the reader, whatever the rows hold
+    *("train.turns", "generate.agent"),  # handed to the reader, whatever the rows hold
     *("data.format", "data.sources.0.growing", "data.sources.0.columns.answer", "evaluate.sources.0.weight"),
 }
 

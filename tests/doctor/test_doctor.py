@@ -86,7 +86,8 @@ def test_a_store_that_lets_two_writers_win_fails_and_is_left_empty(trying, monke
 def test_the_store_is_left_as_it_was(cli, store_url, tmp_path):
     [found] = json.loads(cli("doctor", "--only=store", "--json", "--store", store_url).out)["checks"]
     assert found["status"] == "ok" and found["figures"]["upload_bytes_per_second"] > 0
-    assert not open_store(store_url).names() and not list(tmp_path.iterdir())
+    # Files, since SeaweedFS goes on listing a folder that it has emptied.
+    assert not open_store(store_url).sizes("") and not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow

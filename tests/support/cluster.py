@@ -53,7 +53,7 @@ class Nodes:
         script = "".join(f"mount {shlex.join(map(str, each))} && " for each in mounts) + 'exec "$@"'
         node = [sys.executable, "-P", Path(__file__).with_name("ray_node.py"), ray, gpus, cpus, self._port]
         environment = {key: value for key, value in os.environ.items() if not key.endswith(("_KEY_ID", "_KEY"))}
-        for variable in ("AWS_ENDPOINT_URL", "OMP_NUM_THREADS"):
+        for variable in ("AWS_ENDPOINT_URL", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"):
             environment.pop(variable, None)
         with (self.folder / f"{name}.log").open("wb") as log:
             started = self._nodes[name] = OwnedProcess(

@@ -87,7 +87,8 @@ def test_the_store_is_left_as_it_was(cli, store_url, tmp_path):
     [found] = json.loads(cli("doctor", "--only=store", "--json", "--store", store_url).out)["checks"]
     assert found["status"] == "ok" and found["figures"]["upload_bytes_per_second"] > 0
     # Files, since SeaweedFS goes on listing a folder that it has emptied.
-    assert not open_store(store_url).sizes("") and not list(tmp_path.iterdir())
+    store = open_store(store_url)
+    assert not any(map(store.sizes, store.names())) and not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow

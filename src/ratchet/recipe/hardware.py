@@ -45,6 +45,10 @@ class Endpoint(Section):
     _api_key: str | None = PrivateAttr(None)
 
     @property
+    def is_remote(self) -> bool:
+        return bool(self.url or self.block)
+
+    @property
     def api_key(self) -> str | None:
         key = (self._api_key or os.environ.get(self.api_key_variable, "")).strip()
         if not (key.isascii() and key.isprintable()):  # the HTTP client's own error would quote it

@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator, model_validator
-from pydantic.fields import FieldInfo
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Function, Keywords, Section, Texts
+from ratchet.recipe.chat_model import ChatModel
 from ratchet.recipe.hardware import Endpoint, Variable, VllmArguments
 
 PLACEHOLDERS = ("question", "response", "reference")
@@ -219,10 +219,6 @@ class NeuralReward(Endpoint, BaseReward):
     """Seconds for one request to a server, after which it is sent again."""
 
     @property
-    def is_remote(self) -> bool:
-        return bool(self.url or self.block)
-
-    @property
     def local_model(self) -> str | None:
         return self.model
 
@@ -258,7 +254,7 @@ class ModelReward(NeuralReward):
     """The name for the model of the server at `url`, if it is not `model`."""
 
 
-class JudgeReward(NeuralReward):
+class JudgeReward(NeuralReward, ChatModel):
     """The score that a language model writes after reading the question and the response."""
 
     kind: Literal["judge"]
@@ -301,20 +297,6 @@ class JudgeReward(NeuralReward):
         if self.temperature is None or self.temperature == "omit":
             return 0.7 if self.votes > 1 else 0.0
         return self.temperature
-
-    def walk(self, prefix: str = "") -> Iterator[tuple[str, Section, str, FieldInfo]]:
-        """An endpoint's name for a model is no path: it stays as it is written, and a resume compares it."""
-        for key, section, name, declared in super().walk(prefix):
-            is_a_name = name == "model" and self.is_remote
-            yield key, section, name, FieldInfo.from_annotation(str) if is_a_name else declared
-
-    @field_validator("temperature", mode="wrap")
-    @classmethod
-    def _is_a_temperature(cls, given: object, validate: Callable[[object], object]) -> object:
-        try:
-            return validate(given)
-        except ValidationError:  # which would complain once for each type
-            raise ValueError(f"write a number of 0 or more, or omit, not {given!r}") from None
 
     @field_validator("template")
     @classmethod

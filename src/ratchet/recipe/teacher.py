@@ -1,16 +1,15 @@
 """The `teacher` section."""
 
-from collections.abc import Callable, Iterator
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, ValidationError, field_validator, model_validator
-from pydantic.fields import FieldInfo
+from pydantic import Field, PositiveInt, model_validator
 
-from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Arguments, Keywords, Section
-from ratchet.recipe.hardware import Endpoint, Variable, VllmArguments
+from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Arguments, Keywords
+from ratchet.recipe.chat_model import ChatModel
+from ratchet.recipe.hardware import Variable, VllmArguments
 
 
-class Teacher(Endpoint):
+class Teacher(ChatModel):
     """A stronger model. It writes the responses under `generate.by: teacher`, and `train.loss: distill` learns from
     its log-probs."""
 
@@ -42,26 +41,8 @@ class Teacher(Endpoint):
     """With a `url`: more fields for each request, such as `reasoning_effort: low`. They are stored with the run."""
 
     @property
-    def is_remote(self) -> bool:
-        return bool(self.url or self.block)
-
-    @property
     def at_once(self) -> int:
         return self.concurrency or (16 if self.is_remote else 64)
-
-    def walk(self, prefix: str = "") -> Iterator[tuple[str, Section, str, FieldInfo]]:
-        """An endpoint's name for a model is no path: it stays as it is written, and a resume compares it."""
-        for key, section, name, declared in super().walk(prefix):
-            is_a_name = name == "model" and self.is_remote
-            yield key, section, name, FieldInfo.from_annotation(str) if is_a_name else declared
-
-    @field_validator("temperature", mode="wrap")
-    @classmethod
-    def _is_a_temperature(cls, given: object, validate: Callable[[object], object]) -> object:
-        try:
-            return validate(given)
-        except ValidationError:  # which would complain once for each type
-            raise ValueError(f"write a number of 0 or more, or omit, not {given!r}") from None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

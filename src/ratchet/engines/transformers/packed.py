@@ -147,7 +147,7 @@ def _scores(queries: torch.Tensor, keys: torch.Tensor, scale: float) -> torch.Te
         return (queries * scale) @ keys
     left, right = queries.to(keys.dtype).flatten(0, 1), keys.flatten(0, 1)
     with torch.autocast(keys.device.type, enabled=False):
-        scores = left.float() @ right.float()
+        scores = torch.bmm(left, right, out_dtype=torch.float32) if keys.is_cuda else left.float() @ right.float()
     return scores.mul_(scale).unflatten(0, queries.shape[:2])
 
 

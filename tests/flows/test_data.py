@@ -85,7 +85,7 @@ def test_a_run_from_before_layouts_were_recognised_keeps_its_prompts(recipe, mon
     write_rows("train.jsonl", [row | {"system": "S", "image": "absent.png"} for row in read_rows("train.jsonl")])
     with monkeypatch.context() as patch:
         listed = inputs.sources_at
-        patch.setattr(inputs, "sources_at", lambda *given: [each.read_by(0) for each in listed(*given)])
+        patch.setattr(inputs, "sources_at", lambda *a, **kw: [each.read_by(0) for each in listed(*a, **kw)])
         run_recipe(recipe, overrides=["iterations=1"])
     for run in (run_recipe(recipe), rerun("demo", "2", name="new")):
         assert len(drawn(run, iteration=2)) == 12 and "system" not in str(drawn(run))

@@ -39,15 +39,6 @@ def test_attention_in_bfloat16_is_the_one_in_float32(cuda, window, heads, key_he
         assert error(found, expected) < 0.01
 
 
-def test_windowed_attention_over_a_long_sequence_builds_no_mask(cuda):
-    packed = Packed([range(tokens := 32_768)], cuda)
-    states = torch.randn(3, tokens, 2, 64, device=cuda, dtype=torch.bfloat16)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    packed.attend(0, *states, 1.0, 512)
-    assert torch.cuda.max_memory_allocated() - before < tokens**2 / 10
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_packed_logprobs_and_gradients_are_as_near_as_the_padded_ones(cuda, kind, dtype):

@@ -4,12 +4,9 @@ Only attention relates a token to others. So the model's own code does all the r
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from itertools import accumulate, chain
 from typing import Any, Protocol
 
 import torch
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -68,8 +65,6 @@ class Packed:
         origins: list[int] = []
         self.places: list[list[int]] = []
         """Where each token of each sequence stands in the row."""
-        self._ends: list[int] = []
-        """Of each sequence's own tokens, which follow those that it shares with an earlier one."""
         for number, sequence in enumerate(sequences):
             self.places.append(places := [])
             place = -1
@@ -77,7 +72,6 @@ class Packed:
                 places.append(place := known.setdefault((place, token), len(known)))
                 if place == len(origins):
                     origins.append(number * width + position)
-            self._ends.append(len(origins))
         self.ids = torch.tensor([token for _, token in known], device=device)
         self._origins = torch.tensor(origins, device=device)
         self.positions = self._origins % width
@@ -85,8 +79,6 @@ class Packed:
 
     def attend(self, layer: int, query: Any, key: Any, value: Any, scale: float, window: int | None) -> torch.Tensor:
         given = value.dtype
-        if _has_flash_attention(value):
-            return self._attend_unpadded(query.to(given), key.to(given), value, scale, window)
         # On a CPU, short sequences take twice as long in bfloat16.
         dtype = torch.promote_types(given, torch.float32) if value.is_cpu else given
         query, key, value = (self.unpack(each.to(dtype)) for each in (query, key, value))
@@ -102,41 +94,9 @@ class Packed:
             )
         return output.transpose(1, 2).flatten(0, 1).index_select(0, self._origins).to(given)
 
-    def _attend_unpadded(self, query: Any, key: Any, value: Any, scale: float, window: int | None) -> torch.Tensor:
-        """Each sequence's own queries meet all of its keys. Flash attention aligns the two at their ends."""
-        places, bounds = self._unpadded
-        # The operator behind `varlen_attn`, whose arguments for grouped heads differ between versions of torch.
-        output, *_ = torch.ops.aten._flash_attention_forward(
-            *(query, key.index_select(0, places), value.index_select(0, places), *bounds),
-            dropout_p=0.0,
-            is_causal=True,
-            return_debug_mask=False,
-            scale=scale,
-            window_size_left=window - 1 if window else None,
-            window_size_right=0 if window else None,
-        )
-        return output
-
-    @cached_property
-    def _unpadded(self) -> tuple[torch.Tensor, list[Any]]:
-        """The places of all keys; and where sequences begin among queries and keys, and the most that one has."""
-        owned = [end - start for start, end in zip([0, *self._ends], self._ends, strict=False)]
-        rows = [places for places, own in zip(self.places, owned, strict=True) if own]
-        lengths = list(filter(None, owned)), list(map(len, rows))
-        starts = [self.ids.new_tensor([0, *accumulate(each)], dtype=torch.int32) for each in lengths]
-        return self.ids.new_tensor(list(chain.from_iterable(rows))), [*starts, *map(max, lengths)]
-
     def unpack(self, states: torch.Tensor) -> torch.Tensor:
         """From [tokens, heads, channels] to [sequences, heads, positions, channels]."""
         return states.index_select(0, self._grid.flatten()).unflatten(0, self._grid.shape).transpose(1, 2)
-
-
-def _has_flash_attention(states: torch.Tensor) -> bool:
-    """For [tokens, heads, channels]. torch knows which GPUs, types and sizes of head its kernels take."""
-    if not states.is_cuda or states.shape[-1] % 8:
-        return False
-    states = states.transpose(0, 1)[None]
-    return can_use_flash_attention(SDPAParams(states, states, states, None, 0.0, True, False))
 
 
 def _attention(module: Any, *tensors: Any, layout: Layout | None = None, **options: Any) -> tuple[torch.Tensor, None]:

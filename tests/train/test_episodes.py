@@ -15,6 +15,7 @@ from ratchet.train.logprobs import outputs
 from ratchet.train.micro_batches import MicroBatchItem, TokenBudget
 from tests.support import models
 from tests.support.data import sample, settings
+from tests.support.distilling import one_by_one
 from tests.train.test_loop import gradient, run
 
 CPU = torch.device("cpu")
@@ -24,15 +25,6 @@ REWRITTEN = [*EXTENDED, ([0, 9, 6, 1, 22], [5, 1]), ([0, 9, 6, 1, 22, 5, 1, 23],
 
 def example(calls, **fields):
     return Example(**from_calls(calls)._asdict(), **fields)
-
-
-def one_by_one(model, calls):
-    """The log-probs of each call's tokens, from a forward pass of its own."""
-    found = []
-    for seen, written in calls:
-        logprobs = model(input_ids=torch.tensor([seen + written])).logits[0, len(seen) - 1 : -1].log_softmax(-1)
-        found.append(logprobs[range(len(written)), written])
-    return torch.cat(found)
 
 
 def test_a_new_row_starts_only_where_history_is_rewritten():

@@ -16,9 +16,9 @@ import numpy as np
 from ratchet.evaluate.compare import Scale, Scores
 from ratchet.evaluate.intervals import mean_interval
 from ratchet.history.gate import Gate, Standing
+from ratchet.measures import Metrics
 from ratchet.recipe.evaluate import Evaluate
 from ratchet.recipe.rewards import MathReward, PythonReward
-from ratchet.records import Metrics
 
 KINDS = ["binary", "continuous", "unbounded"]
 

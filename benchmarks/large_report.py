@@ -18,8 +18,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ratchet.measures import Evaluation
 from ratchet.recipe import load_settings
-from ratchet.records import Evaluation
 from ratchet.store.entries import Closed, Evaluated, Fingerprint, Opened, Shard, Trained, Updated, Verdict, Writer
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store

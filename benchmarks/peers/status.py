@@ -11,8 +11,8 @@ from s3fs import S3FileSystem
 
 from benchmarks.peers.bench import Row
 from ratchet import open_run
+from ratchet.measures import Evaluation
 from ratchet.recipe import load_settings
-from ratchet.records import Evaluation
 from ratchet.store.entries import Evaluated, File, Fingerprint, Opened, Shard, Trained, Updated, Verdict, Writer
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store

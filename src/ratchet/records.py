@@ -8,12 +8,12 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from ratchet.measures import Evaluation as Evaluation  # where earlier releases had it
+
 Item = TypeVar("Item")
 AnyPrompt = TypeVar("AnyPrompt", bound="Prompt")
 Row = dict[str, Any]
 Message = dict[str, Any]
-Measure = Literal["reward", "loss", "accuracy"]
-"""A run's held-out figure: of sampled responses, of the rows' own responses, or of the rows' pairs."""
 FinishReason = Literal["stop", "length", "max_turns", "context", "broken"]
 """`length`: a reply was cut off. The last three end episodes: the turns or the context ran out, or there is a fault."""
 Origin = Literal["sampled", "teacher", "fixed", "file"]
@@ -324,40 +324,6 @@ class Assessed:
     value: float
     """A response's mean loss a token, or a pair's margin."""
     tokens: int
-
-
-@dataclass(frozen=True)
-class Metrics:
-    """How one model did on some held-out prompts."""
-
-    prompts: int
-    reward: float | None
-    interval: tuple[float, float] | None
-    finished: float
-    length: float | None
-    """None where nothing was sampled."""
-    unscored: int
-    pass_at: dict[str, float] = field(default_factory=dict)
-    majority: float | None = None
-    rewards: dict[str, float] = field(default_factory=dict)
-    """The mean of each named score."""
-    loss: float | None = None
-    accuracy: float | None = None
-    """A run has one of these three. `interval` is of that one."""
-
-
-@dataclass(frozen=True)
-class Evaluation(Metrics):
-    sources: dict[str, Metrics] = field(default_factory=dict)
-
-
-def merit(reward: float | None, loss: float | None, accuracy: float | None) -> float | None:
-    """Whichever figure there is, signed so that higher is better."""
-    return -loss if loss is not None else reward if accuracy is None else accuracy
-
-
-def merit_of(measured: Sample | Metrics) -> float | None:
-    return merit(measured.reward, measured.loss, measured.accuracy)
 
 
 def reasoning_of(message: Message) -> Any:

@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
+from ratchet.measures import Evaluation
 from ratchet.recipe import Recipe
-from ratchet.records import Evaluation
 from ratchet.store.entries import Closed, Evaluated, Opened, Snapshot, Updated, Verdict, Writer
 from ratchet.store.tables import to_parquet
 from ratchet.track.host import ENVIRONMENT

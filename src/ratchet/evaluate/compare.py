@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from ratchet.evaluate import betting
 from ratchet.evaluate.intervals import deviation, normal_interval
+from ratchet.measures import Metrics, merit_of
 from ratchet.recipe.rewards import AnyReward, reward_range
-from ratchet.records import Metrics, Sample, merit_of
+from ratchet.records import Sample
 
 Draws = NDArray[np.intp]
 

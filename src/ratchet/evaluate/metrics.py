@@ -8,8 +8,9 @@ from typing import get_args
 
 from ratchet.errors import InputError
 from ratchet.evaluate.intervals import mean_interval
+from ratchet.measures import Evaluation, Measure, Metrics, merit_of
 from ratchet.recipe.evaluate import Evaluate
-from ratchet.records import Evaluation, Measure, Metrics, Sample, merit_of, scores_by_name
+from ratchet.records import Sample, scores_by_name
 
 
 def evaluate(samples: Sequence[Sample], settings: Evaluate) -> Evaluation:

@@ -1,8 +1,8 @@
 """What a run's held-out figure is, and so which workers it needs."""
 
+from ratchet.measures import Measure
 from ratchet.recipe import Recipe
 from ratchet.recipe.hardware import Role
-from ratchet.records import Measure
 from ratchet.roles.teaching import distils, teacher_of
 from ratchet.train.losses import needs_of
 

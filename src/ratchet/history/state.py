@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from ratchet.records import Measure, Part
+from ratchet.measures import Measure
+from ratchet.records import Part
 from ratchet.store.entries import (
     Batched,
     Closed,

@@ -20,8 +20,8 @@ from ratchet.loop.rows import assess
 from ratchet.loop.score import Scoring
 from ratchet.loop.shards import JournalTable, numbers, read
 from ratchet.loop.writer import RunWriter
+from ratchet.measures import merit_of
 from ratchet.recipe.evaluate import Evaluate
-from ratchet.records import merit_of
 from ratchet.runtime.sampler_client import SamplerClient, SamplingJob
 from ratchet.runtime.shards import missing
 from ratchet.runtime.weights import Weights

@@ -7,7 +7,7 @@ from ratchet.errors import InputError
 from ratchet.history.guards import measurement
 from ratchet.history.references import left_behind, passed_over, start_of, state_of
 from ratchet.history.state import State
-from ratchet.records import Evaluation, Metrics, merit_of
+from ratchet.measures import Evaluation, Metrics, merit_of
 from ratchet.report.status import Status, current_status, figure, held_out, with_gain
 from ratchet.store import heartbeat
 from ratchet.store.entries import ENDED

@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from ratchet.evaluate.intervals import normal_interval, within_noise
 from ratchet.history.state import State
-from ratchet.records import Row, merit
+from ratchet.measures import merit
+from ratchet.records import Row
 from ratchet.report.samples import read_columns
 from ratchet.store.entries import Split
 from ratchet.store.objects import Store

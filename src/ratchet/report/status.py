@@ -11,7 +11,7 @@ from ratchet.errors import DamagedError
 from ratchet.evaluate.intervals import within_noise
 from ratchet.history.state import State
 from ratchet.history.sums import drops, rows, total
-from ratchet.records import Measure, merit
+from ratchet.measures import Measure, merit
 from ratchet.report.origin import branch, recipe_of
 from ratchet.select.conditional import target_template
 from ratchet.store import heartbeat

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, field_validator
 
-from ratchet.records import Evaluation, Measure, Part, Place
+from ratchet.measures import Evaluation, Measure
+from ratchet.records import Part, Place
 
 FORMAT = 3
 PRUNER = "prune"

@@ -7,7 +7,7 @@ from typing import Any
 from ratchet.evaluate.conditions import sampling_conditions
 from ratchet.history.invalidation import EPISODE_CODE, under
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION
-from ratchet.report.overview import Overview
+from ratchet.report.overview import MeasuredRun
 from ratchet.report.prompts import digest
 from ratchet.report.text import counted
 from ratchet.report.words import SPLIT_NAMES
@@ -17,7 +17,7 @@ Differences = dict[str, list[str | None]]
 """By key, each run's value."""
 
 
-def conditions(run: Overview, split: Split) -> dict[str, str]:
+def conditions(run: MeasuredRun, split: Split) -> dict[str, str]:
     """All that a figure depends on, but for the model and the seed."""
     prompts, name = run.prompts[split].values(), SPLIT_NAMES[split]
     found = {
@@ -39,7 +39,7 @@ def conditions(run: Overview, split: Split) -> dict[str, str]:
     return found | _as_text(sampling_conditions(run.recipe)) | rewards
 
 
-def grading(run: Overview, section: str) -> dict[str, str]:
+def grading(run: MeasuredRun, section: str) -> dict[str, str]:
     """A reward counts by what it does, whatever its name and wherever its file is."""
     assert run.state.opened
     fingerprints = run.state.opened.fingerprints
@@ -56,7 +56,7 @@ def grading(run: Overview, section: str) -> dict[str, str]:
     return _as_text(found)
 
 
-def unlike(runs: Sequence[Overview]) -> tuple[list[str], Differences]:
+def unlike(runs: Sequence[MeasuredRun]) -> tuple[list[str], Differences]:
     """Which figures were measured in different ways, `held-out` or `test`, and what differs."""
     names = []
     table: Differences = {}

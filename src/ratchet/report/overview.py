@@ -56,17 +56,35 @@ class Results:
         return held_out(self.status, iteration)
 
 
-class Overview(Results):
+class MeasuredRun(Results):
+    """With the prompts behind its figures, which is all that comparing it with other runs takes."""
+
     def __init__(self, status: Status, state: State, folder: Store) -> None:
-        self.name: str = status["run"]
         super().__init__(status, state)
-        self.recipe = recipe_of(state)
+        self.name: str = status["run"]
+        self.folder, self.recipe = folder, recipe_of(state)
+        self.is_damaged = bool(status["gain"] and status["gain"]["damaged"])
+        """Such tables are left out, because no repair can make all of them again."""
+        self.prompts: dict[Split, dict[int, prompts.Digests]] = {split: {} for split in _SPLITS}
+        for split in _SPLITS:
+            with self._noting_damage():
+                self.prompts[split] = prompts.digests(state, folder, split)
+
+    @contextmanager
+    def _noting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except DamagedError:
+            self.is_damaged = True
+
+
+class Overview(MeasuredRun):
+    def __init__(self, status: Status, state: State, folder: Store) -> None:
+        super().__init__(status, state, folder)
         assert state.opened
         locations = [folder.url, *(each.location for each in state.opened.fingerprints.values())]
         self.message = without_folders(status["message"] or "", locations)
         self.earlier_runs = earlier_runs(state, folder.parent)
-        self.is_damaged = bool(status["gain"] and status["gain"]["damaged"])
-        """Such tables are left out, because no repair can make all of them again."""
         self.samples = Samples(state, folder, self._noting_damage)
         self.tally = self.samples.drop_counts.tally()
         self.sampled = [0]
@@ -83,10 +101,6 @@ class Overview(Results):
         self.costs = self._costs()
         self.gains = {split: (status["gain"] or {}).get(split) for split in _SPLITS}
         """Over the starting model."""
-        self.prompts: dict[Split, dict[int, prompts.Digests]] = {split: {} for split in _SPLITS}
-        for split in _SPLITS:
-            with self._noting_damage():
-                self.prompts[split] = prompts.digests(state, folder, split)
         self.overlap = None
         with self._noting_damage():
             self.overlap = prompts.overlap(state, folder)
@@ -127,13 +141,6 @@ class Overview(Results):
     @property
     def fixed(self) -> int:
         return rows(self._shards("fixed"))
-
-    @contextmanager
-    def _noting_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except DamagedError:
-            self.is_damaged = True
 
     def _shards(self, table: Table) -> list[Shard]:
         return [shard for each in range(self.state.started + 1) for shard in self.state.shards(each, table)]

@@ -18,7 +18,7 @@ from ratchet.report.card import model_card
 from ratchet.report.chain import Link, earlier_runs
 from ratchet.report.job import begun_phases, job_status, result_of
 from ratchet.report.lineage import Lineage
-from ratchet.report.overview import Overview
+from ratchet.report.overview import MeasuredRun, Overview
 from ratchet.report.prompts import overlap
 from ratchet.report.query import Query
 from ratchet.report.samples import SCHEMA, Samples
@@ -139,6 +139,9 @@ class Run:
     def _earlier_runs(self) -> list[Link]:
         return earlier_runs(self._state, self._folder.parent)
 
+    def _measured(self) -> MeasuredRun:
+        return MeasuredRun(current_status(self._folder, self._state), self._state, self._folder)
+
     def _overview(self) -> Overview:
         return Overview(self._status(self._state.best), self._state, self._folder)
 
@@ -193,6 +196,10 @@ class Job(Run):
         if not (last := result_of(self._record, self._begun)):
             raise InputError(f"No phase of the job '{self.name}' that trains the policy has begun.")
         return self.phases[last]._export(Path(to), iteration, self.status())
+
+    def _measured(self) -> MeasuredRun:
+        """Its last phase, whose best model is the job's."""
+        return self.phases[self._record.final.name]._measured()
 
     def not_one_run(self) -> InputError:
         return no_such_run(self._folder.parent, self.name)

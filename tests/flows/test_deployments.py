@@ -1,9 +1,9 @@
 """What deploying again, and scheduling, do to that which a user has set in Prefect's UI."""
 
-import httpx
 import pytest
 
 from ratchet.flows.deployments import deploy
+from tests.support.service import ask_prefect
 
 pytestmark = pytest.mark.slow
 
@@ -15,7 +15,7 @@ def api(prefect, cli):
     """Makes the requests that the UI makes, and leaves the shared server with no pool or deployment."""
 
     def ask(method, path, body=None):
-        reply = httpx.request(method, f"{prefect}/{path}", json=body, timeout=60).raise_for_status()
+        reply = ask_prefect(method, f"{prefect}/{path}", body)
         return reply.json() if reply.content else None
 
     ask("POST", "work_pools/", {"name": "gpu", "type": "process"})

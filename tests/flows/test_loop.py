@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import httpx
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -22,6 +21,7 @@ from tests.support import models
 from tests.support.data import ONLINE, read_rows, snapshot, write_rows
 from tests.support.processes import wait_for
 from tests.support.runs import stop_after_each_commit, weights
+from tests.support.service import ask_prefect
 
 pytestmark = pytest.mark.usefixtures("prefect", "inline")
 
@@ -70,9 +70,8 @@ def test_prefect_sees_a_task_for_each_stage(recipe, prefect):
     query = {"flow_runs": {"name": {"any_": ["seen"]}}, "task_runs": {"state": {"type": {"any_": ["COMPLETED"]}}}}
     names = ["blend", "generate", "score", "select", "train", "evaluate"]
     expected = {"iteration 0 evaluate", *(f"iteration 1 {stage}" for stage in names)}
-    wait_for(
-        lambda: {each["name"] for each in httpx.post(f"{prefect}/task_runs/filter", json=query).json()} == expected
-    )
+    tasks = f"{prefect}/task_runs/filter"
+    wait_for(lambda: {each["name"] for each in ask_prefect("POST", tasks, query).json()} == expected)
 
 
 @pytest.mark.usefixtures("bare")

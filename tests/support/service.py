@@ -16,6 +16,16 @@ FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 PASSWORD = "admin:correct-horse-battery"
 
 
+def ask_prefect(method, url, body=None, auth=None):
+    """The server answers 503 while SQLite is locked, and expects clients to try again, as Prefect's own does."""
+
+    def answered():
+        reply = httpx.request(method, url, json=body, auth=auth, timeout=60)
+        return reply.status_code != 503 and reply
+
+    return wait_for(answered).raise_for_status()
+
+
 class Service:
     def __init__(self, process, port, folder):
         self.process, self.folder = process, folder
@@ -28,13 +38,7 @@ class Service:
         self._ask("PATCH", path, body)
 
     def _ask(self, method, path, body=None):
-        """The server answers 503 while SQLite is locked, and expects clients to try again, as Prefect's own does."""
-
-        def answered():
-            reply = httpx.request(method, f"{self.api}/{path}", json=body, auth=tuple(PASSWORD.split(":")), timeout=60)
-            return reply.status_code != 503 and reply
-
-        return wait_for(answered).raise_for_status()
+        return ask_prefect(method, f"{self.api}/{path}", body, auth=tuple(PASSWORD.split(":")))
 
     def until(self, condition):
         """Gently, since the server shares the cores with the run; and through a restart of the server."""

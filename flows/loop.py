@@ -14,6 +14,7 @@ from ratchet.blocks.recipe import resolve_recipe
 from ratchet.blocks.store import resolve_store
 from ratchet.errors import full_disk_explained
 from ratchet.flows import form
+from ratchet.flows.ending import concluded, failing_plainly
 from ratchet.flows.pausing import iterations_before_pause, pausable
 from ratchet.flows.preemption import saved_on_notice, sigterm_as_notice
 from ratchet.flows.subflows import as_subflow
@@ -53,6 +54,7 @@ def loop(driver: Driver) -> None:
 
 
 @flow(name="ratchet", persist_result=False)
+@failing_plainly
 def post_train(recipe: str, name: str = "", store: str = "", overrides: Sequence[str] = ()) -> State[None] | None:
     """Start a run, or resume it.
 
@@ -69,6 +71,7 @@ def post_train(recipe: str, name: str = "", store: str = "", overrides: Sequence
 
 
 @flow(name="ratchet-advance", persist_result=False)
+@failing_plainly
 def advance(
     run: str, iterations: Annotated[int, Field(ge=1)] = 1, recipe: str = "", store: str = ""
 ) -> State[None] | None:
@@ -102,10 +105,11 @@ def advance(
             pausable(folder, tick)
         except (NothingToDo, Busy, TakenOver) as reason:
             return nothing_to_do(str(reason))
-    return None
+    return concluded(folder)
 
 
 @flow(name="ratchet-rerun", persist_result=False)
+@failing_plainly
 def rerun(run: str, start: str, name: str, store: str = "", overrides: Sequence[str] = ()) -> State[None] | None:
     """Branch a new run from a stage of another, or resume that branch. Nothing before the stage is copied or redone.
 
@@ -138,7 +142,7 @@ def _to_the_end(recipe: Recipe, name: str, store: str | None, branch: Branch | N
 
     folder = run_folder(open_store(store), name)
     title(name, parameter="name")
-    return pausable(folder, write)
+    return pausable(folder, write) or concluded(folder)
 
 
 def _job_to_the_end(
@@ -151,7 +155,7 @@ def _job_to_the_end(
 
     root = open_store(store)
     title(name, parameter="name")
-    return pausable(run_folder(root, name), write)
+    return pausable(run_folder(root, name), write) or concluded(root / name)
 
 
 def _through_phases(job: JobDriver, iterations: int | None = None) -> bool:

@@ -13,32 +13,23 @@ from prefect.logging.handlers import APILogHandler
 from prefect.runtime import deployment, flow_run, task_run
 from prefect.states import Completed
 
-from ratchet.errors import RatchetError, full_disk_explained
+from ratchet.errors import full_disk_explained
 from ratchet.history.state import State
 from ratchet.loop.driver import Driver
 from ratchet.report import words
 from ratchet.report.status import iteration_status
 from ratchet.tasks import artifacts
+from ratchet.tasks.log import Worded
 from ratchet.terminal import show_log
 
 log = logging.getLogger(__name__)
-
-
-def _without_needless_traceback(record: logging.LogRecord) -> bool:
-    """Our own errors say all that a user needs."""
-    if record.exc_info and isinstance(record.exc_info[1], RatchetError):
-        record.exc_info = None
-    return True
-
-
-for _name in ("prefect.flow_runs", "prefect.task_runs"):
-    logging.getLogger(_name).addFilter(_without_needless_traceback)
 
 
 @contextmanager
 def logs_to_prefect() -> Iterator[None]:
     show_log()
     root, handler = logging.getLogger("ratchet"), APILogHandler()
+    handler.setFormatter(Worded())
     root.addHandler(handler)
     try:
         yield

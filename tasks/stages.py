@@ -14,6 +14,7 @@ from prefect.runtime import task_run as this_task
 from ratchet.errors import TransientError
 from ratchet.loop import preemption
 from ratchet.loop.driver import Driver
+from ratchet.tasks.log import tell
 from ratchet.tasks.reporting import reported
 
 log = logging.getLogger(__name__)
@@ -29,10 +30,12 @@ def _is_worth_retrying(task: Any, task_run: Any, state: State[Any]) -> bool:
     """A long stage may meet many faults. It gives up only when several in a row come with nothing committed between."""
     error, driver = state.data, this_task.parameters["driver"]
     if not isinstance(error, TransientError) or preemption.is_noticed():
+        tell(error)
         return False
     failures = _failures.setdefault(driver, Counter())
     failures[len(driver.entries)] += 1
     if failures[len(driver.entries)] > len(SECONDS_TO_RETRIES):
+        tell(error)
         return False
     log.warning("%s%sTrying again.", error, "\n" if "\n" in str(error) else " ")
     return True

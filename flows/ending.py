@@ -1,0 +1,47 @@
+"""How a flow run ends in the UI: with its outcome or its error as its last message."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec
+
+from prefect.client.schemas.objects import State
+from prefect.context import FlowRunContext
+from prefect.logging import get_run_logger
+from prefect.runtime import deployment
+from prefect.states import Completed, Failed
+
+from ratchet.errors import RatchetError
+from ratchet.report.outcome import outcome
+from ratchet.report.run import open_run
+from ratchet.store.objects import Store
+from ratchet.tasks.log import tell
+from ratchet.tasks.wording import as_started
+
+Arguments = ParamSpec("Arguments")
+
+
+def concluded(folder: Store) -> State[None] | None:
+    if not FlowRunContext.get():
+        return None
+    try:
+        message = outcome(open_run(folder.name, folder.parent.url).status())
+    except RatchetError as error:  # the work is done all the same
+        message = f"The work is stored, but its outcome cannot be read now. {as_started(str(error))}"
+    get_run_logger().info("%s", message)  # not on the terminal, where the command prints more
+    return Completed(message=message)
+
+
+def failing_plainly(flow: Callable[Arguments, State[None] | None]) -> Callable[Arguments, State[None] | None]:
+    """A deployment's flow run fails with our message alone. A caller in Python gets the exception."""
+
+    @wraps(flow)
+    def run(*arguments: Arguments.args, **named: Arguments.kwargs) -> State[None] | None:
+        try:
+            return flow(*arguments, **named)
+        except RatchetError as error:
+            if not deployment.id:
+                raise
+            tell(error)
+            return Failed(message=as_started(str(error)), data=error)
+
+    return run

@@ -10,7 +10,7 @@ from functools import partial
 from math import ceil
 from pathlib import Path
 
-from ratchet.loop import driver, job
+from ratchet.loop import driver, dry_run, job
 from ratchet.preflight.check import Findings
 from ratchet.records import Assessed, Outcome, Sample, Step, Workload
 from ratchet.repair import remake
@@ -30,9 +30,9 @@ FROM_DATA = ["generate={by: data}", "score.rewards=[]", "data.rows_per_iteration
 
 def install(monkeypatch, folder):
     """From now on runs have these workers. Returns a recipe for them."""
-    for module in (driver, job, remake):
+    for module in (driver, dry_run, job, remake):
         monkeypatch.setattr(module, "start_workers", lambda *given: nullcontext(workers(*given[:3])))
-    for module in (driver, job):
+    for module in (driver, dry_run, job):
         monkeypatch.setattr(module, "check", lambda *_, **__: Findings(overlap=None))
     (folder / "model").mkdir()
     for name in ("config.json", "model.safetensors"):

@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 
 from ratchet.errors import InputError, suggest
-from ratchet.history.branch import Branch, parse_branch
+from ratchet.history.branch import Branch
 from ratchet.history.references import state_of
+from ratchet.history.reruns import BEST, place_in
 from ratchet.recipe import Recipe
 from ratchet.recipe.load import stored_recipe
 from ratchet.store.entries import ENDED
@@ -23,6 +24,8 @@ def plan_job_rerun(job: str, start: str, name: str, store: Store, overrides: Seq
     if own:
         return stored_recipe(own.recipe, overrides), own
     phase, _, place = start.partition(":")
+    if start == BEST and BEST not in parent.runs:
+        phase, place = parent.final.name, BEST
     if phase not in (runs := parent.runs):
         hint = f"Begin with one of {', '.join(runs)}." if re.match(r"\d", phase) else suggest(phase, runs)
         raise InputError(f"'{job}' is a job, so --from takes a phase, or PHASE:N:STAGE, and not '{start}'. {hint}")
@@ -32,7 +35,7 @@ def plan_job_rerun(job: str, start: str, name: str, store: Store, overrides: Seq
             raise InputError(f"The phase '{each.name}' of '{job}' has not ended. Start from there, or resume the job.")
     record = JobRecord(recipe={}, phases=earlier, parent=job, start=start, aliases=[*parent.aliases, job])
     if place:
-        record.branches = {phase: parse_branch(runs[phase], place)}
+        record.branches = {phase: place_in(runs[phase], place, state_of(store, runs[phase]))}
         branch_of(record, phase, store)
     return stored_recipe(parent.recipe, overrides), record
 

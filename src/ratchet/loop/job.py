@@ -115,12 +115,7 @@ class JobDriver:
 
     def steps(self) -> Iterator[Step]:
         """The runs that have work left. Each must have ended before the next is asked for."""
-        for phase in self.phases:
-            journal = Journal(self.store / phase.run)
-            self._states[phase.run] = State().apply(journal.entries)
-            if phase.name not in self._borrowed:
-                require_no_writer(journal, self._states[phase.run])
-        left = self._review()
+        left = self._left()
         if self._saved != self._record:
             for notice in self.notices:
                 log.warning("%s", notice)
@@ -136,6 +131,21 @@ class JobDriver:
             if not state.best:
                 log.warning("%s", passed_over(phase.name))
         self._save()
+
+    def dry_run(self) -> bool:
+        """Refuses what `steps` would, and returns whether there is work left."""
+        for phase in (left := self._left()):
+            if not self._states[phase.run].opened:
+                self._check(phase, for_the_command=False)
+        return bool(left)
+
+    def _left(self) -> list[ResolvedPhase]:
+        for phase in self.phases:
+            journal = Journal(self.store / phase.run)
+            self._states[phase.run] = State().apply(journal.entries)
+            if phase.name not in self._borrowed:
+                require_no_writer(journal, self._states[phase.run])
+        return self._review()
 
     def check(self) -> Iterator[Checked]:
         """What `ratchet check` shows of each phase."""

@@ -17,6 +17,20 @@ def changed_settings(before: Recipe, after: Recipe) -> dict[str, str]:
     }
 
 
+def differing_keys(before: Recipe, after: Recipe) -> list[str]:
+    """Of every kind of setting but the name. A list counts as one setting."""
+    old, new = (flattened(each.model_dump(mode="json", exclude={"name"})) for each in (before, after))
+    return [key for key in old | new if old.get(key) != new.get(key) or (key in old) != (key in new)]
+
+
+def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted key."""
+    found = {}
+    for name, value in settings.items():
+        found |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {prefix + name: value}
+    return found
+
+
 def shaping_settings(recipe: Recipe) -> dict[str, Any]:
     settings = {}
     for key, section, name, declared in recipe.walk():

@@ -2,6 +2,7 @@ import gc
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -33,6 +34,9 @@ class Thing:
         while not os.path.exists(other):
             time.sleep(0.01)
         self.met = other
+    def move_clock(self): time.monotonic = lambda real=time.monotonic: real() + 1e6
+    def nap(self, seconds):
+        return (time.sleep(seconds) or time.time() for _ in range(2))
     def whom(self): return self.met
     def modules(self): return list(sys.modules)
     def refuse(self): raise InputError("Your mistake.")
@@ -60,6 +64,21 @@ def test_items_and_progress_come_back(worker):
         assert list(worker.remote.count(3)) == [0, 1, 2]
     assert ticks == [2, 2, 2]
     assert not {"prefect", "ratchet.cli"} & set(worker.remote.modules())
+
+
+def test_work_is_timed_where_it_is_done_and_told_by_the_callers_clock(worker):
+    spans = []
+    worker.remote.move_clock()
+    worker._on_work = lambda *span: spans.append(span)
+    asked = time.time()
+    naps = worker.remote.nap(0.05)
+    late_by = time.time() - asked  # at most
+    time.sleep(0.3)
+    ends = list(naps)
+    assert [method for method, _, _ in spans] == ["nap"] * 3
+    for (_, start, end), really in zip(spans[1:], ends, strict=True):
+        assert end - start >= 0.05 and really - 0.001 <= end <= time.time()
+    assert spans[2][1] <= ends[1] - 0.05 + late_by + 0.001  # and not when it was read
 
 
 def test_two_workers_work_at_once_and_each_takes_its_calls_in_order(worker):

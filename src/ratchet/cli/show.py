@@ -14,7 +14,7 @@ from ratchet.records import batched
 from ratchet.report import words
 from ratchet.report.falls import falls
 from ratchet.report.status import Status, figure, held_out, measure_in
-from ratchet.report.text import ENDINGS, one_line
+from ratchet.report.text import ENDINGS, duration, one_line
 from ratchet.store.entries import ENDED
 from ratchet.terminal import printable
 
@@ -102,7 +102,17 @@ def run(status: Status, store: str | None = None, stages: bool = False) -> None:
             if stage["state"] != "pending"
         ]
         print_table(["iteration", "stage", "state", "seconds", "result"], rows)
+    if stages and status["busy"]:
+        _busy(status)
     _conclusion(status, store)
+
+
+def _busy(status: Status) -> None:
+    rows = [
+        [role, f"{status['busy'][role]:.0%}", *map(duration, seconds.values())]
+        for role, seconds in status["time"]["roles"].items()
+    ]
+    print_table(["role", "busy", "model work", "other work", "waiting"], rows)
 
 
 def _conclusion(status: Status, store: str | None) -> None:

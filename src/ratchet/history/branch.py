@@ -210,6 +210,7 @@ class Branch:
             )
 
     def _refer_to_parent(self, entry: Work) -> None:
+        entry.spans = []  # the time was the parent's
         if isinstance(entry, Trained):
             entry.resume_state = []  # the parent deletes its own when it moves on
         for named in named_files([entry]):

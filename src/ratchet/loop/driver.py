@@ -170,7 +170,8 @@ def _drive(
     of_workers = for_the_trainer(recipe, state if state.opened else State().apply([opening]))
     handover = journal.folder / f"handover/{opening.writer.id}"
     with start_workers(of_workers, inputs.models, roles_of(recipe), handover) as workers:
-        driver = Driver(RunWriter(recipe, journal, opening.writer, inputs.models.values()), inputs, workers)
+        run = RunWriter(recipe, journal, opening.writer, inputs.models.values(), workers.busy)
+        driver = Driver(run, inputs, workers)
         if is_over:
             log.info("The run '%s' has nothing left to do.", recipe.name)
             yield driver

@@ -10,6 +10,7 @@ from ratchet.history.state import State
 from ratchet.loop import preemption
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
+from ratchet.runtime.busy import BusyLog
 from ratchet.runtime.weights import Weights
 from ratchet.store.entries import (
     Entry,
@@ -28,7 +29,14 @@ log = logging.getLogger(__name__)
 
 
 class RunWriter:
-    def __init__(self, recipe: Recipe, journal: Journal, writer: Writer, models: Iterable[ModelFolder] = ()) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        journal: Journal,
+        writer: Writer,
+        models: Iterable[ModelFolder] = (),
+        busy: BusyLog | None = None,
+    ) -> None:
         self.recipe = recipe
         self.goal = recipe
         """The recipe, with the iterations that this writer is to reach."""
@@ -36,6 +44,7 @@ class RunWriter:
         self.writer = writer
         self._journal = journal
         self._models = list(models)
+        self._busy = busy or BusyLog()
         self._state = State()
         self._has_leftovers = True
         self._pruned_among = -1
@@ -53,6 +62,7 @@ class RunWriter:
         if is_work := isinstance(entry, Shard | Measured | Snapshot | Update | Evaluated):
             for model in self._models:
                 model.require_unchanged()  # weights are mapped from their files, so an overwrite reaches loaded ones
+        entry.spans = self._busy.take()
         self._journal.append(entry, self.writer.id)
         if is_work:
             preemption.stop_if_noticed()

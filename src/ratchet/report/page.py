@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from ratchet.progress import tally
-from ratchet.report import changes, charts, comparable, origin, text, words
+from ratchet.report import changes, charts, comparable, origin, text, timeline, words
 from ratchet.report.checks import check
 from ratchet.report.drop_counts import REASONS
 from ratchet.report.lineage import Lineage
@@ -70,6 +70,7 @@ def render(runs: Sequence[Overview], colours: Sequence[str] = charts.COLOURS, as
             run.name: list(_spreads(run, colour, narrow=len(runs) > 1))
             for run, colour in zip(runs, colours, strict=False)
         },
+        timelines={run.name: timeline.images(run.state, colour) for run, colour in zip(runs, colours, strict=False)},
         comparisons=comparisons,
         lineages={run.name: Lineage(run.state, run.state.best).summary() for run in runs},
         reasons=REASONS,

@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from ratchet.errors import DamagedError
 from ratchet.evaluate.intervals import within_noise
+from ratchet.history.busy import timeline
 from ratchet.history.state import State
 from ratchet.history.sums import drops, rows, total
 from ratchet.measures import Measure, merit
@@ -76,6 +77,7 @@ def run_status(name: str, state: State, alive: bool) -> Status:
         "baseline": _figures(state, "eval", 0),
         "test": {"baseline": _figures(state, "test", 0), "best": _figures(state, "test", state.best)},
         "gain": None,
+        **_busy(state),
         "iterations": [iteration_status(state, index) for index in range(1, state.started + 1)],
     }
 
@@ -128,6 +130,19 @@ def is_comparable(status: Status, iteration: int) -> bool:
     """Whether a checkpoint has held-out figures that are whole, and measured as the starting model's were."""
     figures = held_out(status, iteration)
     return bool(iteration and figures and not figures["partial"] and {0, iteration}.isdisjoint(status["outdated"]))
+
+
+def _busy(state: State) -> Status:
+    found = timeline(state)
+    if not found.lanes:
+        return {"busy": None, "time": None}
+    busy, roles = {}, {}
+    for role, lane in found.lanes.items():
+        model, other = lane.model_seconds, lane.other_seconds
+        busy[role] = round(model / found.seconds, 4)
+        seconds = {"model": model, "other": other, "waiting": found.seconds - model - other}
+        roles[role] = {name: round(max(each, 0.0), 3) for name, each in seconds.items()}
+    return {"busy": busy, "time": {"seconds": round(found.seconds, 3), "resumes": len(found.resumes), "roles": roles}}
 
 
 def _figures(state: State, split: Split, index: int) -> Status | None:

@@ -65,7 +65,8 @@ class ClusterLauncher(LocalLauncher):
 
     def where(self, role: Role, replica: int | None = None) -> dict[str, Any]:
         wanted = self._slots_of[role]
-        return {"launch": partial(self._launch, wanted if replica is None else [wanted[replica]])}
+        launch = partial(self._launch, wanted if replica is None else [wanted[replica]])
+        return {"launch": launch, "on_work": partial(self.busy.add, role)}
 
     def start_sampler(self, build: BuildSampler, stuck_after: float) -> Replicas:
         names = [name for name, _ in self._slots_of["sampler"]]

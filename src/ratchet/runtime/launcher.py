@@ -4,12 +4,14 @@ import logging
 import shutil
 import uuid
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ratchet.recipe import Recipe
 from ratchet.recipe.cluster import Ray
 from ratchet.recipe.hardware import Gpus, Role
+from ratchet.runtime.busy import BusyLog
 from ratchet.runtime.gpus import GpuAssignment
 from ratchet.store.entries import File
 from ratchet.store.objects import Store
@@ -33,10 +35,11 @@ class LocalLauncher:
     def __init__(self, gpus: GpuAssignment, scratch: Path) -> None:
         self.gpus = gpus
         self.scratch = scratch
+        self.busy = BusyLog()
 
     def where(self, role: Role) -> dict[str, Any]:
         """The options with which a `Worker` starts in the role's place."""
-        return {"environment": self.gpus.environment(role)}
+        return {"environment": self.gpus.environment(role), "on_work": partial(self.busy.add, role)}
 
     def start_sampler(self, build: BuildSampler, stuck_after: float) -> "Handle[Sampler]":
         return Worker("sampler", build(self.gpus.replicas), stuck_after=stuck_after, **self.where("sampler"))

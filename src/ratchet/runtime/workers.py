@@ -29,6 +29,7 @@ class Workers:
         self, recipe: Recipe, models: Mapping[str, ModelFolder], roles: Collection[Role], launcher: LocalLauncher
     ) -> None:
         self._gpus, turns = launcher.gpus.gpus, GpuTurns(launcher.gpus)
+        self.busy = launcher.busy
         self.pool = WorkerPool(recipe, models, roles, launcher)
         self.weights = WeightSync(self.pool, turns, launcher)
         self.sampler = SamplerClient(self.pool, self.weights)

@@ -1,7 +1,7 @@
 """The entries of a run's journal. These classes are the stored format: change them only compatibly."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, Field, field_validator
 
@@ -107,11 +107,23 @@ class Group(BaseModel):
     weights_from: int
 
 
+class Span(NamedTuple):
+    """A time in which a worker was at work, by the writer's clock, in seconds since 1970."""
+
+    role: str
+    call: str
+    """The worker's method."""
+    start: float
+    end: float
+
+
 class _Entry(BaseModel):
     number: int = 0
     """Its place in the journal, from 1."""
     writer_id: str = ""
     time: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    spans: list[Span] = Field(default_factory=list, exclude_if=lambda spans: not spans)
+    """Those that ended since the writer's entry before, whatever stage they belong to. New in format 3."""
 
 
 class _Work(_Entry):

@@ -67,6 +67,11 @@ def _end_fork(status: int) -> None:
         os._exit(status)
 
 
+def _report_work(parent: Connection, method: str, began: float) -> None:
+    """Timed here, because the parent may read a result long after it is ready."""
+    parent.send(("worked", (method, began, time.monotonic())))
+
+
 def serve(parent: Connection, done: _Progress) -> None:
     worker = parent.recv()()
     _end_fork(0)
@@ -74,16 +79,21 @@ def serve(parent: Connection, done: _Progress) -> None:
         if (call := parent.recv()) is None:  # the parent wants no more of a stream
             continue
         method, arguments, keywords = call
+        began = time.monotonic()
         result = getattr(worker, method)(*arguments, **keywords)
         _end_fork(0)
+        _report_work(parent, method, began)
         if isinstance(result, Iterator):
             parent.send(("stream", None))
+            began = time.monotonic()
             for item in result:
                 _end_fork(0)
+                _report_work(parent, method, began)
                 done.flush()
                 parent.send(("item", item))
                 if parent.poll():
                     break
+                began = time.monotonic()
             _end_fork(0)
             result = None
         done.flush()

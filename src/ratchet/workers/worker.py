@@ -1,6 +1,7 @@
 """Runs an object of a plain class in a child process, or one copy of it on each of several ranks."""
 
 import logging
+import math
 import pickle
 import signal
 import threading
@@ -43,6 +44,8 @@ class Worker(Handle[Remote]):
     With several ranks, each gets every call and the first one's result is returned. A generator method gives an
     iterator here. A call that fails on any rank stops them all, because the objects' state is then unknown. So does
     one in which no rank makes progress for `stuck_after` seconds.
+
+    `on_work` is told the method, start and end of the first rank's work on each call or item, by this machine's clock.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class Worker(Handle[Remote]):
         stuck_after: float | None = None,
         advice: str = "",
         launch: Launch = LocalProcesses,
+        on_work: Callable[[str, float, float], None] = lambda *_: None,
     ) -> None:
         super().__init__()
         self._stopped = False
@@ -64,6 +68,8 @@ class Worker(Handle[Remote]):
         self._role = role
         self._item_timeout = item_timeout
         self._advice = advice
+        self._on_work = on_work
+        self._clock_offset = math.inf
         self._streaming = False
         self._ranks = range(ranks)
         self._replies: dict[int, tuple[str, Any]] = {}
@@ -101,6 +107,7 @@ class Worker(Handle[Remote]):
                 with progress.listening(lambda rows: None):
                     while self._receive()[0] == "item":
                         pass
+            self._clock_offset = math.inf
             self._send((method, arguments, keywords))
             kind, value = self._receive()
             self._streaming = kind == "stream"
@@ -136,9 +143,17 @@ class Worker(Handle[Remote]):
                         progress.advance(0 if rank else rows)
                     case "log", (level, text):
                         log.log(logging.DEBUG if rank else level, "%s", text)
+                    case "worked", (method, began, ended):
+                        if not rank:
+                            self._note_work(method, began, ended)
                     case reply:
                         replies[rank] = reply
         return replies[0]
+
+    def _note_work(self, method: str, began: float, ended: float) -> None:
+        """The worker may have another machine's clock. Of a call's reports, the least delayed relates it to ours."""
+        self._clock_offset = min(self._clock_offset, time.time() - ended)
+        self._on_work(method, began + self._clock_offset, ended + self._clock_offset)
 
     @contextmanager
     def _stopping_on_failure(self, watched: bool = True) -> Iterator[None]:

@@ -12,7 +12,7 @@ import numpy as np
 from ratchet.errors import DamagedError
 from ratchet.evaluate.compare import ROUNDING, Scale, Scores, compare
 from ratchet.history.references import start_of
-from ratchet.records import Measure, merit
+from ratchet.measures import Measure, merit
 from ratchet.report.comparable import Differences, conditions, differences
 from ratchet.report.overview import MeasuredRun
 from ratchet.report.samples import read_columns

@@ -54,7 +54,7 @@ _READS: dict[Command, str] = {
 _OF_THE_LOOP = """
     generate.adaptive select.accumulate select.fixed select.fixed_per_iteration select.refill train.reference
     train.restart evaluate.hold_out evaluate.hold_out_at_most evaluate.test evaluate.gate evaluate.guards
-    evaluate.patience generate.by
+    evaluate.patience generate.by generate.ahead
 """
 _OF_EPISODES = "generate.max_turns generate.max_tool_output generate.tool_timeout generate.concurrency"
 _OF_SAMPLING = f"""
@@ -243,6 +243,7 @@ def _idle(recipe: Recipe, command: Command) -> Iterator[Rule]:
     from_data = command == "run" and recipe.generate.by == "data"
     yield not from_data, _unread("select", SELECTORS.values(), selector.reads), why
     yield not is_code(select.method), "select.method_args", why
+    yield recipe.generate.by != "model", "generate.ahead", f"under generate.by: {recipe.generate.by}"
     yield not select.fixed, "select.fixed_per_iteration", "without select.fixed"
     yield select.keep_cut_off, "select.max_cut_off", "with select.keep_cut_off"
     yield recipe.evaluate.sources, "evaluate.hold_out evaluate.hold_out_at_most", "with evaluate.sources"

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION, OR_BUILT_IN, Function, Section, Switch, Texts, is_code
 from ratchet.recipe.hardware import Vllm
@@ -102,6 +102,9 @@ class Generate(Sampling):
     servers take."""
     adaptive: Annotated[Adaptive | None, Switch] = None
     """Give responses to the prompts that need them; `n` is then the most on average. `true` takes the defaults."""
+    ahead: NonNegativeInt = 0
+    """Sample this many iterations ahead of training, with weights that are as many iterations old. See
+    [Running ahead](scale.md#running-ahead)."""
     engine: Annotated[Literal["transformers", "vllm"], HOW_TO_RUN] = "transformers"
     """`transformers` runs the model in a worker. `vllm` uses a server, which Ratchet starts or attaches to."""
     vllm: Vllm = Vllm()
@@ -109,6 +112,11 @@ class Generate(Sampling):
     """Responses that the `transformers` engine decodes at once."""
     shard_size: Annotated[PositiveInt, HOW_TO_RUN] = 64
     """Responses in one committed shard, rounded to whole prompts: the most sampling that a crash can cost."""
+
+    @property
+    def lag(self) -> int:
+        """`ahead`, where responses depend on the weights at all."""
+        return self.ahead if self.by == "model" else 0
 
     @property
     def plays_episodes(self) -> bool:

@@ -1,9 +1,11 @@
 """The worker that turns draws into samples, with whichever engine the recipe names."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ratchet.engines.build import build_engine, warn_if_hybrid
+from ratchet.engines.protocol import TokenEngine
 from ratchet.generate.episodes import Episodes
 from ratchet.generate.stage import generate, preview
 from ratchet.generate.trial import try_episode
@@ -16,26 +18,17 @@ from ratchet.recipe.generate import Sampling
 from ratchet.records import Draw, Outcome, Preview, Prompt, Sample
 
 
-class Sampler:
-    def __init__(
-        self, recipe: Recipe, start: ModelFolder, scratch: Path, replicas: int, takes_turns: bool, gets_weights: bool
-    ) -> None:
-        self._chat = ChatFormat(start, recipe)
-        self._episodes = Episodes(self._chat) if recipe.generate.plays_episodes else None
-        self._placement = choose_placement(recipe)
-        self._engine = build_engine(self._chat, self._placement, scratch, replicas, takes_turns, gets_weights)
+class BaseSampler(ABC):
+    """What a worker that samples can be asked, wherever its engine comes from."""
 
-    def check(self, given_gpus: bool) -> None:
-        generate = self._chat.recipe.generate
-        warn_if_hybrid(self._chat.model.name, self._chat.config, generate)
-        if generate.engine == "transformers" or not generate.vllm.url:
-            self._placement.warn_if_unplanned(given_gpus)
+    _chat: ChatFormat
+    _episodes: Episodes | None
+
+    @abstractmethod
+    def _engine_to_sample(self) -> TokenEngine: ...
 
     def preview(self, prompts: Sequence[Prompt], sampling: Sampling) -> Preview:
         return preview(prompts, self._chat, sampling)
-
-    def load(self, model: ModelFolder) -> None:
-        self._engine.load(model)
 
     def offer(self) -> Offer:
         assert self._episodes
@@ -53,9 +46,29 @@ class Sampler:
         first_k: int = 0,
         same_seeds: bool = False,
     ) -> Iterator[Outcome[Sample]]:
+        engine = self._engine_to_sample()
         if self._episodes:
-            return self._episodes.play(shards, self._engine, sampling, seed, first_k, same_seeds)
-        return generate(shards, self._engine, self._chat, sampling, seed, first_k, same_seeds)
+            return self._episodes.play(shards, engine, sampling, seed, first_k, same_seeds)
+        return generate(shards, engine, self._chat, sampling, seed, first_k, same_seeds)
+
+
+class Sampler(BaseSampler):
+    def __init__(
+        self, recipe: Recipe, start: ModelFolder, scratch: Path, replicas: int, takes_turns: bool, gets_weights: bool
+    ) -> None:
+        self._chat = ChatFormat(start, recipe)
+        self._episodes = Episodes(self._chat) if recipe.generate.plays_episodes else None
+        self._placement = choose_placement(recipe)
+        self._engine = build_engine(self._chat, self._placement, scratch, replicas, takes_turns, gets_weights)
+
+    def check(self, given_gpus: bool) -> None:
+        generate = self._chat.recipe.generate
+        warn_if_hybrid(self._chat.model.name, self._chat.config, generate)
+        if generate.engine == "transformers" or not generate.vllm.url:
+            self._placement.warn_if_unplanned(given_gpus)
+
+    def load(self, model: ModelFolder) -> None:
+        self._engine.load(model)
 
     def park(self) -> None:
         self._engine.park()
@@ -67,3 +80,6 @@ class Sampler:
         self._engine.close()
         if self._episodes:
             self._episodes.close()
+
+    def _engine_to_sample(self) -> TokenEngine:
+        return self._engine

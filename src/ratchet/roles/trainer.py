@@ -1,7 +1,7 @@
 """The worker that trains: one on each rank, and every rank gets every call."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +15,7 @@ from ratchet.calls import Episode
 from ratchet.engines.transformers.engine import TransformersEngine
 from ratchet.errors import InputError, RatchetError
 from ratchet.generate.episodes import Episodes
-from ratchet.generate.stage import generate, preview, skipped
-from ratchet.generate.trial import try_episode
-from ratchet.generate.user_code import Offer
+from ratchet.generate.stage import skipped
 from ratchet.models.chat import ChatFormat
 from ratchet.models.device import choose_placement, out_of_memory_advice, release_memory
 from ratchet.models.hybrid import warn_of_missing_kernels
@@ -30,8 +28,8 @@ from ratchet.models.unshown import unshown
 from ratchet.progress import tally
 from ratchet.recipe import Recipe
 from ratchet.recipe.base import is_code
-from ratchet.recipe.generate import Sampling
 from ratchet.records import Assessed, Draw, Drop, Example, Outcome, Place, Preview, Prompt, Row, Sample, Step, Workload
+from ratchet.roles.sampler import BaseSampler
 from ratchet.store.entries import File
 from ratchet.store.objects import Store
 from ratchet.train import assess, export, lora, state
@@ -307,29 +305,8 @@ class Trainer:
         return self._chat.auto_class.from_config(self._chat.config, trust_remote_code=self._recipe.trust_remote_code)
 
 
-class SamplingTrainer(Trainer):
+class SamplingTrainer(Trainer, BaseSampler):
     """On one device the transformers engine samples from the trainer's own model, so there is nothing to hand over."""
 
-    def preview(self, prompts: Sequence[Prompt], sampling: Sampling) -> Preview:
-        return preview(prompts, self._chat, sampling)
-
-    def offer(self) -> Offer:
-        assert self._episodes
-        return self._episodes.offer
-
-    def try_episode(self, draw: Draw, answer: str) -> Sample | str:
-        assert self._episodes
-        return try_episode(self._episodes, draw, answer)
-
-    def sample(
-        self,
-        shards: Sequence[Sequence[Draw]],
-        sampling: Sampling,
-        seed: int,
-        first_k: int = 0,
-        same_seeds: bool = False,
-    ) -> Iterator[Outcome[Sample]]:
-        engine = TransformersEngine(self._backend.model, self._chat, self._placement, self._recipe)
-        if self._episodes:
-            return self._episodes.play(shards, engine, sampling, seed, first_k, same_seeds)
-        return generate(shards, engine, self._chat, sampling, seed, first_k, same_seeds)
+    def _engine_to_sample(self) -> TransformersEngine:
+        return TransformersEngine(self._backend.model, self._chat, self._placement, self._recipe)

@@ -342,7 +342,7 @@ def test_retention_keeps_a_checkpoint_that_a_later_phase_names(stand_in_recipe):
     assert run_recipe(job).status()["phases"][1]["references"][0]["iteration"] == 1
 
 
-def test_a_job_whose_best_is_worse_than_its_start_says_so(stand_in_recipe, monkeypatch):
+def test_a_job_whose_best_is_worse_than_its_start_says_so_and_exports_it_only_by_number(stand_in_recipe, monkeypatch):
     """The first phase lowers a loss, and with it the reward that the second guards."""
 
     def sample(sampler, *arguments):
@@ -366,3 +366,7 @@ def test_a_job_whose_best_is_worse_than_its_start_says_so(stand_in_recipe, monke
     _, worse, guard = status["warnings"]
     assert "worse than the one that it started from" in worse and "1.000 to 0.000" in worse
     assert "breaks the guard on 'valid'" in guard
+    with pytest.raises(InputError, match=r"worse than .* breaks the guard .* --iteration 1"):
+        open_run("job").export("out")
+    assert not Path("out").exists()
+    assert open_run("job").export("out", iteration=1) == status["best"]["iteration"]

@@ -55,7 +55,7 @@ def job_status(folder: Store, record: JobRecord, begun: Mapping[str, tuple[Journ
         best |= {"measure": runs[last]["measure"], "held_out": figure(held_out(runs[last], runs[last]["best"]))}
         start = _at_the_start(state := begun[last][1], folder.parent)
         best["held_out_at_start"] = start and getattr(start, state.measure)
-        warnings += _against_the_start(start, state, runs[last]["guards"]) if start and not current else ()
+        warnings += () if current else setbacks(record, begun, folder.parent)
     return {
         "run": folder.name,
         "state": _state(folder, current["state"]) if current else "complete",
@@ -65,6 +65,16 @@ def job_status(folder: Store, record: JobRecord, begun: Mapping[str, tuple[Journ
         "warnings": warnings,
         "phases": phases,
     }
+
+
+def setbacks(record: JobRecord, begun: Mapping[str, tuple[Journal, State]], store: Store) -> list[str]:
+    """The ways in which the job's best model so far has been measured as worse than its starting model."""
+    if not (name := _last_begun(record, begun)):
+        return []
+    journal, last = begun[name]
+    if not (("eval", last.best) in last.evaluated and (start := _at_the_start(last, store))):
+        return []
+    return list(_against_the_start(start, last, current_status(journal.folder, last)["guards"]))
 
 
 def _state(folder: Store, of_its_phase: str) -> str:

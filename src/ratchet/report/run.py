@@ -16,7 +16,7 @@ from ratchet.models.locate import locate_model
 from ratchet.recipe import Recipe
 from ratchet.report.card import model_card
 from ratchet.report.chain import Link, earlier_runs
-from ratchet.report.job import begun_phases, job_status, result_of
+from ratchet.report.job import begun_phases, job_status, result_of, setbacks
 from ratchet.report.lineage import Lineage
 from ratchet.report.overview import MeasuredRun, Overview
 from ratchet.report.prompts import overlap
@@ -195,6 +195,9 @@ class Job(Run):
         """Write the job's best model, or an iteration of the phase that made it. Returns the iteration."""
         if not (last := result_of(self._record, self._begun)):
             raise InputError(f"No phase of the job '{self.name}' that trains the policy has begun.")
+        if iteration is None and (found := setbacks(self._record, self._begun, self._folder.parent)):
+            best = self._begun[last][1].best
+            raise InputError(f"{' '.join(found)} To export it all the same, give --iteration {best}.")
         return self.phases[last]._export(Path(to), iteration, self.status())
 
     def _measured(self) -> MeasuredRun:

@@ -11,6 +11,7 @@ from ratchet import InputError, open_run, rerun, run_recipe
 from ratchet.history import pins
 from ratchet.history.pruning import prune
 from ratchet.loop import driver
+from ratchet.report.verify import verify
 from ratchet.store.location import open_store
 from tests.support.data import read_rows
 from tests.support.runs import weights
@@ -61,6 +62,24 @@ def test_a_checkpoint_that_a_rerun_inherits_is_kept_in_its_own_run(first):
     for name in ("branch", "demo"):
         prune(open_store(None), name, 0, dry_run=False)
     assert len(weights(run_recipe(first, name="next", overrides=["model=run:branch@2", "iterations=2"]))) == 2
+
+
+def test_verify_checks_the_model_and_the_examples_that_a_run_names(first, cli):
+    run_recipe(first, name="next", overrides=["model=run:demo@2", "select.fixed=[run:demo@1]", "iterations=1"])
+    store = open_store(None)
+    assert not verify(store, "next").faults
+    [model], [examples], [unnamed] = (
+        Path("runs/demo/iterations").glob(each)
+        for each in ("0002/train/*/model/weights", "0001/select/examples/*", "0002/select/examples/*")
+    )
+    for path in (model, examples, unnamed):
+        path.write_text("damaged")
+    assert {fault.path for fault in verify(store, "next").faults} == {str(model.absolute()), str(examples.absolute())}
+    shown = cli("verify", "next", code=1).out
+    assert "the model that run:demo@2 stands for" in shown and "`ratchet repair demo`" in shown
+    assert "`ratchet repair next`" not in shown
+    shutil.rmtree("runs/demo")
+    assert any("no run 'demo'" in fault.problem for fault in verify(store, "next").faults)
 
 
 def test_a_run_that_loses_the_race_with_a_prune_is_told(first, monkeypatch):

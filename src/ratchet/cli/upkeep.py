@@ -84,7 +84,9 @@ def _show_verification(result: "Verification", store: "ObjectStore") -> None:
     checked = f"{result.entries:,} journal entries and {counted(result.files, 'file')} ({decimal(result.bytes)})"
     if result.faults:
         print(f"Run {result.run}: {counted(len(result.faults), 'fault')} in {checked}.")
-        print(f"Run `ratchet repair {result.run}` on this store, or restore the files from a copy.")
+        homes = dict.fromkeys(fault.named_run or result.run for fault in result.faults)
+        repairs = " and ".join(f"`ratchet repair {run}`" for run in homes)
+        print(f"Run {repairs} on this store, or restore the files from a copy.")
     else:
         print(f"Run {result.run}: {checked} are intact.")
     if result.entries_without_checksum:

@@ -8,7 +8,7 @@ from ratchet.errors import InputError
 from ratchet.history.state import State
 from ratchet.recipe.references import Naming, Use
 from ratchet.records import Row
-from ratchet.store.entries import ENDED, Reference
+from ratchet.store.entries import ENDED, File, Reference
 from ratchet.store.jobs import read_job
 from ratchet.store.journal import existing_journal, run_folder
 from ratchet.store.objects import Store
@@ -90,6 +90,15 @@ def kept_rows(reference: Reference, store: Store) -> Iterator[Row]:
             by_place = {(row["draw"], row["k"]): row for row in rows}
             pairs = [(row, by_place[row["draw"], k]) for row in rows for k in row.get("beats") or ()]
             yield from [_pair(*pair) for pair in pairs] or rows
+
+
+def files_of(reference: Reference, store: Store) -> list[File]:
+    """What is read for it. Each names the run that holds it."""
+    if reference.use == "model":
+        return reference.files
+    state, iterations = state_of(store, reference.run), range(reference.first_iteration, reference.iteration + 1)
+    files = (shard.file for each in iterations for shard in state.shards(each, "examples"))
+    return [file.model_copy(update={"run": file.run or reference.run}) for file in files]
 
 
 def _pair(chosen: Row, rejected: Row) -> Row:

@@ -2,19 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ratchet.errors import DamagedError, RatchetError, TransientError, first_line
 from ratchet.history.damage import failing
 from ratchet.history.pins import lost_in_starting, pins
+from ratchet.history.references import files_of
 from ratchet.report.text import iterations, spans
 from ratchet.store.contents import Named, locate, named_files, with_inherited
-from ratchet.store.entries import Broken, Entry, Evaluated, Shard, Trained
+from ratchet.store.entries import Broken, Entry, Evaluated, Opened, Shard, Trained
 from ratchet.store.journal import (
     LENGTH_KEY,
     NewerFormat,
+    NoSuchRun,
     entry_contents,
     entry_key,
     known_length,
@@ -40,6 +42,8 @@ class Fault:
     """The iterations whose checkpoints were made from it, or that it is part of."""
     reruns: list[str] = field(default_factory=list)
     """The other runs that inherit it."""
+    named_run: str | None = None
+    """The run that holds it, if this one only names that with `run:`."""
 
 
 @dataclass
@@ -58,12 +62,15 @@ def verify(store: Store, name: str) -> Verification:
     if not (entries or result.faults):
         raise no_such_run(store, name)
     kept = [named for named in named_files(entries) if not named.is_deleted]
-    result.files, result.bytes = len(kept), sum(named.file.size for named in kept)
-    if not (failed := list(_check_files(folder, kept))):
-        return result
+    if failed := _check_files(folder, kept, result):
+        _add_faults(folder, failed, result)
+    _check_references(folder, entries, result)
+    return result
 
+
+def _add_faults(folder: Store, failed: Sequence[tuple[Named, str]], result: Verification) -> None:
     # A writer or a prune may have deleted a file meanwhile, and will have said so first.
-    entries = _check_journal(folder, Verification(name))
+    entries = _check_journal(folder, Verification(result.run))
     deleted = {(named.file.run, named.file.key) for named in named_files(entries) if named.is_deleted}
     lost, pinned, descendants = list[int](), dict[str, list[str]](), _Descendants(entries)
     with suppress(RatchetError):  # damage can hide these too
@@ -76,7 +83,23 @@ def verify(store: Store, name: str) -> Verification:
             result.faults.append(
                 Fault(locate(folder, named.file), problem, _holds(named), *descendants.of(named), reruns)
             )
-    return result
+
+
+def _check_references(folder: Store, entries: Sequence[Entry], result: Verification) -> None:
+    if not (opened := next((entry for entry in reversed(entries) if isinstance(entry, Opened)), None)):
+        return
+    needed_by = ["resumes and reruns"]
+    for reference in opened.references:
+        holds = f"the {reference.use} that {reference.location} stands for"
+        try:
+            files = [Named(opened, "references", file, False) for file in files_of(reference, folder.parent)]
+        except RatchetError as error:
+            path = folder.parent.locate(reference.run)
+            problem = str(error) if isinstance(error, NoSuchRun) else _problem(path, error)
+            result.faults.append(Fault(path, problem, holds, needed_by, named_run=reference.run))
+            continue
+        for named, problem in _check_files(folder, files, result):
+            result.faults.append(Fault(locate(folder, named.file), problem, holds, needed_by, named_run=named.file.run))
 
 
 def _check_journal(folder: Store, result: Verification) -> list[Entry]:
@@ -153,8 +176,10 @@ def _entries(numbers: Sequence[int]) -> str:
     return f"{'entries' if numbers[1:] else 'entry'} {spans(numbers)}"
 
 
-def _check_files(folder: Store, files: Sequence[Named]) -> Iterator[tuple[Named, str]]:
-    return ((named, _problem(locate(folder, named.file), error)) for named, error in failing(folder, files))
+def _check_files(folder: Store, files: Sequence[Named], result: Verification) -> list[tuple[Named, str]]:
+    result.files += len(files)
+    result.bytes += sum(named.file.size for named in files)
+    return [(named, _problem(locate(folder, named.file), error)) for named, error in failing(folder, files)]
 
 
 def _holds(named: Named) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from benchmarks.peers.bench import Row
 
 IN_MODELS = ("sample", "step", "measure")
-WRITING = ("save_model", "write_state")
+WRITING = ("save_model", "start_saving_state", "finish_saving_state")
 
 
 def rows(bench):

@@ -84,9 +84,8 @@ def test_the_journal_names_every_file_and_only_heads_resume_state_stays(recipe):
             assert pq.read_table(f"runs/demo/{entry.file.key}").num_rows == entry.rows
             named |= {file.key for file in (entry.file, entry.dropped_file) if file}
         if entry.kind == "trained":
-            named |= {
-                file.key for file in [*entry.model, entry.steps_file, *entry.resume_state * (entry.iteration == 2)]
-            }
+            named |= {file.key for file in [*entry.model, entry.steps_file]}
+    named |= {file.key for file in [entry for entry in entries() if entry.kind == "state_stored"][-1].resume_state}
     assert {str(path.relative_to("runs/demo")) for path in snapshot("runs/demo/iterations")} == named
 
 

@@ -126,7 +126,7 @@ class Auditor:
     def _apply(self, name, run, entry):
         kind, iteration = entry["kind"], entry.get("iteration")
         for role, file in _files(entry):
-            part = (role, iteration if role == "model" else entry["number"])
+            part = (role, iteration if role == "model" else entry.get("entry", entry["number"]))
             run.needs[f"{file.get('run', name)}/{file['key']}"] = part
         if kind == "released":
             run.drop({("resume_state", entry["entry"])})

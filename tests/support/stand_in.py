@@ -17,6 +17,7 @@ from ratchet.repair import remake
 from ratchet.runtime.gpus import ROLES, GpuAssignment
 from ratchet.runtime.launcher import LocalLauncher
 from ratchet.runtime.workers import Workers
+from ratchet.store.receipts import write_receipt
 from ratchet.train.losses import needs_of
 from tests.support.data import write_recipe, write_rows
 from tests.support.workers import InlineWorker
@@ -58,6 +59,8 @@ def workers(recipe, models, roles, on_work=lambda *_: None, sampler_apart=True):
 class Launcher(LocalLauncher):
     """One GPU for all, and a disk in memory. Models come from the real store, so one that is missing or wrong shows."""
 
+    shares_disk = False
+
     def __init__(self, recipe, on_work):
         super().__init__(GpuAssignment({role: ["0"] for role in ROLES}, 1, 1), Path("scratch"))
         self.disk, self.started, self.recipe, self.on_work = {}, [], recipe, on_work
@@ -78,9 +81,6 @@ class Launcher(LocalLauncher):
     def fetch(self, folder, store, files):
         if folder not in self.disk:
             self.disk[folder], _ = (store.read_checked(file).decode() for file in files)
-
-    def has_room_for_state(self, model):
-        return False
 
     def discard(self, folder):
         del self.disk[folder]
@@ -176,8 +176,20 @@ class Trainer(Sampler):
             store.write(f"{prefix}/config", b"{}"),
         ]
 
-    def save_state(self, store, prefix):
-        parts = self.weights, self._optimizer
+    def save_state(self, store, prefix, model=None):
+        assert not model or self._launcher.read(model) == self.weights
+        return self._write(store, prefix, (self.weights, self._optimizer))
+
+    def start_saving_state(self, store, prefix):
+        """The upload is as slow as it can be: it ends when it is waited for."""
+        assert not self.is_parked
+        self._upload = store, prefix, (self.weights, self._optimizer)
+
+    def finish_saving_state(self):
+        store, prefix, parts = self._upload
+        write_receipt(store, prefix, 0, 1, self._write(store, prefix, parts))
+
+    def _write(self, store, prefix, parts):
         return [store.write(f"{prefix}/part-{rank}", part.encode()) for rank, part in enumerate(parts)]
 
 

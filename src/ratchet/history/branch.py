@@ -81,6 +81,7 @@ class Branch:
             )
         self._before = [entry for entry in self.state.counting if self._is_before(entry)]
         self.then = State().apply(self._before)
+        self.then.awaited.clear()  # a rerun takes no resume state
         """The parent at the branch."""
         if self.then.unsaved and iteration not in self.then.trained:
             raise InputError(
@@ -212,7 +213,7 @@ class Branch:
     def _refer_to_parent(self, entry: Work) -> None:
         entry.spans = []  # the time was the parent's
         if isinstance(entry, Trained):
-            entry.resume_state = []  # the parent deletes its own when it moves on
+            entry.resume_state, entry.state_follows = [], None  # the parent deletes its own when it moves on
         for named in named_files([entry]):
             named.file.run = named.file.run or self.parent.run
 

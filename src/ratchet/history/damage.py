@@ -51,7 +51,7 @@ def _to_evaluate(state: State, recipe: Recipe, trains: bool) -> Iterator[Entry]:
 def _to_train(state: State, recipe: Recipe) -> Iterator[Entry]:
     current = state.finished + 1
     yield from (entry for entry in state.counting if isinstance(entry, Images))
-    untrained = [*state.unsaved, *([] if current in state.updates else [current])]
+    untrained = [*plan.replayable(state), *([] if current in state.updates else [current])]
     if current in untrained and plan.next_wave(state, recipe, current):
         yield from state.shards(current, "prompts")
         yield from _in_progress(state, current, *SPLITS["train"])

@@ -129,13 +129,27 @@ def has_figures(state: State, split: Split, iteration: int) -> bool:
     return (split, iteration) in state.evaluated and not (split == "eval" and iteration in state.stale)
 
 
+def back_to_a_resume_state(state: State) -> list[int]:
+    """Head and, for as long as a checkpoint's resume state is awaited, the checkpoint from which it can be rebuilt."""
+    checkpoints = [state.head]
+    while checkpoints[-1] in state.awaited:
+        checkpoints.append(state.awaited[checkpoints[-1]][0])
+    return checkpoints
+
+
+def replayable(state: State) -> list[int]:
+    """The iterations that a crash may have trained again: no stored resume state holds their updates."""
+    awaited = [each for each in (*back_to_a_resume_state(state), state.finished + 1) if each in state.awaited]
+    return sorted({*state.unsaved, *(iteration for each in awaited for iteration in state.awaited[each][1])})
+
+
 def unneeded_resume_states(state: State) -> list[Trained | Snapshot]:
     """Training can go on from head, from a candidate with no verdict yet, or from an unfinished stage's snapshots.
 
     Of those two are kept, in case the newer turns out to be damaged.
     """
     current = state.finished + 1
-    needed = [state.trained.get(state.head), state.trained.get(current)]
+    needed = [state.trained.get(each) for each in (*back_to_a_resume_state(state), current)]
     snapshots = [] if current in state.trained else [*state.snapshots(current)[:2], *snapshots_of_updates(state)[:1]]
     return [each for each in state.resumable.values() if each not in [*needed, *snapshots]]
 
@@ -147,8 +161,10 @@ def snapshots_of_updates(state: State) -> list[Snapshot]:
 
 
 def needed_checkpoints(state: State) -> set[int]:
-    """Best, head, and a candidate with no verdict yet. One that is not among them never will be again."""
-    return {state.best, state.head, state.finished + 1} & state.trained.keys()
+    """Best, head, what rebuilds head, and a candidate with no verdict yet. No other will ever be needed again."""
+    resumable = {each.iteration for each in state.resumable.values() if isinstance(each, Trained)}
+    rebuilding = set(back_to_a_resume_state(state)) - resumable
+    return {state.best, state.head, *rebuilding, state.finished + 1} & state.trained.keys()
 
 
 def unneeded_checkpoints(state: State, keep: int) -> set[int]:
@@ -169,7 +185,7 @@ def can_be_done_again(state: State, lost: set[int]) -> set[int]:
             case Shard() if entry.table.startswith(("eval_", "test_")):
                 is_open = entry.iteration in (0, state.best, current)
             case Measured():
-                is_open = entry.iteration in {*state.unsaved, current} - state.trained.keys()
+                is_open = entry.iteration in {*replayable(state), *{current} - state.trained.keys()}
             case _:
                 is_open = isinstance(entry, Snapshot)
         if entry.number in lost and is_open and (entry.number not in used or isinstance(entry, Measured)):

@@ -108,6 +108,9 @@ def _choose(
             continue
         roles = {"best": iteration == state.best, "head": iteration == state.head}
         roles["the highest held-out reward"] = iteration == state.leader != state.best
+        roles["rebuilds head's resume state"] = iteration in plan.needed_checkpoints(state) and (
+            iteration in plan.back_to_a_resume_state(state)[1:]
+        )
         roles["awaits its verdict"] = iteration > state.finished
         reasons = [role for role, holds in roles.items() if holds] + [
             described(journal.folder.parent, name) for name in reruns
@@ -115,8 +118,11 @@ def _choose(
         reasons += [f"the phase {name}" for name in later]
         pruning.kept[iteration] = reasons or [f"among the latest {keep}"]
     is_deleted = {each.file.key: each.is_deleted for each in named_files(journal.entries) if not each.file.run}
+    awaited = tuple(f"{state.trained[each].state_follows}/" for each in state.awaited)  # a writer may yet commit them
     pruning.leftovers = {
-        key: size for key, size in stored.items() if is_deleted.get(key, not beside_a_writer) and key not in pinned
+        key: size
+        for key, size in stored.items()
+        if is_deleted.get(key, not (beside_a_writer or key.startswith(awaited))) and key not in pinned
     }
     return pruning
 

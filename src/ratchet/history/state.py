@@ -26,6 +26,7 @@ from ratchet.store.entries import (
     Skipped,
     Snapshot,
     Split,
+    StateStored,
     Table,
     Trained,
     Update,
@@ -81,6 +82,9 @@ class State:
     """By iteration and start."""
     resumable: dict[int, Trained | Snapshot] = field(default_factory=dict)
     """The entries whose resume state is still kept, by number."""
+    awaited: dict[int, tuple[int, list[int]]] = field(default_factory=dict)
+    """The checkpoints whose resume state is not stored yet. For each, what would rebuild it: the checkpoint that
+    training went on from, and the iterations that trained on top of that."""
     released: list[Trained | Snapshot] = field(default_factory=list)
     numbered: dict[int, Entry] = field(default_factory=dict)
     """Every entry, by the number that `inputs` name it by."""
@@ -188,6 +192,8 @@ class State:
                 self.finished = entry.iteration
             case Evaluated():
                 self._apply_evaluation(entry)
+            case StateStored():
+                self._apply_resume_state(entry)
             case Released():
                 self.released.append(self.resumable.pop(entry.entry))
             case Pruned():
@@ -223,8 +229,19 @@ class State:
         self.trained[entry.iteration] = entry
         if entry.resume_state:
             self.resumable[entry.number] = entry
+        if entry.state_follows:
+            self.awaited[entry.iteration] = self.head, [*self.unsaved, *([] if entry.skipped else [entry.iteration])]
         if entry.skipped:
             self.skipped[entry.iteration] = entry.skipped
+
+    def _apply_resume_state(self, entry: StateStored) -> None:
+        checkpoint = self.numbered[entry.entry]
+        assert isinstance(checkpoint, Trained)
+        whole = checkpoint.model_copy(update={"resume_state": entry.resume_state, "state_follows": None})
+        self.numbered[whole.number] = self.updates[whole.iteration] = self.trained[whole.iteration] = whole
+        if entry.resume_state:
+            self.resumable[whole.number] = whole
+        del self.awaited[whole.iteration]
 
     def _apply_evaluation(self, entry: Evaluated) -> None:
         self.evaluated[entry.split, entry.iteration] = entry

@@ -17,9 +17,11 @@ from ratchet.history.state import State
 from ratchet.history.steps import ended_early
 from ratchet.loop import batch
 from ratchet.loop.blend import blend
+from ratchet.loop.checkpoints import settled_on_failure
 from ratchet.loop.evaluate import evaluate, start_evaluating
 from ratchet.loop.generate import generate
 from ratchet.loop.opening import opening_entry
+from ratchet.loop.replay import rebuild_states
 from ratchet.loop.rows import take_responses
 from ratchet.loop.score import score
 from ratchet.loop.select import select
@@ -193,8 +195,9 @@ def _drive(
             if branch and not state.opened:  # loading takes minutes, and a refusal after the entry uses up the name
                 opening.pruned += pins.lost_in_starting(journal.folder, [opening])
                 pins.require_checkpoints(State().apply([opening]), branch.state)
-            with _writing(driver.run, opening, branch):
+            with _writing(driver.run, opening, branch), settled_on_failure(driver.run, workers.weights):
                 yield driver
+                _with_second_try(lambda: rebuild_states(driver.run, workers.weights))
     if plan.ending(driver.state, recipe) == "stalled":
         raise Stalled(_why_stalled(driver.state))
     if remark := ended_early(driver.state, recipe):

@@ -7,7 +7,7 @@ from ratchet import progress
 from ratchet.errors import DamagedError, TransientError
 from ratchet.history import plan
 from ratchet.history.steps import steps_behind
-from ratchet.loop import batch, preemption
+from ratchet.loop import batch, checkpoints, preemption
 from ratchet.loop.shards import fresh_key
 from ratchet.loop.writer import RunWriter
 from ratchet.records import Row, Workload
@@ -23,9 +23,12 @@ log = logging.getLogger(__name__)
 
 
 def recover(run: RunWriter, weights: WeightSync) -> None:
-    """If the trainer has lost the updates since the last checkpoint, make them again from their stored examples."""
+    """If the trainer has lost updates that no stored resume state holds, make them again from their examples."""
     state, restart = run.state, run.recipe.train.restart
-    if not state.unsaved or weights.trainer_holds(state.latest):
+    if not (state.unsaved or state.head in state.awaited) or weights.trainer_holds(state.latest):
+        return
+    rebuild_states(run, weights)
+    if not run.state.unsaved:
         return
     base, replayed = (0, state.unsaved[-1:]) if restart else (state.head, state.unsaved)
     for snapshot in plan.snapshots_of_updates(state):
@@ -40,7 +43,22 @@ def recover(run: RunWriter, weights: WeightSync) -> None:
         log.info(
             "Training again on the examples of iteration %s, which had no checkpoint.", ", ".join(map(str, replayed))
         )
-    for iteration in replayed:
+    _replay(run, weights, base, replayed)
+
+
+def rebuild_states(run: RunWriter, weights: WeightSync) -> None:
+    """Have head's resume state stored: wait for its upload and, if a crash has ended that, take its steps again."""
+    checkpoints.settle(run, weights, wait=True)
+    for checkpoint in reversed(plan.back_to_a_resume_state(run.state)[:-1]):
+        base, replayed = run.state.awaited[checkpoint]
+        log.info("The resume state of checkpoint %d was not stored, so its steps are taken again.", checkpoint)
+        _replay(run, weights, *((0, replayed[-1:]) if run.recipe.train.restart else (base, replayed)))
+        prefix = f"{fresh_key(checkpoint, 'train', 'checkpoint')}/state"
+        checkpoints.commit_state(run, checkpoint, weights.save_rebuilt_state(run.weights(checkpoint), prefix))
+
+
+def _replay(run: RunWriter, weights: WeightSync, base: int, iterations: list[int]) -> None:
+    for iteration in iterations:
         trainer = weights.load_trainer(run.weights(base), to_change=True)
         work, _ = begin(run, trainer, iteration, base)
         with progress.track(f"iteration {iteration} train", work.examples * run.recipe.epochs_in_an_iteration):
@@ -52,6 +70,7 @@ def recover(run: RunWriter, weights: WeightSync) -> None:
 
 def save_updates(run: RunWriter, weights: WeightSync) -> None:
     """Before the run is stopped: a snapshot of the updates since the last checkpoint, which spares their replay."""
+    checkpoints.settle(run, weights, wait=True)
     state = run.state
     is_saved = state.latest in (each.iteration for each in plan.snapshots_of_updates(state))
     if state.unsaved and not is_saved and weights.trainer_holds(state.latest):

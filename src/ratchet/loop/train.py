@@ -47,6 +47,7 @@ def train(
         trainer, update = _take_steps(run, weights, iteration)
         update.fixed_only = fixed_only
         is_due |= schedule_is_over(state, run.recipe.train, update.own_steps or 0)
+    checkpoints.settle(run, weights)
     if is_due:
         checkpoints.save(run, weights, trainer, update, reason, during_upload)
     else:
@@ -73,6 +74,7 @@ def _take_steps(run: RunWriter, weights: WeightSync, iteration: int) -> tuple["T
             steps.append(trainer.step(len(steps)).row)
             is_due = len(steps) < work.steps and time.monotonic() - last_saved >= 60 * settings.snapshot_minutes
             if is_due or preemption.is_noticed():
+                checkpoints.settle(run, weights, wait=True)
                 run.commit(Snapshot(resume_state=save_state(run, trainer, iteration), **so_far()))
                 run.release_unneeded()
                 last_saved = time.monotonic()

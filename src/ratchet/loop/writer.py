@@ -80,6 +80,8 @@ class RunWriter:
         if iteration not in state.trained:
             return Weights(iteration, steps=state.updates[iteration].steps)
         entry = state.trained[iteration]
+        if iteration in state.awaited:
+            return Weights(iteration, self.folder, entry.model, steps=entry.steps, awaits_state=True)
         resume_state = entry.resume_state if entry.number in state.resumable else []
         steps = entry.steps if resume_state else 0  # a fresh optimizer warms up again
         return Weights(iteration, self.folder, entry.model, resume_state, steps)

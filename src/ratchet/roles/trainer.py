@@ -49,10 +49,13 @@ from ratchet.train.reference import ReferenceModel
 from ratchet.train.reward_model import RewardTraining
 from ratchet.train.scores import compute_scores
 from ratchet.train.shared_copy import shared_copy
+from ratchet.train.upload import StateUpload
 
 
 class Trainer:
     _loop: TrainingLoop
+    _skeleton: export.Skeleton
+    _upload: StateUpload | None = None
 
     def __init__(self, recipe: Recipe, start: ModelFolder, scratch: Path) -> None:
         self._recipe = recipe
@@ -106,14 +109,14 @@ class Trainer:
     @out_of_memory_advice(SHARD_MORE)
     def reset(self, model: ModelFolder) -> None:
         """Take this model's weights, and a fresh optimizer."""
+        self._before_changing_weights()
         if "_backend" in vars(self) or model != self._start:
-            has_adapter = self._recipe.train.lora and model != self._start
-            loaded = lora.load(self._load(self._start), model.path / "adapter") if has_adapter else self._load(model)
-            state.reset(self._backend, dict(loaded.named_parameters()))
+            state.reset(self._backend, self._weights_of(model))
         _ = self._backend
 
     @out_of_memory_advice(SHARD_MORE)
     def restore(self, store: Store, files: Sequence[File], steps: int) -> None:
+        self._before_changing_weights()
         ranks = self._backend.ranks
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             if mine := files[ranks.rank :: ranks.size]:
@@ -208,6 +211,7 @@ class Trainer:
         return list(assess.margins(examples, assess.implicit_rewards(own, start, self._recipe.train.dpo)))
 
     def step(self, index: int) -> Step:
+        self._before_changing_weights()
         try:
             return self._loop.step(index)
         except Diverged:
@@ -219,14 +223,11 @@ class Trainer:
     @out_of_memory_advice(SHARD_MORE)
     def save_model(self, folder: Path, seal: bool = True) -> str:
         """Write a plain Hugging Face folder from the first rank. To `seal` it is to check it and hash its tensors."""
-        dtype = torch.float32 if self._recipe.train.lora else self._placement.dtype
-        trained = export.gather(self._backend, dtype)
-        if self._backend.ranks.rank:
+        if (model := self._gathered()) is None:
             return ""
-        model = self._load(self._start)
-        export.replace_weights(model, trained)
         if self._recipe.train.lora:
-            model = lora.merge(model, folder / "adapter", self._start.name)
+            lora.save(model, folder / "adapter", self._start.name)
+            model = lora.merge(model)
         if self._reward:
             self._reward.prepare_export(model)
         export.save(model, self._chat, folder)
@@ -240,23 +241,22 @@ class Trainer:
         return [] if self._backend.ranks.rank else store.upload_folder(folder, prefix)
 
     @out_of_memory_advice(SHARD_MORE)
-    def save_state(self, store: Store, prefix: str) -> list[File]:
-        """Each rank uploads its own share, a part at a time. Returns the files of all."""
-        saved = []
-        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-            for _ in state.save(self._backend, Path(folder)):
-                # This is also where they wait for the slowest upload.
-                uploads = self._backend.ranks.gather(store.upload_folder(Path(folder), prefix))
-                saved += [file for files in uploads for file in files]
-                for path in Path(folder).iterdir():
-                    path.unlink()
-        return saved
+    def save_state(self, store: Store, prefix: str, model: ModelFolder | None = None) -> list[File]:
+        """Each rank uploads its own share. Returns the files of all. The weights are made to round to `model`'s."""
+        uploads = self._backend.ranks.gather(self._start_upload(store, prefix, state.PART_BYTES, model).finish())
+        return sorted((file for files in uploads for file in files), key=lambda file: file.key)
 
     @out_of_memory_advice(SHARD_MORE)
-    def write_state(self, folder: Path) -> None:
-        """The files of `save_state`, into a folder that all ranks share."""
-        for _ in state.save(self._backend, folder):
-            progress.pulse()
+    def start_saving_state(self, store: Store, prefix: str) -> None:
+        """As `save_state`, but returns once what is left to upload fits into host memory. Each rank adds a receipt."""
+        self._upload = self._start_upload(store, prefix, state.room_in_memory(self._backend))
+        self._upload.add_receipt(self._backend.ranks)
+
+    def finish_saving_state(self) -> None:
+        if upload := self._upload:
+            self._upload = None
+            upload.finish()
+            self._backend.ranks.wait_for_all()
 
     def park(self) -> None:
         if "_backend" in vars(self):
@@ -271,10 +271,14 @@ class Trainer:
     @cached_property
     def _backend(self) -> Backend:
         """Built once, from the starting model. Other weights are written into it."""
-        model = self._load(self._start)
+        skeleton = export.Skeleton(model := self._load_plain(self._start))
+        model = for_training(model, self._chat, self._recipe)
+        skeleton.drop_trained()
         if self._recipe.train.gradient_checkpointing:
             recompute_activations(model)
         ranks = join_ranks(self._recipe.train, self._placement, self._scratch)
+        if not (ranks.rank and self._recipe.train.lora):  # there it would be the whole model, and never used
+            self._skeleton = skeleton
         return self._backend_class(model, self._placement, self._recipe.train, ranks)
 
     @cached_property
@@ -290,14 +294,41 @@ class Trainer:
 
     def _load(self, folder: ModelFolder) -> Any:
         """On the CPU, with a fresh adapter if the recipe asks for one."""
+        return for_training(self._load_plain(folder), self._chat, self._recipe)
+
+    def _weights_of(self, model: ModelFolder) -> dict[str, torch.Tensor]:
+        has_adapter = self._recipe.train.lora and model != self._start
+        loaded = lora.load(self._load(self._start), model.path / "adapter") if has_adapter else self._load(model)
+        return dict(loaded.named_parameters())
+
+    def _load_plain(self, folder: ModelFolder) -> Any:
         dtype, trusted = self._placement.dtype, self._recipe.trust_remote_code
         if folder == self._start:
             folder = shared_copy(folder, self._chat, dtype, self._scratch, trusted)
         if self._reward:
-            model = self._reward.load(folder, dtype)
-        else:
-            model = load_weights(self._chat.auto_class, folder, dtype, trusted)
-        return for_training(model, self._chat, self._recipe)
+            return self._reward.load(folder, dtype)
+        return load_weights(self._chat.auto_class, folder, dtype, trusted)
+
+    def _gathered(self) -> Any:
+        """On the first rank, the model as it has been trained, in host memory. None on the others."""
+        trained = export.gather(self._backend, torch.float32 if self._recipe.train.lora else self._placement.dtype)
+        if self._backend.ranks.rank:
+            return None
+        export.replace_weights(model := for_training(self._skeleton.copy(), self._chat, self._recipe), trained)
+        return model
+
+    def _start_upload(self, store: Store, prefix: str, room: int, model: ModelFolder | None = None) -> StateUpload:
+        self.finish_saving_state()
+        upload = StateUpload(store, prefix, self._scratch, room)
+        for name, tensors in state.parts(self._backend, self._weights_of(model) if model else None):
+            if tensors:
+                upload.add(name, tensors)
+            self._backend.ranks.wait_for_all()  # one may have had to wait for its uploads
+        return upload
+
+    def _before_changing_weights(self) -> None:
+        if self._placement.device.type == "cpu":  # there the upload reads the live tensors, which spares a copy
+            self.finish_saving_state()
 
     def _empty_model(self) -> Any:
         if self._reward:

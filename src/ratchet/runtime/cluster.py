@@ -44,6 +44,8 @@ _SLOT_NAMES: dict[Role, str] = {
 class ClusterLauncher(LocalLauncher):
     """A path under `scratch` is here only a name for the folder that each node has in its own."""
 
+    shares_disk = False
+
     def __init__(self, recipe: Recipe, roles: Collection[Role], scratch: Path, handover: Store) -> None:
         super().__init__(assignment := _assign_gpus(recipe, roles), scratch)
         self._handover = handover
@@ -85,9 +87,6 @@ class ClusterLauncher(LocalLauncher):
 
     def share(self, folder: Path, trainer: "Trainer") -> None:
         self.fetch(folder, self._handover, trainer.upload_model(folder, self._handover, folder.name))
-
-    def has_room_for_state(self, model: Path) -> bool:
-        return False  # the ranks' files are on their own nodes
 
     def discard(self, folder: Path) -> None:
         self.slots.remove_everywhere(folder.name)

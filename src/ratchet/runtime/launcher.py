@@ -27,11 +27,11 @@ log = logging.getLogger(__name__)
 BuildSampler = Callable[[int], Callable[[], "Sampler"]]
 """From how many vLLM servers the worker is to run."""
 
-_STATE_TO_MODEL = 6
-"""Three float32 values for each one in bfloat16."""
-
 
 class LocalLauncher:
+    shares_disk = True
+    """Whether this process sees the files that workers write."""
+
     def __init__(self, gpus: GpuAssignment, scratch: Path) -> None:
         self.gpus = gpus
         self.scratch = scratch
@@ -63,11 +63,6 @@ class LocalLauncher:
 
     def share(self, folder: Path, trainer: "Trainer") -> None:
         """Let workers find a model that the trainer has saved in `folder`, and that is no checkpoint."""
-
-    def has_room_for_state(self, model: Path) -> bool:
-        """Whether scratch, which every rank sees, has room for this model's resume state and a store's copy of it."""
-        size = sum(path.stat().st_size for path in model.glob("*.safetensors"))
-        return shutil.disk_usage(self.scratch).free > 3 * _STATE_TO_MODEL * size
 
     def discard(self, folder: Path) -> None:
         shutil.rmtree(folder)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from ratchet.errors import TransientError
 from ratchet.models.locate import ModelFolder
@@ -31,6 +31,8 @@ class Weights:
     model: Sequence[File] = ()
     resume_state: Sequence[File] = ()
     steps: int = 0
+    awaits_state: bool = False
+    """The resume state is not stored yet. A trainer that has to load these weights may not train on."""
 
 
 class WeightSync:
@@ -43,6 +45,8 @@ class WeightSync:
         self._holds: WeakKeyDictionary[Handle[Any], int | None] = WeakKeyDictionary()
         """The iteration whose weights a worker has loaded, if they are those of one."""
         self._folders: dict[int, Path] = {}
+        self._lacks_optimizer: WeakSet[Handle[Any]] = WeakSet()
+        self._uploader: Handle[Trainer] | None = None
 
     def load_sampler(self, weights: Weights) -> "Handle[Sampler]":
         sampler, iteration = self._pool.sampler, weights.iteration
@@ -62,11 +66,13 @@ class WeightSync:
     def load_trainer(self, weights: Weights, to_change: bool = False) -> "Trainer":
         """Once it is given them `to_change`, its weights are no iteration's until `trained` says so."""
         self._turns.take("trainer", trainer := self._pool.trainer)
-        if weights.iteration is None or self._holds.get(trainer) != weights.iteration:
+        lacks_optimizer = trainer in self._lacks_optimizer and (to_change or not weights.awaits_state)
+        if weights.iteration is None or self._holds.get(trainer) != weights.iteration or lacks_optimizer:
             self._holds[trainer] = None
+            (self._lacks_optimizer.add if weights.awaits_state else self._lacks_optimizer.discard)(trainer)
             if weights.store and weights.resume_state:
                 trainer.remote.restore(weights.store, weights.resume_state, weights.steps)
-            elif weights.store or weights.iteration == 0:
+            elif (weights.store and not (weights.awaits_state and to_change)) or weights.iteration == 0:
                 trainer.remote.reset(self._folder(weights))
             else:
                 raise TransientError(
@@ -77,7 +83,25 @@ class WeightSync:
         return trainer.remote
 
     def trainer_holds(self, iteration: int) -> bool:
-        return self._holds.get(self._pool.trainer) == iteration
+        """With its optimizer."""
+        return self._holds.get(trainer := self._pool.trainer) == iteration and trainer not in self._lacks_optimizer
+
+    def start_saving_state(self, store: Store, prefix: str) -> None:
+        """Returns once the state is off the GPUs. The ranks then upload it, and leave receipts."""
+        self._uploader = self._last_trainer
+        self._uploader.remote.start_saving_state(store, prefix)
+
+    def finish_saving_state(self) -> None:
+        """Returns once no upload is under way, whether the last one has ended or was lost with its trainer."""
+        uploader, self._uploader = self._uploader, None
+        if uploader and uploader.alive:
+            uploader.remote.finish_saving_state()
+
+    def save_rebuilt_state(self, checkpoint: Weights, prefix: str) -> list[File]:
+        """After its steps were taken again. They may have rounded otherwise, so the stored model has the last word."""
+        assert checkpoint.store
+        self._holds[self._last_trainer] = None
+        return self._last_trainer.remote.save_state(checkpoint.store, prefix, self._folder(checkpoint))
 
     def trained(self, iteration: int, folder: Path | None = None) -> None:
         """The trainer now holds this iteration's weights, and has saved them in `folder` if they are a checkpoint."""

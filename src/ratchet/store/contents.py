@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ratchet.store.entries import Entry, File, Opened, Pruned, Released, Repaired
+from ratchet.store.entries import Entry, File, Opened, Pruned, Released, Repaired, StateStored
 from ratchet.store.objects import Store
 
 
@@ -29,9 +29,13 @@ def named_files(entries: Sequence[Entry]) -> Iterator[Named]:
     released = {entry.entry for entry in entries if isinstance(entry, Released)}
     released |= {number for repair in repairs for number in repair.released}
     pruned = {each for entry in entries if isinstance(entry, Opened | Pruned | Repaired) for each in entry.pruned}
+    numbered = {entry.number: entry for entry in entries}
     for entry in with_inherited(entries):
+        fields = vars(entry)
+        if isinstance(entry, StateStored):  # its files are the checkpoint's
+            entry = numbered.get(entry.entry, entry)
         deleted = {"resume_state": entry.number in released, "model": getattr(entry, "iteration", None) in pruned}
-        for field, value in vars(entry).items():
+        for field, value in fields.items():
             for file in value if isinstance(value, list) else [value]:
                 if isinstance(file, File):
                     yield Named(entry, field, file, deleted.get(field) or entry.number in set_aside)

@@ -257,6 +257,8 @@ class Trained(Update):
     resume_state: list[File]
     skipped: str | None = None
     """Why its own iteration trained nothing, if it only saves the updates before it."""
+    state_follows: str | None = Field(default=None, exclude_if=lambda prefix: prefix is None)
+    """Where the ranks are still uploading the resume state. A `StateStored` names its files."""
 
 
 class Skipped(_Work):
@@ -355,6 +357,14 @@ class Opened(_Entry):
     """In the first entry only."""
 
 
+class StateStored(_Entry):
+    """The resume state that a checkpoint was committed without. It is empty if it was lost, and nothing needs it."""
+
+    kind: Literal["state_stored"] = "state_stored"
+    entry: int
+    resume_state: list[File]
+
+
 class Released(_Entry):
     """A checkpoint's or snapshot's resume state is no longer needed, and its files are deleted."""
 
@@ -418,6 +428,7 @@ Entry = Annotated[
     | Trained
     | Skipped
     | Evaluated
+    | StateStored
     | Released
     | Pruned
     | Repaired

@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,35 @@ from ratchet.models.chat import ChatFormat
 from ratchet.models.load import FILE_BYTES
 from ratchet.train.backend import Backend
 
+_HASHES_AT_ONCE = 8
+
+
+class Skeleton:
+    """The starting model less the weights that training changes, so that saving never has to load it again.
+
+    Frozen weights are not copied: they stay where they were loaded, which in bfloat16 is their mapped file.
+    """
+
+    def __init__(self, model: Any) -> None:
+        """Before `model` gets an adapter or a backend."""
+        self._model = _sharing_weights(model)
+        self._twins = list(zip(self._model.parameters(), model.parameters(), strict=True))
+
+    def drop_trained(self) -> None:
+        """Once it is settled which of the model's weights are frozen."""
+        for own, theirs in self._twins:
+            if theirs.requires_grad:
+                own.data = own.new_empty(0)
+        self._twins = []
+
+    def copy(self) -> Any:
+        """It may be given other weights, but those that it has must not be changed in place."""
+        return _sharing_weights(self._model)
+
+
+def _sharing_weights(model: Any) -> Any:
+    return deepcopy(model, {id(each): torch.nn.Parameter(each.data, each.requires_grad) for each in model.parameters()})
+
 
 def gather(backend: Backend, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """The trained weights, in the first rank's host memory. A device holds one whole tensor at a time."""
@@ -21,7 +52,7 @@ def gather(backend: Backend, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     for name, parameter in backend.parameters.items():
         whole = backend.read(parameter, "weight")
         if backend.ranks.rank == 0:
-            weights[name] = whole.to("cpu", dtype)
+            weights[name] = whole.to(dtype).cpu()
     return weights
 
 
@@ -46,9 +77,9 @@ def seal(folder: Path) -> str:
             raise RatchetError(f"The saved model has no {name}.")
     digests = {}
     for path in folder.glob("model*.safetensors"):
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                digests[name] = _digest(name, file.get_tensor(name))
+        with safe_open(path, "pt") as file, ThreadPoolExecutor(_HASHES_AT_ONCE) as threads:
+            names = file.keys()
+            digests |= dict(zip(names, threads.map(_digest, names, map(file.get_tensor, names)), strict=True))
     if not digests:
         raise RatchetError("The saved model has no weights.")
     return hashlib.sha256("".join(digests[name] for name in sorted(digests)).encode()).hexdigest()

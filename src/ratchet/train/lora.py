@@ -42,7 +42,7 @@ def add_adapter(model: Any, recipe: Recipe, without: Sequence[torch.nn.Module] =
 
 
 def load(model: Any, adapter_folder: Path) -> Any:
-    """Give a model's new adapter the weights that `merge` saved."""
+    """Give a model's new adapter the weights that `save` wrote."""
     import peft
 
     peft.set_peft_model_state_dict(model, load_file(adapter_folder / "adapter_model.safetensors"))
@@ -64,11 +64,19 @@ def adapter_disabled(model: Any) -> Iterator[None]:
             scaling["default"] = scale
 
 
-def merge(model: Any, adapter_folder: Path, base_name: str) -> Any:
-    """Save the adapter, and return the plain model that it amounts to."""
+def save(model: Any, folder: Path, base_name: str) -> None:
+    model.peft_config["default"].base_model_name_or_path = base_name
+    model.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # an empty template
+
+
+def merge(model: Any) -> Any:
+    """The plain model that this one amounts to. Whoever shares its frozen weights keeps them as they are."""
+    from peft.tuners.lora import LoraLayer
+
     from ratchet.models.merge import merge_in
 
-    model.peft_config["default"].base_model_name_or_path = base_name
-    model.save_pretrained(adapter_folder, save_embedding_layers=False)
-    (adapter_folder / "README.md").unlink(missing_ok=True)  # an empty template
+    for layer in (each for each in model.modules() if isinstance(each, LoraLayer)):
+        for parameter in layer.get_base_layer().parameters():
+            parameter.data = parameter.data.clone()  # peft merges in place
     return merge_in(model)

@@ -4,44 +4,62 @@ The ranks share the tensors out among them. So each writes and reads only its ow
 depend on the backend or the number of ranks that wrote it.
 """
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import get_args
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 
+from ratchet import host_memory
 from ratchet.train.backend import Backend, StateKind
 from ratchet.train.loop import idle_step
 
 PART_BYTES = 2 * 2**30
-"""What a rank holds in memory and in scratch while it saves, unless one tensor is larger."""
+"""What a rank holds on its device and in scratch while it saves, unless one tensor is larger."""
 
 
-def save(backend: Backend, folder: Path) -> Iterator[None]:
-    """Pauses on every rank at once, each time that `folder` holds the next part of this rank's share, or none."""
+def parts(
+    backend: Backend, saved: Mapping[str, torch.Tensor] | None = None
+) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
+    """On every rank at once: the name and tensors of its next file, if any, in host memory. On a CPU they may be views.
+
+    The weights are made to round to the `saved` ones, if those are given.
+    """
     ranks, number = backend.ranks, 0
     mine: dict[str, torch.Tensor] = {}
     loads = [0] * ranks.size
 
-    def write() -> None:
-        if mine:
-            save_file(mine, folder / f"part-{number * ranks.size + ranks.rank:05d}.safetensors")
+    def part() -> tuple[str, dict[str, torch.Tensor]]:
+        # Only now, so that all ranks copy at once. One that copied between two gathers would hold up the others.
+        is_on_cpu = backend.placement.device.type == "cpu"
+        on_host = {key: each.to("cpu", copy=not is_on_cpu).contiguous() for key, each in mine.items()}
+        mine.clear()
+        return f"part-{number * ranks.size + ranks.rank:05d}.safetensors", on_host
 
     for name, parameter in backend.parameters.items():
         for kind in get_args(StateKind):
             whole = backend.read(parameter, kind)
+            if saved and kind == "weight":
+                wanted = saved[name].detach().to(whole.device)
+                whole = torch.where(whole.to(wanted.dtype) == wanted, whole, wanted)
             if min(loads) and min(loads) + whole.nbytes > PART_BYTES:
-                write()
-                mine, loads, number = {}, [0] * ranks.size, number + 1
-                yield
+                yield part()
+                loads, number = [0] * ranks.size, number + 1
             owner = loads.index(min(loads))
             loads[owner] += whole.nbytes
             if owner == ranks.rank:
-                mine[f"{kind}/{name}"] = whole.to("cpu").contiguous()
-    write()
-    yield
+                mine[f"{kind}/{name}"] = whole
+    yield part()
+
+
+def room_in_memory(backend: Backend) -> int:
+    """For one rank's parts that await their upload: half of what is free once the trainer has left its GPUs too."""
+    values = sum(getattr(each, "ds_numel", each.numel()) for each in backend.parameters.values())
+    share = 4 * len(get_args(StateKind)) * values // backend.ranks.size
+    free = host_memory.available_bytes() // int(os.environ.get("LOCAL_WORLD_SIZE", backend.ranks.size))
+    return max(free - share, 0) // 2
 
 
 def load(backend: Backend, folder: Path, steps: int) -> None:

@@ -21,6 +21,16 @@ _SECONDS_FOR_REAPER = 10
 _PID = os.getpid()
 
 
+class _Parent(Connection):  # type: ignore[type-arg]
+    """Any thread may log, and its message must not land in the middle of a large reply."""
+
+    _sending = threading.RLock()
+
+    def send(self, message: object) -> None:
+        with self._sending:
+            super().send(message)
+
+
 class _ToParent(logging.Handler):
     def __init__(self, parent: Connection) -> None:
         super().__init__()
@@ -45,7 +55,6 @@ class _Progress:
         self._rows += rows
 
     def pulse(self) -> None:
-        # Another thread's message could land in the middle of a large reply.
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and not self._parent.closed and time.monotonic() - self._last > SECONDS_BETWEEN_PULSES:
             self._last = time.monotonic()
@@ -128,7 +137,7 @@ def _survive_sigterm() -> None:
 
 def main() -> None:
     _survive_sigterm()
-    parent = Connection(int(sys.argv[1]))
+    parent = _Parent(int(sys.argv[1]))
     os.set_inheritable(parent.fileno(), False)
     os.register_at_fork(after_in_child=parent.close)  # or a fork would keep the parent from seeing our death
     offer_stack(int(sys.argv[2]))

@@ -46,16 +46,14 @@ class ServerPool(HttpEngine[In, Out]):
 
     def park(self) -> None:
         super().park()
-        for server in self._servers:
-            server.park()
+        self._at_once(lambda server: server.park())
 
     def unpark(self) -> None:
         self._on_all(lambda server: server.unpark())
 
     def close(self) -> None:
         super().close()
-        for server in self._servers:
-            server.close()
+        self._at_once(lambda server: server.close())
 
     @abstractmethod
     async def _ask(self, server: Server, request: In) -> Out: ...
@@ -108,9 +106,12 @@ class ServerPool(HttpEngine[In, Out]):
         return False
 
     def _on_all(self, call: Callable[[Server], None]) -> None:
-        """At the same time, since starting, loading and checksums each take a large model long."""
+        self._at_once(lambda server: with_retries(server, call))
+
+    def _at_once(self, call: Callable[[Server], None]) -> None:
+        """Starting, loading, checksums and falling asleep each take a large model long."""
         with ThreadPoolExecutor(len(self._servers)) as threads:
-            for future in [threads.submit(with_retries, server, call) for server in self._servers]:
+            for future in [threads.submit(call, server) for server in self._servers]:
                 future.result()
 
 

@@ -1,5 +1,6 @@
 """The worker that trains: one on each rank, and every rank gets every call."""
 
+import logging
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ import torch
 from ratchet import progress
 from ratchet.calls import Episode
 from ratchet.engines.transformers.engine import TransformersEngine
-from ratchet.errors import InputError, RatchetError
+from ratchet.errors import InputError, RatchetError, TransientError
 from ratchet.generate.episodes import Episodes
 from ratchet.generate.stage import skipped
 from ratchet.models.chat import ChatFormat
@@ -50,6 +51,8 @@ from ratchet.train.reward_model import RewardTraining
 from ratchet.train.scores import compute_scores
 from ratchet.train.shared_copy import shared_copy
 from ratchet.train.upload import StateUpload
+
+log = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -255,7 +258,10 @@ class Trainer:
     def finish_saving_state(self) -> None:
         if upload := self._upload:
             self._upload = None
-            upload.finish()
+            try:
+                upload.finish()
+            except TransientError as error:  # with no receipt, the state before it stays, and can rebuild it
+                log.warning("The last checkpoint's resume state was not stored. %s", error)
             self._backend.ranks.wait_for_all()
 
     def park(self) -> None:

@@ -49,6 +49,7 @@ class ClusterLauncher(LocalLauncher):
     def __init__(self, recipe: Recipe, roles: Collection[Role], scratch: Path, handover: Store) -> None:
         super().__init__(assignment := _assign_gpus(recipe, roles), scratch)
         self._handover = handover
+        self._one_at_a_time = recipe.generate.engine == "transformers" and not recipe.generate.plays_episodes
         self._stager = FileStager(scratch, handover, recipe.ray.reward_files)
         self._lent = _variables(recipe)
         self._slots_of: dict[Role, list[tuple[str, list[int]]]] = {role: [] for role in roles}
@@ -80,7 +81,7 @@ class ClusterLauncher(LocalLauncher):
         def start(replica: int) -> "Worker[Sampler]":
             return Worker("sampler", build(1), stuck_after=stuck_after, **self.where("sampler", replica))
 
-        return Replicas(start, placed)
+        return Replicas(start, placed, self._one_at_a_time)
 
     def fetch(self, folder: Path, store: Store, files: Sequence[File]) -> None:
         self._stager.staged.setdefault(folder, StagedFolder(folder.name, store, files))

@@ -2,7 +2,8 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from operator import methodcaller
 from typing import TYPE_CHECKING, Any
@@ -18,10 +19,32 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+class _Hand:
+    """The shards that a replica answers in one call."""
+
+    def __init__(
+        self, worker: "Worker[Sampler]", indices: list[int], shards: Sequence[Sequence[Draw]], arguments: Sequence[Any]
+    ) -> None:
+        def outcomes() -> Iterator[Outcome[Sample]]:
+            yield from worker.remote.sample([shards[index] for index in indices], *arguments)
+
+        self.worker, self.left, self._outcomes = worker, deque(indices), outcomes()
+
+    def next_outcome(self) -> Future[Outcome[Sample]]:
+        return self.worker.submit(lambda _: next(self._outcomes))
+
+
 class Replicas(Handle["Sampler"]):
-    def __init__(self, start: Callable[[int], "Worker[Sampler]"], placed: Callable[[], list[int]]) -> None:
-        """`placed` gives the replicas that have a place now, and waits only if none has."""
+    def __init__(
+        self, start: Callable[[int], "Worker[Sampler]"], placed: Callable[[], list[int]], one_at_a_time: bool = False
+    ) -> None:
+        """`placed` gives the replicas that have a place now, and waits only if none has.
+
+        If their engine works on `one_at_a_time`, a shard goes to the first replica that is free. Otherwise each gets
+        its share at once, since every call ends in a tail of long answers.
+        """
         super().__init__()
+        self._one_at_a_time = one_at_a_time
         self._start = start
         self._placed = placed
         self._workers: dict[int, Worker[Sampler]] = {}
@@ -53,24 +76,36 @@ class Replicas(Handle["Sampler"]):
         return results[0]
 
     def _sample(self, shards: Sequence[Sequence[Draw]], *arguments: Any) -> Iterator[Outcome[Sample]]:
+        """Each replica is listened to on its own thread, so that none waits for another's long answers."""
+        todo, given = list(range(len(shards))), 0
         finished: dict[int, Outcome[Sample]] = {}
-        given = 0
-        while missing := [index for index in range(given, len(shards)) if index not in finished]:
-            workers = self._living
-            hands = [missing[start :: len(workers)] for start in range(len(workers))]
-            streams: deque[Iterator[tuple[int, Outcome[Sample]]]] = deque()
-            for worker, hand in zip(workers, hands, strict=True):
+        hands: dict[Future[Outcome[Sample]], _Hand] = {}
+        while given < len(shards):
+            idle = [each for each in self._living if all(hand.worker is not each for hand in hands.values())]
+            dealt = todo[: len(idle)] if self._one_at_a_time or not idle else todo
+            for start, worker in enumerate(idle[: len(dealt)]):
+                hand = _Hand(worker, dealt[start :: len(idle)], shards, arguments)
+                hands[hand.next_outcome()] = hand
+            todo = todo[len(dealt) :]
+            while given in finished:
+                yield finished.pop(given)
+                given += 1
+            for future in self._any_of(hands):
+                hand = hands.pop(future)
                 with self._surviving():
-                    outcomes = worker.remote.sample([shards[index] for index in hand], *arguments)
-                    streams.append(zip(hand, outcomes, strict=True))
-            while streams:
-                with self._surviving():
-                    if item := next(stream := streams.popleft(), None):
-                        finished.update([item])
-                        streams.append(stream)
-                while given in finished:
-                    yield finished.pop(given)
-                    given += 1
+                    outcome = future.result()
+                    finished[hand.left.popleft()] = outcome
+                if hand.left and not future.exception():
+                    hands[hand.next_outcome()] = hand
+                else:
+                    todo = sorted([*todo, *hand.left])
+
+    def _any_of(self, futures: Iterable[Future[Outcome[Sample]]]) -> set[Future[Outcome[Sample]]]:
+        try:
+            return wait(futures, return_when=FIRST_COMPLETED).done
+        except BaseException:
+            self.stop()
+            raise
 
     @property
     def _living(self) -> "list[Worker[Sampler]]":

@@ -210,7 +210,7 @@ def test_a_restart_is_noticed_while_the_flow_keeps_the_sampler_waiting(server, a
     sampler.load(other)
     outcomes = sampler.sample([DRAWS[:2], DRAWS[2:], DRAWS[:2], DRAWS[2:]], GREEDY, 0)
     next(outcomes)
-    wait_for(lambda: not any(sampler._engine._in_flight.values()))  # what was sent ahead has been answered
+    wait_for(lambda: not sampler._engine._in_flight)  # what was sent ahead has been answered
     attach(server)
     assert_same([each for outcome in outcomes for each in outcome.kept][-3:], samples(attach(None, other)))
 

@@ -17,8 +17,8 @@ LOST, RIGHT = 0, 1
 class Simulated(Server):
     name = model = "simulated"
 
-    def __init__(self, number, restarts_at=None):
-        super().__init__(Vllm(concurrency=1), "http://vllm")
+    def __init__(self, number, restarts_at=None, concurrency=1):
+        super().__init__(Vllm(concurrency=concurrency), "http://vllm")
         self.number, self.restarts_at, self.holds = number, restarts_at, LOST
 
     def load(self, weights): ...
@@ -41,18 +41,30 @@ def answers(servers, groups):
     return [each.token_ids for each in completions]
 
 
-def test_a_group_stays_on_one_server_and_the_next_goes_to_the_least_busy():
-    servers, last_has_come = [Simulated(0), Simulated(1)], asyncio.Event()
+def holding_back(servers, is_held, last):
+    """Such requests end only once the one with the seed `last` has come."""
+    last_has_come = asyncio.Event()
 
     async def hold_back(send, method, route, body, timeout):
-        if body["seed"] == 3:
+        if body["seed"] == last:
             last_has_come.set()
-        await asyncio.wait_for(last_has_come.wait(), 30)
+        if is_held(body["seed"]):
+            await asyncio.wait_for(last_has_come.wait(), 30)
         return await send(method, route, body)
 
     for server in servers:
         server.send = partial(hold_back, server.send)
+    return servers
+
+
+def test_a_group_stays_on_one_server_and_the_next_goes_to_the_least_busy():
+    servers = holding_back([Simulated(0, concurrency=2), Simulated(1, concurrency=2)], lambda _: True, last=3)
     assert [number for number, _ in answers(servers, [7, 7, 7, 8])] == [0, 0, 0, 1]
+
+
+def test_no_request_waits_behind_a_long_answer_while_another_server_is_free():
+    servers = holding_back([Simulated(0), Simulated(1)], lambda seed: seed == 0, last=7)
+    assert [number for number, _ in answers(servers, range(8))] == [0] + [1] * 7
 
 
 def test_requests_that_wait_behind_a_failure_are_not_answered_from_lost_weights(monkeypatch, caplog):

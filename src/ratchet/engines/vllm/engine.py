@@ -45,7 +45,7 @@ class VllmEngine(ServerPool[Request, Completion]):
         self._processed_logprobs = is_after_truncation(logprob)
 
     def _start(self, jobs: list[Job[Request, Completion]]) -> None:
-        if not any(self._in_flight.values()):  # so no failed request would tell of a restart that lost the weights
+        if not self._in_flight:  # so no failed request would tell of a restart that lost the weights
             self._on_all(lambda server: server.recover())
         super()._start(jobs)
 

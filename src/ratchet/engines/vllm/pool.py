@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -35,7 +36,10 @@ class ServerPool(HttpEngine[In, Out]):
         concurrency = connections_that_fit(servers[0].settings.concurrency, concurrency_setting, len(servers))
         self.lookahead = 2 * concurrency * len(servers)  # so that they stay full while a shard is being stored
         self._slots = {server: asyncio.Semaphore(concurrency) for server in servers}
-        self._in_flight: dict[Server, set[Future[Out]]] = {server: set() for server in servers}
+        self._any_slot = asyncio.Semaphore(concurrency * len(servers))
+        self._loads = Counter[Server]()
+        """Only the event loop's thread uses it."""
+        self._in_flight: set[Future[Out]] = set()
         self._fault: ServerFault | None = None
         self._missing: list[Job[In, Out]] = []
         self._token_counts: list[float | None] = []
@@ -59,13 +63,21 @@ class ServerPool(HttpEngine[In, Out]):
     async def _ask(self, server: Server, request: In) -> Out: ...
 
     def _choose_server(self, request: In) -> Server:
-        return min(self._servers, key=lambda server: len(self._in_flight[server]))
+        return min(self._servers, key=lambda server: self._loads[server])
 
     def _send(self, request: In) -> Future[Out]:
-        server = self._choose_server(request)
-        self._in_flight[server].add(task := spawn(self._attempt(server, request)))
-        task.add_done_callback(self._in_flight[server].discard)
+        self._in_flight.add(task := spawn(self._place(request)))
+        task.add_done_callback(self._in_flight.discard)
         return task
+
+    async def _place(self, request: In) -> Out:
+        """All wait in one queue, and get a server only when one has room. So none is stuck behind long answers."""
+        async with self._any_slot:
+            self._loads[server := self._choose_server(request)] += 1
+            try:
+                return await self._attempt(server, request)
+            finally:
+                self._loads[server] -= 1
 
     async def _attempt(self, server: Server, request: In) -> Out:
         async with self._slots[server]:

@@ -1,11 +1,12 @@
 """The generate stage: from draws to committed shards of samples. Evaluation samples in the same way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ratchet.errors import InputError
 from ratchet.history import plan
 from ratchet.history.sums import rows
 from ratchet.loop.broken_episodes import unless_broken
+from ratchet.loop.group_commit import sampled_shards
 from ratchet.loop.replay import recover
 from ratchet.loop.score import Scoring
 from ratchet.loop.shards import Draft, JournalTable, numbers, read
@@ -66,13 +67,14 @@ def sample(
     needs_logprobs = needs_of(run.recipe.train).needs_sampler_logprobs if is_training else run.state.measure == "loss"
 
     def drafts() -> Iterator[Draft]:
-        for span, outcome in unless_broken(run, iteration, name, zip(spans, sampler.sample(job), strict=True)):
+        for span, outcome in unless_broken(run, iteration, name, sampled):
             if needs_logprobs:
                 _require_logprobs(outcome.kept)
             yield Draft(span, outcome, inputs, first_k=job.first_k)
 
     sampler.load(job.weights)
-    _commit(run, scorer, iteration, name, drafts(), shards, job.sampling.n, draws, select)
+    with sampled_shards(sampler, job, spans, run.recipe.generate) as (sampled, has_more_ready):
+        _commit(run, scorer, iteration, name, drafts(), shards, job.sampling.n, draws, select, has_more_ready)
 
 
 def _commit(
@@ -85,18 +87,24 @@ def _commit(
     n: int,
     draws: int,
     select: SelectSamples | None,
+    has_more_ready: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Each shard is scored while the next is written."""
+    """Each shard is scored while the next is written. One that is ready is committed first."""
+    wanted = sum(map(len, shards)) * n
 
     def scored_meanwhile() -> Iterator[Draft]:
         scoring.keep_up(*scoring.pending())  # what an earlier attempt has sampled
-        for number, draft in enumerate(drafts, 1):
+        left, unscored = wanted, []
+        for draft in drafts:
+            left -= len(draft.outcome.kept) + len(draft.outcome.dropped)
             yield draft
-            if number < len(shards):
-                scoring.keep_up(run.state.newest_shard(iteration, name))
+            unscored.append(run.state.newest_shard(iteration, name))
+            if left and not has_more_ready():
+                scoring.keep_up(*unscored)
+                unscored = []
 
     table, scoring = JournalTable(run, iteration, name), Scoring(run, scorer, iteration, name, select)
-    run_shards(table, scored_meanwhile(), table.label, draws * n, sum(map(len, shards)) * n)
+    run_shards(table, scored_meanwhile(), table.label, draws * n, wanted)
     scoring.warn_of_failures()
 
 

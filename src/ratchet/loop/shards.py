@@ -101,7 +101,8 @@ class JournalTable:
 
 def read(run: StoredRun, shards: Iterable[Shard]) -> list[Any]:
     images = partial(image_reader, run.folder, run.state.images)
-    return [record for shard in shards for record in tables.decode(run.folder.read_checked(shard.file), images)]
+    contents = run.folder.read_all_checked(shard.file for shard in shards)
+    return [record for content in contents for record in tables.decode(content, images)]
 
 
 def numbers(shards: Iterable[Shard]) -> list[int]:

@@ -9,6 +9,7 @@ from ratchet.recipe.generate import Sampling
 from ratchet.recipe.select import Select
 from ratchet.records import Draw, Outcome, Sample, batched
 from ratchet.runtime.pool import WorkerPool
+from ratchet.runtime.read_ahead import ReadAhead
 from ratchet.runtime.weights import Weights, WeightSync
 from ratchet.select.conditional import with_target_reward
 
@@ -51,6 +52,10 @@ class SamplerClient:
                     for each in outcome.kept
                 ]
                 yield replace(outcome, kept=kept)
+
+    def read_ahead(self, job: SamplingJob, most: int) -> ReadAhead[Outcome[Sample]]:
+        """As `sample`, but the sampler goes on for up to so many shards whatever the caller does meanwhile."""
+        return ReadAhead(self._pool.sampler, self.sample(job), most)
 
     def start_early(self, job: SamplingJob) -> Future[Any]:
         """Load the weights and begin, in the background. Once that is done, `sample` takes up the same job."""

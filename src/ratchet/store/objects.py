@@ -3,12 +3,13 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import Context, copy_context
 from dataclasses import replace
 from functools import partial, wraps
+from itertools import groupby, islice
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -20,6 +21,7 @@ from ratchet.store.faults import explaining_disk, is_absence, unless_absent, wri
 from ratchet.store.retries import with_retries
 
 _LARGE_FOLDER = 64 * 2**20
+_READS_AT_ONCE = 32
 _BLOCK = 8 * 2**20
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -98,9 +100,13 @@ class Store(ABC):
         return [result if isinstance(result, bytes) else None for result in results]
 
     def read_checked(self, file: File) -> bytes:
-        [content] = self._home(file).read([file.key])
-        self._check(file, None if content is None else hashlib.sha256(content).hexdigest())
-        return content or b""
+        return self._checked(file, *self._home(file).read([file.key]))
+
+    def read_all_checked(self, files: Iterable[File]) -> Iterator[bytes]:
+        """In order. On S3 several are fetched at once."""
+        for _, of_one_run in groupby(files, key=lambda file: file.run):
+            while some := list(islice(of_one_run, _READS_AT_ONCE if self.is_remote else 1)):
+                yield from map(self._checked, some, self._home(some[0]).read([file.key for file in some]))
 
     @_repeatable
     def check(self, file: File) -> None:
@@ -197,6 +203,10 @@ class Store(ABC):
     def _home(self, file: File) -> "Store":
         """This run's folder, or that of the run beside it from which the file is inherited."""
         return self.parent / file.run if file.run else self
+
+    def _checked(self, file: File, content: bytes | None) -> bytes:
+        self._check(file, None if content is None else hashlib.sha256(content).hexdigest())
+        return content or b""
 
     def _check(self, file: File, sha256: str | None) -> None:
         if sha256 != file.sha256:

@@ -1,0 +1,84 @@
+"""python -m benchmarks.busy {shared|own} [--set KEY=VALUE ...]: the share of eight GPUs' time that is model work.
+
+A simulation. Real are the flow with Prefect, the journal and tables on SeaweedFS, the sampler's worker with its pool of
+servers, turns, weight sync, the math reward and the planner of micro-batches. vLLM and the trainer only wait, for the
+times in assumptions.py. A GPU does model work while it decodes any answer, or trains and waits for no other rank.
+
+It measures from the end of the second step, for one checkpoint's cycle: so many steps, and one evaluation.
+"""
+
+import asyncio
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from tokenizers import Tokenizer
+
+from benchmarks.busy.clock import Loop
+from benchmarks.busy.gpus import MODEL_WORK, Answers
+from benchmarks.busy.job import write_job
+from benchmarks.busy.machine import Machine
+from ratchet.workers.lifetime import OwnedProcess, scratch_folder
+from tests.support import s3
+
+Gpus = StrEnum("Gpus", ["shared", "own"])
+WARM_UP = 2
+
+
+async def simulate(folder, store_url, gpus, overrides, steps, checkpoint_every):
+    recipe, ranks = write_job(folder, gpus == "shared", checkpoint_every)
+    machine = Machine(Answers(Tokenizer.from_file(str(folder / "model/tokenizer.json"))), store_url, ranks)
+    environment = os.environ | {
+        "AWS_ENDPOINT_URL": await machine.start(socket := str(folder / "machine.sock")),
+        "AWS_ACCESS_KEY_ID": s3.KEY,
+        "AWS_SECRET_ACCESS_KEY": s3.SECRET,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "SIMULATED_MACHINE": socket,
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "OMP_NUM_THREADS": "1",
+    }
+    command = [sys.executable, "-m", "benchmarks.busy.flow", str(recipe), f"s3://{s3.BUCKET}/busy", *overrides]
+    flow, marks = OwnedProcess(command, env=environment, stdout=sys.stderr), []
+    asyncio.get_running_loop().add_reader(os.pidfd_open(flow.process.pid), machine.steps.put_nowait, None)
+    if clock := getattr(asyncio.get_running_loop(), "clock", None):
+        clock.flow = flow.process.pid
+    try:
+        while len(marks) < WARM_UP + steps:
+            if (ended := await machine.steps.get()) is None:
+                raise SystemExit("The run has failed.")
+            marks.append((ended, machine.requests.total(), clock.computed if clock else 0))
+            print(f"Step {len(marks)} ended after {ended - marks[0][0]:.1f} simulated seconds.", file=sys.stderr)
+    finally:
+        flow.stop()
+        await machine.stop()
+    first, last = marks[WARM_UP - 1], marks[-1]
+    seconds, requests, computed = ((end - start) / steps for start, end in zip(first, last, strict=True))
+    spent = {what: each / steps for what, each in machine.ledger.between(first[0], last[0]).most_common()}
+    print(f"Model work: {sum(spent[what] for what in MODEL_WORK) / seconds:.1%} of GPU time")
+    print(f"A step: {seconds:.1f} s, {requests:.0f} requests to the store" + f", {computed:.1f} s of CPU" * bool(clock))
+    for what, each in (spent | {"waiting for the driver or another role": seconds - sum(spent.values())}).items():
+        print(f"  {each:5.1f} s {each / seconds:6.1%}  {what}")
+
+
+def main(
+    gpus: Annotated[Gpus, typer.Argument(help="Whether sampler and trainer take turns on all, or have their own.")],
+    overrides: Annotated[list[str] | None, typer.Option("--set", help="Changes to the recipe.")] = None,
+    checkpoint_every: int = 10,
+    steps: Annotated[int | None, typer.Option(help="Measure so many, and not a checkpoint's cycle.")] = None,
+    real_time: Annotated[
+        bool, typer.Option(help="Skip no waiting, which checks the clock on a quiet machine.")
+    ] = False,
+):
+    with (
+        scratch_folder() as folder,
+        s3.seaweedfs() as store_url,
+        asyncio.Runner(loop_factory=None if real_time else Loop) as runner,
+    ):
+        runner.run(simulate(folder, store_url, gpus, overrides or [], steps or checkpoint_every, checkpoint_every))
+
+
+if __name__ == "__main__":
+    typer.run(main)

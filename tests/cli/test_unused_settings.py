@@ -36,6 +36,7 @@ READ_ON_OCCASION = {
     *("generate.truncate_prompts", "select.keep_cut_off", "select.keep_duplicates"),  # for such a prompt or answer
     *("score.rewards.0.at_least", "score.rewards.0.floor"),  # in a cascade
     "train.snapshot_minutes",  # between two steps
+    "data.instruction",  # as the recipe is loaded, which hands it to each source
 }
 READ_TO_NO_EFFECT = {
     *("device", "ray.address", "train.processes", "score.rewards", "generate.engine"),  # to lay out absent roles

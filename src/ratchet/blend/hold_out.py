@@ -7,6 +7,7 @@ import math
 
 from ratchet.blend.pool import Pool
 from ratchet.files.columns import identity
+from ratchet.files.instruction import without_instruction
 from ratchet.files.spool import Spool
 
 
@@ -18,7 +19,7 @@ def hold_out(pool: Pool, share: float, at_most: int) -> Pool:
     places: dict[bytes, int] = {}
     enough = math.ceil(at_most / share) + 1  # more prompts than this change nothing, so the highest can be forgotten
     for place, prompt in enumerate(pool.prompts):
-        places.setdefault(identity(prompt, loosely=True), place)
+        places.setdefault(identity(without_instruction(prompt, pool.source), loosely=True), place)
         if len(places) > 2 * enough:
             places = dict(heapq.nsmallest(enough, places.items()))
     lowest = heapq.nsmallest(min(max(round(share * len(places)), 1), at_most, len(places) - 1), places)

@@ -12,6 +12,7 @@ from ratchet.errors import InputError
 from ratchet.files.attachments import media_type
 from ratchet.files.columns import NAMED_ROLES, Recognised, doubts, identity, to_prompt, with_system
 from ratchet.files.folders import list_files
+from ratchet.files.instruction import without_instruction
 from ratchet.files.layouts import has_no_user_turn
 from ratchet.files.read import read_rows
 from ratchet.files.spool import Spool
@@ -124,7 +125,7 @@ class Pool:
             is_conversation = not isinstance(responses, str) and any(each.transcript for each in responses)
             if isinstance(responses, str):
                 self.dropped[responses] += 1
-            elif self._held_out and any(each in self._held_out for each in answered(prompt, is_conversation)):
+            elif self._held_out and self._is_held_out(prompt, is_conversation):
                 self.dropped["in_evaluation"] += 1
             elif self._seen is not None and is_duplicate(prompt, self._seen, responses):
                 self.dropped["duplicate"] += 1
@@ -132,6 +133,10 @@ class Pool:
                 self.prompts.append(with_system(prompt, self._system))
                 self.answered += prompt.answer is not None
         return content.hexdigest()
+
+    def _is_held_out(self, prompt: Prompt, is_conversation: bool) -> bool:
+        forms = _forms(prompt, self.source)
+        return any(each in self._held_out for form in forms for each in answered(form, is_conversation))
 
 
 def read_pools(
@@ -180,4 +185,10 @@ def _as_text(value: object) -> str:
 
 
 def identities(pools: Iterable[Pool]) -> set[bytes]:
-    return {identity(prompt, loosely=True) for pool in pools for prompt in pool.prompts}
+    forms = (form for pool in pools for prompt in pool.prompts for form in _forms(prompt, pool.source))
+    return {identity(form, loosely=True) for form in forms}
+
+
+def _forms(prompt: Prompt, source: Source) -> list[Prompt]:
+    """A held-out question is not to be trained on under another instruction."""
+    return [prompt, without_instruction(prompt, source)] if source.wrapper else [prompt]

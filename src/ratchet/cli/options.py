@@ -52,7 +52,7 @@ Rewards = Annotated[
     Option(
         "--reward",
         metavar="REWARD",
-        help="math, code, regex:PATTERN, python:FILE.py:NAME, model:NAME, judge:NAME or length:LIMIT. May be repeated, "
-        "for their sum. Default: math.",
+        help="math, match, choice, json, json:SCHEMA, code, regex:PATTERN, python:FILE.py:NAME, model:NAME, "
+        "judge:NAME or length:LIMIT. May be repeated, for their sum. Default: math.",
     ),
 ]

@@ -20,6 +20,7 @@ app = typer.Typer()
 
 _REWARD_ARGUMENTS = {
     "code": "tests",
+    "json": "schema",
     "regex": "pattern",
     "python": "function",
     "model": "model",

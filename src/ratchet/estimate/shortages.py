@@ -64,6 +64,15 @@ class Capacity:
 
 def shortages(recipe: Recipe, facts: Facts, capacity: Capacity, stored: int = 0) -> Iterator[str]:
     """`stored` is what a job's earlier phases put in the store. A cluster's machines are not known."""
+    for resource, what, cure in shortages_with_cures(recipe, facts, capacity, stored):
+        advice = f"It would fit with {_written(cure)}." if cure else _LAST_RESORT[resource]
+        yield f"By estimate, {what}. {advice}"
+
+
+def shortages_with_cures(
+    recipe: Recipe, facts: Facts, capacity: Capacity, stored: int = 0
+) -> Iterator[tuple[str, str, Change | None]]:
+    """Each resource that is short, by how much, and the change that would end that."""
 
     def lacks(recipe: Recipe) -> dict[str, str]:
         return dict(_lacks(recipe, facts, demand_of(recipe, facts, capacity.gpus), capacity, stored))
@@ -80,9 +89,7 @@ def shortages(recipe: Recipe, facts: Facts, capacity: Capacity, stored: int = 0)
         tries = [each for count in range(1, _MOST_CHANGES + 1) for each in combinations(remedies, count)]
         tries.sort(key=lambda chosen: remedies.index(chosen[-1]))
         changes = (_news(recipe, reduce(dict.__or__, chosen)) for chosen in tries)
-        cure = next((change for change in changes if cures(change, resource)), None)
-        advice = f"It would fit with {_written(cure)}." if cure else _LAST_RESORT[resource]
-        yield f"By estimate, {what}. {advice}"
+        yield resource, what, next((change for change in changes if cures(change, resource)), None)
 
 
 def _lacks(recipe: Recipe, facts: Facts, demand: Demand, has: Capacity, stored: int) -> Iterator[tuple[str, str]]:

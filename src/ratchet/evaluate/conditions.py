@@ -4,7 +4,7 @@ from typing import Any
 
 from ratchet.recipe import Recipe
 
-_TEMPLATES = ("system", "format", "template", "chat_template", "chat_template_args")
+_TEMPLATES = ("system", "instruction", "format", "template", "chat_template", "chat_template_args")
 _LENGTHS = ("max_prompt_tokens", "truncate_prompts", "max_total_tokens")
 _DECODING = ("stop", "repetition_penalty", "prompt_suffix", "skip_special_tokens")
 

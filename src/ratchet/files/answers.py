@@ -29,7 +29,7 @@ _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s$]+))")
 def find_answer(line: Line, columns: Columns) -> tuple[str | None, str | None]:
     """The answer, and the column that gave it."""
     if (named := columns.answer) is not None:
-        return (_text(cell(line, named), line) if named else None), named
+        return (as_text(cell(line, named), line) if named else None), named
     keys = folded(tuple(line.row))
     if _ALL.isdisjoint(keys):
         return None, None
@@ -45,7 +45,7 @@ def find_answer(line: Line, columns: Columns) -> tuple[str | None, str | None]:
             values = {name: value for name, value in values.items() if _is_scalar(value)}
         if "label" in values and (verdict(line) is not None or has(line, "chosen")):
             del values["label"]
-        found = {name: text for name, value in values.items() if (text := _text(value, line)) is not None}
+        found = {name: text for name, value in values.items() if (text := as_text(value, line)) is not None}
         if len(set(found.values())) > 1:
             raise ambiguous(line, "answer", found)
         for name, text in found.items():
@@ -72,7 +72,7 @@ def single(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
-def _text(value: Any, line: Line) -> str | None:
+def as_text(value: Any, line: Line) -> str | None:
     value = single(value)
     if value in (None, [], {}) or (isinstance(value, float) and math.isnan(value)):
         return None
@@ -81,6 +81,8 @@ def _text(value: Any, line: Line) -> str | None:
         raise InputError(
             f"{line.place}: the reference answer should be text or a number, not {shown}. Name another in "
             "the source's columns.answer, or set that to false and read this column from `row` in a python reward."
+            + " For a list of right answers set columns.answer_format to any_of, and for JSON to json."
+            * (shown != "bytes")
         )
     if isinstance(value, bool):
         return str(value).lower()
@@ -93,7 +95,7 @@ def _text(value: Any, line: Line) -> str | None:
 
 def _result_of(solution: Any, line: Line) -> str | None:
     """What a worked solution ends in, tags or last puts in a box, or all of one that is a bare result."""
-    if not _is_scalar(solution) or (text := _text(solution, line)) is None:
+    if not _is_scalar(solution) or (text := as_text(solution, line)) is None:
         return None
     if tagged := _TAGGED.search(text):
         text = tagged[1].strip()

@@ -17,6 +17,7 @@ from ratchet.files.attachments import attach
 from ratchet.files.cells import Line, brief, cell, has, number
 from ratchet.files.choices import choice_columns
 from ratchet.files.images import image_columns, images_column, place_images, unread_media
+from ratchet.files.instruction import instructed, shows
 from ratchet.files.layouts import find_prompt, find_response, no_column, unread, with_an_example, with_choices
 from ratchet.files.messages import Conversation, after_reasoning, as_messages, as_turns, is_turn, tool_definitions
 from ratchet.files.references import find_reference
@@ -33,6 +34,7 @@ end with; under `references`, what is doubtful about those."""
 _CALLS = TypeAdapter(list[Call])
 _ROLES = ("system", "user", "assistant", "tool", "ipython")
 _ROWS_SEARCHED = 100
+_IN_THE_PROMPT = "are shown to the model, because the instruction names their column."
 _STRETCH = re.compile(r".{1,65536}\S*", re.DOTALL)
 _dump = json.JSONEncoder(sort_keys=True, default=str).encode
 _RENDERED = re.compile(r"\s*(Human: (?s:.*)\nAssistant:\s*\Z|<\|\w+\|>|(<s> ?)?\[INST\]|(<bos>)?<start_of_turn>)")
@@ -52,11 +54,15 @@ def _prompt_fields(line: Line, source: Source, index: int, recognised: Recognise
     line = line._replace(row=attach(line, image_columns(line, named)))
     own = {name: given[name] for name in ("prompt", "final_answer") if name in given and run_rows.is_from_run(given)}
     asked, reference = with_an_example(line, named, find_prompt(line, named)), find_reference(line, named)
+    shows_choices = reference.choices and shows(source, *reference.choices.columns)
+    if shows_choices:
+        asked = instructed(line, source, asked, reference.choices)
     if reference.choices and (lettered := with_choices(line, named, asked, reference.choices)):
         asked, labels = lettered, list(reference.choices.shown)
         answer = reference.text if reference.place is None else labels[reference.place]
     else:
         answer = reference.given(asked.conversation.messages[-1]["content"])
+    asked = asked if shows_choices else instructed(line, source, asked)
     images, with_images = place_images(line, named, asked.conversation)
     with_tools = named.tools or ("tools" if cell(line, "tools") else "functions")
     tools = tool_definitions(given, line) if (given := cell(line, with_tools)) and named.wants("tools") else None
@@ -65,6 +71,7 @@ def _prompt_fields(line: Line, source: Source, index: int, recognised: Recognise
         recognised["prompt"].add(" + ".join(asked.columns))
         recognised["answer"].update([reference.column] if reference.column and answer is not None else ())
         recognised["references"].update([reference.doubt] if reference.doubt else ())
+        recognised["references"].update([_IN_THE_PROMPT] if shows(source, reference.column) else ())
         recognised["images"].update(with_images)
         if not (images or recognised["marks"]) and named.images is None:
             recognised["marks"].update(line.place for turn in messages if IMAGE_MARK.search(turn["content"]))

@@ -97,6 +97,8 @@ def _whole(line: Line, source: Source, prompt: Prompt, side: str | None) -> _Who
     is_quoted = any(each["role"] == "user" and said([each]) == said(as_asked) for each in own)
     if is_quoted and not (side or prompt.images or found.has_parts):  # as a `prompt` column beside `messages` is
         system = [each for each in before[:1] if each["role"] == "system" != own[0]["role"]]
+        if source.wrapper:
+            own = [each | {"content": prompt.question} if said([each]) == said(as_asked) else each for each in own]
         return _Whole([*system, *own], 0)
     unshared, rest = _after_the_prompt(as_asked, own)
     if not unshared or asked.columns[0] in SIDES:

@@ -110,7 +110,7 @@ def fixed_examples(
     """
     line, sides = Line(place, prompt.row), SIDES if trains_on == "pairs" else [None]
     if source._trained_reference:
-        line = Line(place, with_its_reference(line, prompt, source._trained_reference))
+        line = Line(place, with_its_reference(line, prompt, source, source._trained_reference))
     if trains_on != "pairs" and source.columns.rules > 1:
         if is_runs_answer(line.row) and (reason := run_examples.why_not_fixed(line)):
             return reason

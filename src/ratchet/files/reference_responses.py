@@ -8,6 +8,7 @@ from ratchet.files.cells import Line, cell, has
 from ratchet.files.layouts import SIDES, ambiguous, find_prompt, response_columns
 from ratchet.files.read import quietly, read_rows
 from ratchet.files.references import find_reference
+from ratchet.files.structures import alternatives
 from ratchet.recipe.sources import Source
 from ratchet.records import Prompt, Row
 
@@ -30,10 +31,11 @@ def reference_column(source: Source) -> str | None:
     return column
 
 
-def with_its_reference(line: Line, prompt: Prompt, column: str) -> Row:
+def with_its_reference(line: Line, prompt: Prompt, source: Source, column: str) -> Row:
     """The row with a response: all of a worked solution, or else the reference as the prompt asks for it."""
     given = cell(line, column)
     if rivals := [name for name in _WORKINGS if name != column and cell(line, name) not in (None, given)]:
         raise ambiguous(line, "response", [column, *rivals])
     is_whole = isinstance(given, str) and (column == "solution" or is_worked(given))
-    return line.row | {"response": given if is_whole else prompt.answer or ""}
+    answer = alternatives(prompt.answer or "")[0] if source.columns.structure == "any_of" else prompt.answer or ""
+    return line.row | {"response": given if is_whole else answer}

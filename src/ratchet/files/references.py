@@ -11,6 +11,7 @@ from ratchet.errors import InputError
 from ratchet.files.answers import ANSWER_COLUMNS, find_answer, single
 from ratchet.files.cells import Codes, Line, brief, cell, folded, has
 from ratchet.files.choices import Choices, choice_columns, find_choices, parsed
+from ratchet.files.structures import find_structure
 from ratchet.recipe.sources import Columns
 
 _OF_A_CHOICE = (
@@ -64,6 +65,9 @@ class Reference(NamedTuple):
 
 
 def find_reference(line: Line, named: Columns) -> Reference:
+    has_a_key = line.codes.formats or any(has(line, name) for name in _OF_A_CHOICE if named.structure)
+    if named.structure and (named.answer or not has_a_key) and (found := find_structure(line, named)):
+        return Reference(*found)
     if named.rules < 2 or _is_an_output(line, named):
         return Reference(*find_answer(line, named))
     choices = find_choices(line, named) if line.codes.formats or line.classes else None

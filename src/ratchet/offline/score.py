@@ -17,6 +17,7 @@ from ratchet.files.write import Output
 from ratchet.offline.result import Result
 from ratchet.offline.rows import stage_rows
 from ratchet.offline.shard_cache import cache_beside, job_key
+from ratchet.preflight.answers import check_references
 from ratchet.preflight.inputs import locate_models
 from ratchet.preflight.tests import check_tests
 from ratchet.recipe import Recipe
@@ -110,6 +111,7 @@ def _is_failure(entry: Row) -> bool:
 def _require_references(samples: Iterable[Sample], rewards: Sequence[AnyReward]) -> None:
     for reward in rewards:
         check_tests(reward, (sample for sample in samples if reward.applies_to(sample.source)), "the file")
+        check_references(reward, (sample for sample in samples if reward.applies_to(sample.source)), "the file")
         applying = (sample for sample in samples if reward.applies_to(sample.source))
         if (first := next(applying, None)) is None:
             log.warning("The reward '%s' applies to none of the rows' sources.", reward.name)

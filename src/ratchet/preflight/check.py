@@ -9,6 +9,7 @@ from ratchet.blend.pool import Pool
 from ratchet.errors import InputError, suggest
 from ratchet.files.columns import identity
 from ratchet.history.measure import samples_held_out
+from ratchet.preflight.answers import check_references
 from ratchet.preflight.episodes import Trial, episode_warnings, try_episode
 from ratchet.preflight.inputs import Inputs
 from ratchet.preflight.overlap import find_overlap, overlap_warnings
@@ -218,6 +219,7 @@ def check_rewards(pool: Pool, rewards: list[AnyReward]) -> list[str]:
     if not applying:
         raise InputError(f"No reward applies to the source '{name}'. Add it to a reward's sources.")
     warnings = [each for reward in applying for each in check_tests(reward, pool.prompts, f"'{name}'")]
+    warnings += [each for reward in applying for each in check_references(reward, pool.prompts, f"'{name}'")]
     needy = next((reward for reward in applying if reward.needs_answer), None)
     if needy and not pool.answered:
         raise InputError(

@@ -35,17 +35,18 @@ Rule = tuple[object, str, str]
 TEMPLATES = "data.format data.template data.chat_template_args generate.prompt_suffix"
 _MODEL = f"model image_processor device precision trust_remote_code stuck_after_minutes data.chat_template {TEMPLATES}"
 _SAMPLING = f"{_MODEL} seed data.system generate gpus.sampler select.method select.reward_template select.target_reward"
-_SAMPLING += " sandbox"
-_SCORING = "sandbox score.rewards score.max_unscored generate.shard_size stuck_after_minutes"
+_SAMPLING += " sandbox data.instruction"
+_SCORING = "data.instruction sandbox score.rewards score.max_unscored generate.shard_size stuck_after_minutes"
 _OF_SOME_LOSSES = "generate.temperature generate.max_new_tokens select.keep_cut_off"
+_ASKED = "data.system data.instruction"
 _OF_TOOLS = "generate.tools generate.environment"
 _READS: dict[Command, str] = {
     "run": " ".join(Recipe.model_fields),
-    "blend": "seed data.system data.deduplicate data.prompts_per_iteration",
+    "blend": "seed data.system data.instruction data.deduplicate data.prompts_per_iteration",
     "generate": f"{_SAMPLING} data.deduplicate",
     "score": f"{_SCORING} score.normalize data.system",
-    "select": "seed select score.normalize stuck_after_minutes",
-    "train": f"{_MODEL} seed data.system train gpus.trainer evaluate.sources {_OF_SOME_LOSSES} {_OF_TOOLS}",
+    "select": "seed data.instruction select score.normalize stuck_after_minutes",
+    "train": f"{_MODEL} seed {_ASKED} train gpus.trainer evaluate.sources {_OF_SOME_LOSSES} {_OF_TOOLS}",
     "evaluate": f"{_SAMPLING} {_SCORING} data.deduplicate evaluate",
     "drop-in generate": _SAMPLING,
     "drop-in score": f"{_SCORING} seed",

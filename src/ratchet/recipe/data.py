@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import PositiveInt, model_validator
 
 from ratchet.recipe.base import NEEDED_BY_LOOP, Arguments, Section
+from ratchet.recipe.instruction import Instruction
 from ratchet.recipe.sources import Source, give_names
 
 
@@ -23,6 +24,9 @@ class Data(Section):
     `generate.by: data` their responses must be the same too."""
     system: str | None = None
     """A system message, for every prompt that has none of its own."""
+    instruction: Instruction | None = None
+    """The text around each prompt's last user turn, under the chat template. `{prompt}` stands for that turn, and
+    `{name}` for the row's column of that name."""
     format: Literal["auto", "chat", "plain"] = "auto"
     """`chat` applies the model's chat template; `plain` gives a base model the bare text. `auto` is `chat` if the
     model has a chat template and `template` is not set, and otherwise `plain`."""

@@ -17,6 +17,7 @@ from ratchet.recipe.base import LOCATION, NEEDED_BY_LOOP, OR_BUILT_IN, file_of, 
 from ratchet.recipe.fit import require_growth_to_fit
 from ratchet.recipe.phases import in_phase, inherited, merged, require_phases, restated
 from ratchet.recipe.references import namings
+from ratchet.recipe.rewards import JsonReward
 from ratchet.recipe.sections import Recipe
 from ratchet.recipe.text import LONGEST, apply_override, key_steps, parse_yaml
 from ratchet.urls import is_url, refuse_credentials
@@ -81,6 +82,13 @@ def _validated(settings: dict[str, Any], typed: Sequence[str], folder: str | Non
             typed_here = f"{key}.".startswith(tuple(typed)) and Path(path).exists()
             base = here if folder is None or typed_here else folder
             setattr(section, setting, _anchor(path, base) + value.removeprefix(path))
+        if isinstance(section, JsonReward) and setting == "schema" and isinstance(value, str):
+            from ratchet.recipe.schemas import read_schema  # jsonschema is slow to import
+
+            # As a setting, the content is compared on a resume, and reaches every worker.
+            typed_here = f"{key}.".startswith(tuple(typed)) and Path(value).exists()
+            path = value if is_url(value) or value.startswith(("/", "~")) else f"./{value}"
+            section.schema = read_schema(_anchor(path, here if folder is None or typed_here else folder))
     return recipe
 
 

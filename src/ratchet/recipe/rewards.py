@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -14,6 +15,8 @@ from ratchet.recipe.hardware import Endpoint, Variable, VllmArguments
 PLACEHOLDERS = ("question", "response", "reference")
 
 Timeout = Annotated[float, Field(gt=0), HOW_TO_RUN]
+Structure = Literal["any_of", "json"]
+"""What a reference that is a list or an object stands for: several right answers, or itself."""
 
 
 class BaseReward(Section):
@@ -41,6 +44,10 @@ class BaseReward(Section):
     @property
     def needs_answer(self) -> bool:
         return False
+
+    @property
+    def takes(self) -> Structure | None:
+        return None
 
     @property
     def local_model(self) -> str | None:
@@ -106,6 +113,56 @@ class MathReward(RuleReward):
     @property
     def needs_answer(self) -> bool:
         return True
+
+
+class MatchReward(RuleReward):
+    """1 if the final answer is the reference (or one of a list), or ends in it unhedged, else 0. Case, punctuation and
+    articles do not count. A cut-off response scores 0."""
+
+    kind: Literal["match"]
+
+    @property
+    def needs_answer(self) -> bool:
+        return True
+
+    @property
+    def takes(self) -> Structure | None:
+        return "any_of"
+
+
+class ChoiceReward(RuleReward):
+    """1 if the one option that is chosen, by its label or its text, is the right one, else 0. A cut-off response scores
+    0."""
+
+    is_repeatable = False  # rows with one prompt may have different options
+
+    kind: Literal["choice"]
+
+    @property
+    def needs_answer(self) -> bool:
+        return True
+
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", 'Field name "schema"')  # it hides a deprecated method of pydantic's
+
+    class JsonReward(RuleReward):
+        """1 if the response holds one JSON value that fits the schema and equals any reference, else 0. A cut-off
+        response scores 0."""
+
+        kind: Literal["json"]
+        schema: str | Keywords | None = None  # type: ignore[assignment]
+        """A JSON Schema, or the file that holds one. The run stores its content. Without one, rows need references."""
+        reference: bool = True
+        """Whether the value must equal the row's reference, where it has one."""
+
+        @property
+        def needs_answer(self) -> bool:
+            return self.schema is None and self.reference
+
+        @property
+        def takes(self) -> Structure | None:
+            return "json" if self.reference else None
 
 
 class RegexReward(RuleReward):
@@ -323,7 +380,17 @@ class JudgeReward(NeuralReward, ChatModel):
 
 
 AnyReward = Annotated[
-    MathReward | RegexReward | CodeReward | PythonReward | LengthReward | EnvironmentReward | ModelReward | JudgeReward,
+    MathReward
+    | MatchReward
+    | ChoiceReward
+    | JsonReward
+    | RegexReward
+    | CodeReward
+    | PythonReward
+    | LengthReward
+    | EnvironmentReward
+    | ModelReward
+    | JudgeReward,
     Field(discriminator="kind"),
 ]
 

@@ -78,8 +78,12 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _tell_sources_what_a_task_is(self) -> Self:
-        for source in (*self.data.sources, *self.evaluate.sources, *self.evaluate.test):
+        tasks = (*self.data.sources, *self.evaluate.sources, *self.evaluate.test)
+        for source in tasks:
             source._whole_rows = bool(self.generate.environment or self.generate.agent)
+        for source in (*tasks, *self.select.fixed):
+            source.expect([*self.score.rewards, *self.evaluation_rewards])
+            source._instruction = self.data.instruction
         return self
 
     @property

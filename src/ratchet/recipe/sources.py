@@ -9,14 +9,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from ratchet.recipe.base import LOCATION, Function, Section
-from ratchet.recipe.rewards import BaseReward
+from ratchet.recipe.instruction import Instruction
+from ratchet.recipe.rewards import BaseReward, Structure
 from ratchet.urls import RUN
 
 RULES = 2
 """The version of the rules by which files are read. Raise it with any change that gives a readable file other rows,
 prompts or references, and keep the earlier reading for the runs that began with it. files/legacy.py lists them."""
 
-AnswerFormat = Literal["label", "index_from_0", "index_from_1", "text"]
+AnswerFormat = Literal["label", "index_from_0", "index_from_1", "text", "any_of", "json"]
 
 
 def _as_list(given: Any) -> list[Any]:
@@ -34,7 +35,9 @@ class Columns(Section):
     choices: str | Annotated[list[str], Field(min_length=2)] | None = None
     """The column that lists a question's choices, or a column for each choice. They are added to the prompt."""
     answer_format: AnswerFormat | None = None
-    """How a reference names its choice: by a `label` such as B, or by its place. `text` is taken as it is written."""
+    """How a reference names its choice: by a `label` such as B, or by its place. `text` is taken as it is written.
+    A list is several right answers under `any_of`, and a list or object is itself under `json`. The `match` and `json`
+    rewards imply those two."""
     no_answer: Annotated[list[str], BeforeValidator(_as_list)] | None = None
     """The values that stand for a missing reference, such as `[N/A, -1]`, in place of those that are recognised."""
     images: str | None = None
@@ -49,6 +52,14 @@ class Columns(Section):
     """In rows to score or to train on, the column of responses."""
 
     rules: ClassVar[int] = RULES
+    _implied: Structure | None = None
+    """By the source's rewards."""
+
+    @property
+    def structure(self) -> Structure | None:
+        if self.answer_format == "any_of" or self.answer_format == "json":
+            return self.answer_format
+        return None if self.answer_format else self._implied
 
     @property
     def recognises(self) -> bool:
@@ -98,8 +109,12 @@ class Source(Section):
     """`file.py:name`: use only the rows for which this function of `row` is true."""
     growing: bool = False
     """The path of this training source is a folder or a pattern, whose new files join at the next iteration."""
+    instruction: Instruction | None = None
+    """In place of `data.instruction`, for this source."""
     columns: Columns = Columns()
 
+    _instruction: str | None = None
+    """The recipe's `data.instruction`."""
     _whole_rows: bool = False
     """Whether a task is a whole row, as it is to an environment, and not its prompt alone."""
     _trained_reference: str | None = None
@@ -113,7 +128,19 @@ class Source(Section):
     def read_by(self, rules: int) -> Self:
         """The same source under a version of the reading rules, which no recipe can ask for."""
         kind = (_ColumnsByRules0, _ColumnsByRules1, Columns)[rules]
-        return self.model_copy(update={"columns": kind(**dict(self.columns))})
+        columns = kind(**dict(self.columns))
+        columns._implied = self.columns._implied
+        return self.model_copy(update={"columns": columns})
+
+    @property
+    def wrapper(self) -> str | None:
+        """The instruction that applies to it."""
+        return self.instruction or self._instruction
+
+    def expect(self, rewards: Sequence[BaseReward]) -> None:
+        """Read lists and objects as the references that these rewards take."""
+        taken = {reward.takes for reward in rewards if reward.applies_to(self.name)}
+        self.columns._implied = "json" if "json" in taken else "any_of" if "any_of" in taken else None
 
     def at(self, commit: str) -> Self:
         return self.model_copy(update={"revision": commit})

@@ -11,6 +11,7 @@ import yaml
 
 from ratchet.errors import InputError, suggest
 from ratchet.recipe.base import Function, Section, Unquoted, sections_in
+from ratchet.recipe.instruction import Instruction
 from ratchet.recipe.phases import require_phases
 from ratchet.recipe.sections import Recipe
 from ratchet.recipe.sources import Source
@@ -97,7 +98,9 @@ def apply_override(settings: dict[str, Any], override: str) -> None:
     if steps[0] == "phases" and steps[2:]:
         settings, steps = _phase_to_set(settings, steps, key), steps[2:]
     may_be_a_list = _takes(steps, list[str]) or steps[-2:] == ["columns", "prompt"]
-    is_text = _takes(steps, str, str | None, Function | None) or (may_be_a_list and not text.startswith("["))
+    is_text = _takes(steps, str, str | None, Function | None, Instruction | None) or (
+        may_be_a_list and not text.startswith("[")
+    )
     if not text and not is_text:  # more likely an unset shell variable than a wish
         raise InputError(f"--set {key} has no value. To unset it, write {key}=null.")
     verbatim = is_text and text != "null" and not re.fullmatch(r"\".*\"|'.*'", text)

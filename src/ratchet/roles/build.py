@@ -74,6 +74,18 @@ def reward(
             from ratchet.score.math.reward import MathVerifier
 
             return MathVerifier(settings)
+        case "match":
+            from ratchet.score.words.match import MatchVerifier
+
+            return MatchVerifier()
+        case "choice":
+            from ratchet.score.words.choice import ChoiceVerifier
+
+            return ChoiceVerifier()
+        case "json":
+            from ratchet.score.json import JsonVerifier
+
+            return JsonVerifier(settings)
         case "regex":
             from ratchet.score.regex import PatternMatcher
 

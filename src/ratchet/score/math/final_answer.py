@@ -1,10 +1,19 @@
 """Finds the one answer that a reply gives and stands by. It never sees the reference, so a reply cannot give two."""
 
+import re
+
 from ratchet.score.math import hedges, marks, rivals
 from ratchet.score.math.conclusion import Preference, conclusion, is_stated
 from ratchet.score.math.mentions import Finder, Mention, Sentence, sentences
 
+# How much of a text's end is read, so that a degenerate one costs little more than a sane one.
+TAIL = 20_000
 _MOST_CORRECTIONS = 3
+
+
+def tail(text: str) -> str:
+    """From a sentence's start, so that no value is cut in two."""
+    return text if len(text) <= TAIL else "".join(re.split(r"\n|\. ", text[-TAIL:], maxsplit=1)[1:])
 
 
 def final_answer(text: str, find: Finder, prefer: Preference, is_label: bool = False) -> Mention | None:

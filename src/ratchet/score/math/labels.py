@@ -27,8 +27,11 @@ _REMARK = re.compile(r",? (?:because|since)\b|, (?:which|as|not|who)\b| \(")
 
 
 def find_choices(sentence: str) -> list[Mention]:
-    letters = _CHOICE.finditer(sentence)
-    return in_lists(sentence, (_mention(sentence, *each.span(), each[each.lastindex or 0].upper()) for each in letters))
+    return in_lists(sentence, letters_in(sentence))
+
+
+def letters_in(sentence: str) -> list[Mention]:
+    return [mention(sentence, *each.span(), each[each.lastindex or 0].upper()) for each in _CHOICE.finditer(sentence)]
 
 
 def without_options(text: str) -> str:
@@ -38,13 +41,13 @@ def without_options(text: str) -> str:
 
 def find_truths(sentence: str) -> list[Mention]:
     words = _TRUTH.finditer(sentence)
-    return in_lists(sentence, (_mention(sentence, *each.span(), TRUTHS[each[0].casefold()]) for each in words))
+    return in_lists(sentence, (mention(sentence, *each.span(), TRUTHS[each[0].casefold()]) for each in words))
 
 
 def find_phrases(sentence: str) -> list[Mention]:
     """What is boxed; else what follows "answer:" or "is"; else all of a short sentence."""
     if boxes := list(re.finditer(f"{OPEN}[^{CLOSE}]*{CLOSE}", sentence)):
-        return in_lists(sentence, (_mention(sentence, *each.span(), as_phrase(each[0])) for each in boxes))
+        return in_lists(sentence, (mention(sentence, *each.span(), as_phrase(each[0])) for each in boxes))
     if hedges.COURTESY.search(sentence.lower()):
         return []
     remark = _REMARK.search(sentence)
@@ -52,13 +55,13 @@ def find_phrases(sentence: str) -> list[Mention]:
     lead = _LEAD.search(clause) or _COPULA.search(clause)
     start = lead.end() if lead else 0
     phrase = as_phrase(clause[start:])
-    return [_mention(sentence, start, len(clause), phrase)] if phrase and (lead or len(phrase.split()) < 7) else []
+    return [mention(sentence, start, len(clause), phrase)] if phrase and (lead or len(phrase.split()) < 7) else []
 
 
 def as_phrase(text: str) -> str:
     return re.sub(r"^(?:the|an?) ", "", " ".join(re.sub(r"[.,] ", " ", plain(text)).split()).strip(" .!'"))
 
 
-def _mention(sentence: str, start: int, end: int, label: str) -> Mention:
+def mention(sentence: str, start: int, end: int, label: str) -> Mention:
     is_boxed = sentence.rfind(OPEN, 0, end) > sentence.rfind(CLOSE, 0, start)
     return Mention(start, end, (Term(label),), frozenset([label]), is_boxed)

@@ -11,7 +11,7 @@ from ratchet.score.math.normalise import CLOSE, OPEN
 _MOST_MARKS = 20
 
 _HINTS = ("ans", "####", "a:", "option", "choice", "result", "antwort", "resp")
-_MARK = re.compile(
+MARK = re.compile(
     r"(?P<heading>(?<!#)####(?!#)|^a:)|<answer>"
     r"|\b(?P<final>final )?ans(?:wer)?(?: to (?:the|this|your) \w+| #?\d(?=:))?"
     r"(?:,? (?:is|would be|should be|will be|must be)\b:?| ?(?::|(?==))"
@@ -37,12 +37,12 @@ def marked(reply: Sequence[Sentence], prefer: Preference) -> Iterator[Claim]:
     for place in range(len(reply) - 1, -1, -1):
         sentence, lower = reply[place], reply[place].text.lower()
         may_mark = not lower.isascii() or any(map(lower.__contains__, _HINTS))
-        marks = list(_MARK.finditer(lower)) if may_mark else []
+        marks = list(MARK.finditer(lower)) if may_mark else []
         boxes = list(re.finditer(f"{OPEN}[^{CLOSE}]*{CLOSE}?", lower)) if OPEN in lower else []
         for mark in sorted([*marks, *boxes], key=re.Match.start, reverse=True):
             if (tried := tried + 1) > _MOST_MARKS:
                 return
-            if mark.re is not _MARK:
+            if mark.re is not MARK:
                 inside = [each for each in sentence.mentions if each.end > mark.start() and each.start < mark.end()]
                 yield Claim(place, inside[0] if len({each.key for each in inside}) == 1 else None, True)
             elif claim := _after_mark(reply, place, mark, prefer):

@@ -7,7 +7,7 @@ from ratchet.recipe.rewards import MathReward
 from ratchet.records import Sample
 from ratchet.score.math import labels
 from ratchet.score.math.algebra import warm_up
-from ratchet.score.math.final_answer import final_answer
+from ratchet.score.math.final_answer import TAIL, final_answer, tail
 from ratchet.score.math.mentions import Finder, Mention, sentences
 from ratchet.score.math.normalise import normalise
 from ratchet.score.math.numerals import as_number
@@ -15,8 +15,6 @@ from ratchet.score.math.references import Reference, read_reference
 from ratchet.score.reasoning import without_reasoning
 from ratchet.score.reward import Reward, Score
 
-# How much of a text's end is read, so that a degenerate one costs little more than a sane one.
-_TAIL = 20_000
 _OPTION = re.compile(r"^\(?([A-J])[:.)] (.{1,500})$", re.MULTILINE)
 
 
@@ -29,7 +27,7 @@ class MathVerifier(Reward):
             return Score(None, "no_reference")
         if not sample.finished:
             return Score(0.0, final_answer="")
-        reference, reply = read_reference(_tail(sample.answer)), _Reply(sample)
+        reference, reply = read_reference(tail(sample.answer)), _Reply(sample)
         if reference.find is labels.find_choices:
             letters = reply.choices()
             is_right = letters == {term.text for term in reference.terms}
@@ -41,8 +39,8 @@ class MathVerifier(Reward):
 
 class _Reply:
     def __init__(self, sample: Sample) -> None:
-        self._said = _tail(without_reasoning(sample.response))
-        self._question = sample.question[-_TAIL:]
+        self._said = tail(without_reasoning(sample.response))
+        self._question = sample.question[-TAIL:]
         self._text = normalise(self._said)
         self._answers: dict[Finder, Mention | None] = {}
         self._keys: dict[tuple[str, Finder], set[frozenset[str]]] = {}
@@ -80,11 +78,6 @@ class _Reply:
         if (text, find) not in self._keys:
             self._keys[text, find] = {each.key for part in sentences(normalise(text), find) for each in part.mentions}
         return self._keys[text, find]
-
-
-def _tail(text: str) -> str:
-    """From a sentence's start, so that no value is cut in two."""
-    return text if len(text) <= _TAIL else "".join(re.split(r"\n|\. ", text[-_TAIL:], maxsplit=1)[1:])
 
 
 def _ballot(given: Mention, reference: Reference) -> str:

@@ -1,0 +1,111 @@
+"""The `choice` reward: whether the one option that a response chooses, by its label or its text, is the right one."""
+
+import re
+
+from ratchet.records import Sample
+from ratchet.score.math import hedges, labels
+from ratchet.score.math.final_answer import final_answer, tail
+from ratchet.score.math.mentions import Mention, in_lists, sentences
+from ratchet.score.reasoning import without_reasoning
+from ratchet.score.reward import Reward, Score
+from ratchet.score.words.options import options_of, right_option
+from ratchet.score.words.tokens import occurrences, prepared, spelling, tokens
+
+_LONGEST_SENTENCE = 2000
+_LISTED = re.compile(r"(?:^ *\(?\w[).:] ?[^\n]*(?:\n+|\Z)){2,}", re.MULTILINE)
+_VERDICT = re.compile(r"(?<!not )(?<!n't )\b(?:correct|right answer)\b|[✓✔✅]", re.IGNORECASE)
+_NEGATION = re.compile(r"\b(?:not|never|cannot)\b|n't|では(?:ない|あり)|아니|아닙|नहीं|^ ?不是")
+_GOES_ON = re.compile(r" (?!(?:or|and|is|was|are|does|cannot)(?:n't)?\b)[a-z]")
+_BETWEEN_LABEL_AND_TEXT = re.compile(r"[ .:)(\x02\x03-]*(?:(?:the|an?) )?", re.IGNORECASE)
+
+
+class ChoiceVerifier(Reward):
+    def score_one(self, sample: Sample) -> Score:
+        if sample.answer is None:
+            return Score(None, "no_reference")
+        options = options_of(sample)
+        if (right := right_option(sample.answer, options)) is None:
+            return Score(None, f"bad_reference: that of {sample.prompt_id} names no one option of its prompt")
+        said = tail(without_reasoning(sample.response, [sample.question])) if sample.finished else ""
+        chosen = _Reader(options).chosen(said, tail(sample.question))
+        return Score(float(chosen == {right}), final_answer=",".join(sorted(chosen)))
+
+
+class _Reader:
+    def __init__(self, options: dict[str, str]) -> None:
+        self._labels = "".join(label for label in options if len(label) == 1)
+        self._texts = {label: spelling(tokens(prepared(text))) for label, text in options.items()}
+
+    def chosen(self, said: str, question: str) -> set[str]:
+        """It never sees which option is right."""
+        # "B. The liver" is one sentence. `normalise` would take "1." for the number of a step.
+        said = re.sub(rf"(?<![\w.])([{self._labels or '#'}])\.(?:\*\*)? ?(?=\w)", self._joined, said)
+        said = _LISTED.sub(self._verdicts, said)
+        text = prepared(re.sub(r"(?m)^(\d)\) ", r"(\1) ", said))
+        mentions = [each for sentence in sentences(text, self._find) for each in sentence.mentions]
+        # "The liver makes bile" chooses, if it names no other option. A letter in passing, as in "vitamin C", does not.
+        is_plain = len({each.key for each in mentions}) == 1 and not self._label_mentions(text)
+        answer = final_answer(text, self._find, lambda _: 0, is_label=not is_plain)
+        return set(answer.key) if answer and not (is_plain and self._is_negated(text, question)) else set()
+
+    def _is_negated(self, text: str, question: str) -> bool:
+        """As in "The liver does not make bile", unless the question asks which does not."""
+        named = ((part, each) for part in sentences(text, self._find) for each in part.mentions)
+        clauses = (re.split("[,;(]| because ", part.around(each)[1])[0] for part, each in named)
+        return any(map(_NEGATION.search, clauses)) and not _NEGATION.search(question.lower())
+
+    def _joined(self, label: re.Match[str]) -> str:
+        following = spelling(tokens(prepared(label.string[label.end() : label.end() + 300])))
+        is_quoted = any(text and following.startswith(text) for text in self._texts.values())
+        return f"{label[1]}) " if is_quoted else label[0]
+
+    def _verdicts(self, listed: re.Match[str]) -> str:
+        """A list that goes through the options chooses those that it calls right."""
+        lines = [each.strip("( ") for each in listed[0].split("\n")]
+        if not all(each[0].upper() in self._labels for each in lines if each):
+            return listed[0]
+        approved = [each[0] for each in lines if _VERDICT.search(each) and not hedges.is_hedged("", each[-30:].lower())]
+        return f"({'), ('.join(approved)}) is correct.\n" if approved else ""
+
+    def _find(self, sentence: str) -> list[Mention]:
+        """Labels and texts, as their options. "B) The liver" is one mention, of two options if the parts differ."""
+        sentence = sentence[:_LONGEST_SENTENCE]
+        texts = self._text_mentions(sentence)
+        letters = [each for each in self._label_mentions(sentence) if not any(_overlap(each, text) for text in texts)]
+        found: list[Mention] = []
+        for each in sorted([*letters, *texts]):
+            is_pair = found and (found[-1] in letters) != (each in letters) and found[-1] in (*letters, *texts)
+            if is_pair and _BETWEEN_LABEL_AND_TEXT.fullmatch(sentence[found[-1].end : each.start]):
+                end = each.end + (sentence.startswith(")", each.end) and each in texts)
+                end = found[-1].end if each in texts and _GOES_ON.match(sentence, end) else end
+                found[-1] = found[-1]._replace(end=end, key=found[-1].key | each.key)
+            else:
+                found.append(each)
+        return in_lists(sentence, found)
+
+    def _text_mentions(self, sentence: str) -> list[Mention]:
+        """The longest first, so that "red wine" does not also name "wine". "A" or "2" alone is a label if it can be."""
+        words, found = tokens(sentence), list[Mention]()
+        for label, text in sorted(self._texts.items(), key=lambda each: -len(each[1])):
+            for first, last in () if text.upper() in set(self._labels) else occurrences(text, words):
+                article = re.search(r"\b(?:[Tt]he|an?|An) $", sentence[: words[first].start][-5:])
+                start = words[first].start - (len(article[0]) if article else 0)
+                mention = labels.mention(sentence, start, words[last].end, label)
+                found += [] if any(_overlap(mention, each) for each in found) else [mention]
+        return found
+
+    def _label_mentions(self, sentence: str) -> list[Mention]:
+        found = [each for each in labels.letters_in(sentence) if each.terms[0].text in self._labels]
+        if others := re.sub("[A-J]", "", self._labels):
+            # Some of these letters are also words.
+            alone = (
+                rf"\(([{others}{others.lower()}])\)|(?<![^\W是选为は])(?<!\d[.,])([{others}])"
+                rf"(?![.,]\d|\w| (?!{hedges.OR.pattern}|is\b|and\b)\w)\)?"
+            )
+            marks = re.finditer(alone, sentence)
+            found += [labels.mention(sentence, *each.span(), (each[1] or each[2]).upper()) for each in marks]
+        return found
+
+
+def _overlap(one: Mention, other: Mention) -> bool:
+    return one.start < other.end and other.start < one.end

@@ -31,7 +31,7 @@ from ratchet.store.jobs import JobRecord, read_job
 from ratchet.store.journal import Journal, TakenOver, run_folder
 from ratchet.store.location import open_store
 from ratchet.tasks.reporting import logs_to_prefect, nothing_to_do, time_due, title
-from ratchet.tasks.stages import blend, evaluate, generate, score, select, test, train
+from ratchet.tasks.stages import blend, evaluate, generate, score, select, share_weights, test, train
 from ratchet.track.relay import tracked
 from ratchet.workers.watch import stalls_reported
 
@@ -41,16 +41,27 @@ def loop(driver: Driver) -> None:
     for iteration in driver.unevaluated():
         evaluate(driver, iteration)
     for iteration in driver.iterations():
-        while wave := driver.next_wave(iteration):
-            blend(driver, iteration, wave)
-            generate(driver, iteration)
-            score(driver, iteration)
-            select(driver, iteration)
+        for upcoming in driver.upcoming():  # this one and, under generate.ahead, the next ones in the background
+            if driver.lacks_weights(upcoming):
+                share_weights(driver, upcoming)
+            driver.rollouts.start(upcoming, partial(roll_out, driver, upcoming))
+        driver.rollouts.wait(through=iteration)
         train(driver, iteration)
         if driver.has_checkpoint(iteration):
+            driver.rollouts.wait()  # the sampler finishes with older weights before it takes the checkpoint's
             evaluate(driver, iteration)
     for iteration in driver.untested():
         test(driver, iteration)
+
+
+def roll_out(driver: Driver, iteration: int) -> None:
+    while wave := driver.next_wave(iteration):
+        blend(driver, iteration, wave)
+        generate(driver, iteration)
+        score(driver, iteration)
+        select(driver, iteration)
+    if driver.lacks_batch(iteration):
+        select(driver, iteration)
 
 
 @flow(name="ratchet", persist_result=False)

@@ -14,6 +14,7 @@ from prefect.utilities import engine
 
 from ratchet.errors import InputError, Preempted, RatchetError
 from ratchet.loop.driver import Driver
+from ratchet.loop.lagging import save_lagging_weights
 from ratchet.loop.preemption import Notice
 from ratchet.loop.replay import save_updates
 from ratchet.store.entries import Snapshot
@@ -65,21 +66,29 @@ def saved_on_notice(driver: Driver, notice: Notice) -> Iterator[None]:
             try:
                 yield
             except Pause:  # Prefect raises it between tasks
-                save_updates(driver.run, driver.workers.weights)
+                driver.rollouts.let_end()
+                _save(driver)
                 raise
             except (Preempted, Exception):  # the signal may have ended vLLM, or a reward's own programs
                 if not notice.is_given:
                     raise
                 if not notice.has_run_out:
-                    with suppress(RatchetError):
-                        save_updates(driver.run, driver.workers.weights)
+                    with suppress(RatchetError, Preempted):  # every commit raises that now
+                        _save(driver)
+                if not notice.has_run_out:
+                    driver.rollouts.let_end()
                 raise Preempted from None
     except Preempted:
         raise Preempted(_what_is_saved(driver, notice)) from None
 
 
+def _save(driver: Driver) -> None:
+    save_lagging_weights(driver.run, driver.workers.weights)
+    save_updates(driver.run, driver.workers.weights)
+
+
 def _what_is_saved(driver: Driver, notice: Notice) -> str:
-    if isinstance(last := driver.entries[-1], Snapshot):
+    if isinstance(last := driver.entries[-1], Snapshot) and not last.for_sampler:
         return f"A snapshot holds the training up to step {last.steps:,}."
     if notice.has_run_out:
         return f"The work in progress could not be saved in {notice.seconds:g} s ({VARIABLE}), and will be done again."

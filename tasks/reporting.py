@@ -68,7 +68,8 @@ def reported(driver: Driver, iteration: int, stage: str) -> Iterator[None]:
         driver.run.catch_up()
     with full_disk_explained(), artifacts.progress_shown():
         yield
-    if driver.state.entries > entries:
+    # Under `generate.ahead`, stages of other iterations commit meanwhile.
+    if any(getattr(entry, "iteration", None) == iteration for entry in driver.entries[entries:]):
         level = logging.WARNING if stage == "train" and iteration in driver.state.skipped else logging.INFO
         result = _result(driver.state, iteration, stage)
         log.log(level, "iteration %d %-8s  %s  [%.1f s]", iteration, stage, result, time.monotonic() - started)

@@ -29,7 +29,7 @@ _failures: WeakKeyDictionary[Driver, Counter[int]] = WeakKeyDictionary()
 def _is_worth_retrying(task: Any, task_run: Any, state: State[Any]) -> bool:
     """A long stage may meet many faults. It gives up only when several in a row come with nothing committed between."""
     error, driver = state.data, this_task.parameters["driver"]
-    if not isinstance(error, TransientError) or preemption.is_noticed():
+    if not isinstance(error, TransientError) or preemption.is_noticed() or driver.run.is_stopping:
         tell(error)
         return False
     failures = _failures.setdefault(driver, Counter())
@@ -74,6 +74,12 @@ def score(driver: Driver, iteration: int) -> None:
 def select(driver: Driver, iteration: int) -> None:
     with reported(driver, iteration, "select"):
         driver.select(iteration)
+
+
+@_stage
+def share_weights(driver: Driver, iteration: int) -> None:
+    with reported(driver, iteration, "share_weights"):
+        driver.share_weights(iteration)
 
 
 @_stage

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TextColumn
@@ -14,6 +15,7 @@ SECONDS_BETWEEN_LINES = 15
 
 log = logging.getLogger(__name__)
 _listeners: list[Callable[[int], None]] = []
+_own_listeners: ContextVar[list[Callable[[int], None]]] = ContextVar("listeners", default=_listeners)
 watchers: list[Callable[[str, float], None]] = []
 """Each is told the label of what is being tracked, and the share of it that is done."""
 pulses = 0
@@ -31,25 +33,35 @@ def pulse() -> None:
 
 def advance(rows: int = 1) -> None:
     """Report finished rows from anywhere, a worker included."""
-    if _listeners:
-        _listeners[-1](rows)
+    if listeners := _own_listeners.get():
+        listeners[-1](rows)
     pulse()
 
 
 @contextmanager
 def listening(listener: Callable[[int], None]) -> Iterator[None]:
-    _listeners.append(listener)
+    (listeners := _own_listeners.get()).append(listener)
     try:
         yield
     finally:
-        _listeners.pop()
+        listeners.pop()
+
+
+@contextmanager
+def in_background() -> Iterator[None]:
+    """For a thread that works beside the main one. Its rows are counted apart, and it leaves that one the live bar."""
+    token = _own_listeners.set([])
+    try:
+        yield
+    finally:
+        _own_listeners.reset(token)
 
 
 @contextmanager
 def track(label: str, total: int | None, done: int = 0) -> Iterator[None]:
     """Show the rows that `advance` reports within this block. `done` were finished by an earlier attempt."""
     started = last_line = time.monotonic()
-    rows, is_terminal = 0, console.is_terminal
+    rows, is_terminal = 0, console.is_terminal and _own_listeners.get() is _listeners
     columns = TextColumn(label, markup=False), BarColumn(), TextColumn("{task.description}")
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = bar.add_task("", total=total, completed=done)
@@ -64,7 +76,7 @@ def track(label: str, total: int | None, done: int = 0) -> Iterator[None]:
             log.info("%s  %s", label, _pace(done, rows, total, now - started))
             last_line = now
         if total:
-            for watcher in watchers:
+            for watcher in list(watchers):
                 watcher(label, min((done + rows) / total, 1.0))
 
     with bar if is_terminal else nullcontext(), listening(show):

@@ -52,9 +52,11 @@ def _to_train(state: State, recipe: Recipe) -> Iterator[Entry]:
     current = state.finished + 1
     yield from (entry for entry in state.counting if isinstance(entry, Images))
     untrained = [*plan.replayable(state), *([] if current in state.updates else [current])]
-    if current in untrained and plan.next_wave(state, recipe, current):
-        yield from state.shards(current, "prompts")
-        yield from _in_progress(state, current, *SPLITS["train"])
+    untrained += range(current + 1, state.started + 1)  # sampled ahead
+    for iteration in untrained:
+        if iteration >= current and plan.next_wave(state, recipe, iteration):
+            yield from state.shards(iteration, "prompts")
+            yield from _in_progress(state, iteration, *SPLITS["train"])
     for iteration in untrained:
         yield from state.shards(iteration, "fixed")
         yield from state.measured.get(iteration, {}).values()

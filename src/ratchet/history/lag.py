@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from ratchet.history.state import State
 from ratchet.recipe import Recipe
-from ratchet.store.entries import Shard, Update
+from ratchet.store.entries import Shard, Snapshot, Update
 
 
 def upcoming(state: State, recipe: Recipe) -> range:
@@ -36,6 +36,12 @@ def weights_needed(state: State, recipe: Recipe) -> dict[int, int]:
         return state.covered(iteration, last) >= recipe.data.prompts_per_iteration
 
     return {each: weights_for(state, recipe, each) for each in upcoming(state, recipe) if not is_sampled(each)}
+
+
+def snapshots_needed(state: State) -> list[Snapshot]:
+    """Those that spare a replay of the weights that upcoming iterations may take."""
+    lag = state.opened.recipe["generate"].get("ahead", 0) if state.opened else 0
+    return [snapshot for each in state.unsaved[-lag - 1 :] for snapshot in state.snapshots(each, for_sampler=True)]
 
 
 def sampled_by(state: State, samples: Iterable[Shard]) -> list[int]:

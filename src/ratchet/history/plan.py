@@ -3,6 +3,7 @@
 from itertools import takewhile
 from typing import NamedTuple
 
+from ratchet.history.lag import is_discarded, snapshots_needed
 from ratchet.history.passes import Passes, rows_drawn, with_iterations
 from ratchet.history.state import State
 from ratchet.history.steps import schedule_is_over
@@ -52,7 +53,8 @@ def checkpoint_is_due(state: State, recipe: Recipe, trains: bool) -> bool:
 
 
 def _empty_in_a_row(state: State) -> int:
-    return len(list(takewhile(state.skipped.__contains__, range(state.finished, state.first_own - 1, -1))))
+    skipped = takewhile(state.skipped.__contains__, range(state.finished, state.first_own - 1, -1))
+    return sum(not is_discarded(state, each) for each in skipped)
 
 
 def next_wave(state: State, recipe: Recipe, iteration: int) -> range:
@@ -151,7 +153,7 @@ def unneeded_resume_states(state: State) -> list[Trained | Snapshot]:
     current = state.finished + 1
     needed = [state.trained.get(each) for each in (*back_to_a_resume_state(state), current)]
     snapshots = [] if current in state.trained else [*state.snapshots(current)[:2], *snapshots_of_updates(state)[:1]]
-    return [each for each in state.resumable.values() if each not in [*needed, *snapshots]]
+    return [each for each in state.resumable.values() if each not in [*needed, *snapshots, *snapshots_needed(state)]]
 
 
 def snapshots_of_updates(state: State) -> list[Snapshot]:
@@ -181,7 +183,7 @@ def can_be_done_again(state: State, lost: set[int]) -> set[int]:
     for entry in reversed(state.counting):
         match entry:
             case Shard(table="samples" | "scores" | "examples"):
-                is_open = entry.iteration == current and current not in {*state.updates, *state.batches}
+                is_open = entry.iteration >= current and entry.iteration not in {*state.updates, *state.batches}
             case Shard() if entry.table.startswith(("eval_", "test_")):
                 is_open = entry.iteration in (0, state.best, current)
             case Measured():

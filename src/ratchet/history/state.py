@@ -152,10 +152,10 @@ class State:
     def parts(self, source: str) -> list[Part]:
         return [part for entry in self.joined.get(source, ()) for part in entry.files]
 
-    def snapshots(self, iteration: int) -> list[Snapshot]:
+    def snapshots(self, iteration: int, for_sampler: bool = False) -> list[Snapshot]:
         """Those still kept, the newest first."""
-        kept = reversed(self.resumable.values())
-        return [each for each in kept if isinstance(each, Snapshot) and each.iteration == iteration]
+        kept = (each for each in reversed(self.resumable.values()) if isinstance(each, Snapshot))
+        return [each for each in kept if (each.iteration, each.for_sampler) == (iteration, for_sampler)]
 
     def _apply(self, entry: Entry) -> None:
         self.numbered[entry.number] = entry

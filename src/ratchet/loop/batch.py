@@ -8,7 +8,7 @@ from dataclasses import replace
 from ratchet.blend.mix import Mix, draw
 from ratchet.blend.pool import Pool
 from ratchet.files.examples import fixed_examples
-from ratchet.history import plan
+from ratchet.history import lag, plan
 from ratchet.history.sums import drops, rows, total
 from ratchet.loop.images import stored
 from ratchet.loop.shards import Draft, JournalTable, numbers, read
@@ -31,10 +31,9 @@ def settle(run: RunWriter, fixed: Sequence[Pool], workers: WorkerPool, iteration
     """Commit whatever the batch still lacks. Returns why it has no sampled answer of its own, if it has none."""
     settings, state = run.recipe.select, run.state
     samples, examples = state.shards(iteration, "samples"), state.shards(iteration, "examples")
-    cut_off = rows(samples) - int(total(samples, "finished") + total(samples, "endings/max_turns"))
-    reason = None if state.distils else too_many_cut_off(rows(samples), cut_off, settings)
+    reason = _mostly_cut_off(run, iteration)
     if settings.refill and iteration not in state.batches:
-        run.commit(_from_buffer_and_waves(run, workers, iteration, settings.refill, trains=reason is None))
+        fill(run, workers, iteration)
     elif reason and settings.fixed and iteration not in state.batches:  # it trains, but on none of its examples
         dropped = {"mostly_cut_off": rows(examples)}
         run.commit(Batched(iteration=iteration, groups=[], waiting=[], dropped=dropped, inputs=numbers(examples)))
@@ -42,11 +41,26 @@ def settle(run: RunWriter, fixed: Sequence[Pool], workers: WorkerPool, iteration
         draft = fixed_draft(run.recipe, fixed, iteration, state.cursors.get("fixed"))
         draft.outcome.kept = stored(run, iteration, draft.outcome.kept)
         JournalTable(run, iteration, "fixed").commit(draft)
+    if lag.is_discarded(run.state, iteration):
+        return "The gate has rejected the weights that sampled it."
     if reason or (run.state.batches[iteration].groups if settings.refill else rows(examples)):
         return reason
     if run.recipe.generate.by == "data":
         return f"No row was kept ({tally(drops(examples))}). Lower select.min_reward or select.min_margin."
     return nothing_kept(drops([*samples, *examples]))
+
+
+def fill(run: RunWriter, workers: WorkerPool, iteration: int) -> None:
+    """Under `select.refill`, commit which groups the iteration trains on, and which wait."""
+    refill = run.recipe.select.refill
+    assert refill
+    run.commit(_from_buffer_and_waves(run, workers, iteration, refill, trains=not _mostly_cut_off(run, iteration)))
+
+
+def _mostly_cut_off(run: RunWriter, iteration: int) -> str | None:
+    samples = run.state.shards(iteration, "samples")
+    cut_off = rows(samples) - int(total(samples, "finished") + total(samples, "endings/max_turns"))
+    return None if run.state.distils else too_many_cut_off(rows(samples), cut_off, run.recipe.select)
 
 
 def gather(run: RunWriter, iteration: int) -> tuple[list[Sample], list[int]]:

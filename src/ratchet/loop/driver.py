@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ratchet.errors import DamagedError, InputError, Preempted, RatchetError, first_line
-from ratchet.history import pins, plan
+from ratchet.history import lag, pins, plan
 from ratchet.history.branch import Branch
 from ratchet.history.damage import require_sound
 from ratchet.history.measure import roles_of
@@ -20,8 +21,10 @@ from ratchet.loop.blend import blend
 from ratchet.loop.checkpoints import settled_on_failure
 from ratchet.loop.evaluate import evaluate, start_evaluating
 from ratchet.loop.generate import generate
+from ratchet.loop.lagging import share_weights
 from ratchet.loop.opening import opening_entry
 from ratchet.loop.replay import rebuild_states
+from ratchet.loop.rollouts import SECONDS_TO_STOP, Rollouts
 from ratchet.loop.rows import take_responses
 from ratchet.loop.score import score
 from ratchet.loop.select import select
@@ -68,6 +71,9 @@ class Driver:
     def __init__(self, run: RunWriter, inputs: Inputs, workers: Workers) -> None:
         self.run, self.inputs, self.workers = run, inputs, workers
         self.recipe, self.folder, self.entries = run.recipe, run.folder, run.entries
+        self._lag = self.recipe.generate.lag
+        overlaps = self._lag and not workers.gpus.sharing_with("trainer")
+        self.rollouts = Rollouts(threads=self._lag + 2 if overlaps else 0)
 
     @property
     def state(self) -> State:
@@ -82,7 +88,21 @@ class Driver:
         """The iterations that remain, an unfinished one first."""
         while plan.ending(self.state, self.run.goal) is None:
             yield self.state.finished + 1
-            self.run.prune()
+            if self.rollouts.is_idle:  # or their uploads would pass for leftovers
+                self.run.prune()
+        self.rollouts.wait()
+
+    def upcoming(self) -> range:
+        return lag.upcoming(self.state, self.recipe)
+
+    def lacks_weights(self, iteration: int) -> bool:
+        """Whether the weights that sample an upcoming iteration have yet to be set aside for the sampler."""
+        weights = lag.weights_needed(self.state, self.recipe).get(iteration) if self._lag else None
+        return bool(weights and not self.workers.weights.keeps(weights))
+
+    def lacks_batch(self, iteration: int) -> bool:
+        """Whether the next iteration cannot be drawn yet, since that depends on what this one leaves in the buffer."""
+        return bool(self._lag and self.recipe.select.refill) and iteration not in self.state.batches
 
     def next_wave(self, iteration: int) -> range:
         return plan.next_wave(self.state, self.recipe, iteration)
@@ -104,22 +124,46 @@ class Driver:
             take_responses(self.run, self.inputs.training, iteration)
             return
         generate(self.run, self.workers, iteration)
+        may_need_more = self.recipe.generate.adaptive or self.recipe.select.refill
+        if not (may_need_more or self.workers.gpus.sharing_with("sampler")):
+            self.rollouts.sampled(iteration)
 
     def score(self, iteration: int) -> None:
         score(self.run, self.workers.scorer, self.workers.pool.select, iteration)
 
     def select(self, iteration: int) -> None:
         select(self.run, self.workers.pool.select, iteration)
+        if self.lacks_batch(iteration) and not self.next_wave(iteration):
+            batch.fill(self.run, self.workers.pool, iteration)
+
+    def share_weights(self, iteration: int) -> None:
+        when_free = self.rollouts.wait_for_sampler if self._lag == 1 else None
+        share_weights(self.run, self.workers.weights, iteration, when_free)
 
     def train(self, iteration: int) -> None:
         if iteration not in self.state.updates and iteration not in self.state.skipped:
             why_empty = batch.settle(self.run, self.inputs.fixed, self.workers.pool, iteration)
-            during_upload = partial(start_evaluating, self.run, self.inputs.held_out["eval"], self.workers.sampler)
             samples = "sampler" in self.workers.pool.roles
-            train(self.run, self.workers.weights, iteration, why_empty, during_upload if samples else None)
+            train(self.run, self.workers.weights, iteration, why_empty, self._start_evaluating if samples else None)
 
     def evaluate(self, iteration: int, split: Split = "eval") -> None:
         evaluate(self.run, self.inputs.held_out[split], self.workers, iteration, split)
+
+    @contextmanager
+    def rolling_out(self) -> Iterator[None]:
+        """Around the loop. No rollout commits anything after it."""
+        try:
+            yield
+        finally:
+            if not self.rollouts.is_idle:
+                self.run.is_stopping = True
+                self.workers.pool.interrupt()
+                self.rollouts.let_end(SECONDS_TO_STOP)
+            self.rollouts.close()
+
+    def _start_evaluating(self, iteration: int) -> Future[Any]:
+        start = partial(start_evaluating, self.run, self.inputs.held_out["eval"], self.workers.sampler, iteration)
+        return self.rollouts.after_sampling(start)
 
 
 @contextmanager
@@ -195,7 +239,7 @@ def _drive(
             if branch and not state.opened:  # loading takes minutes, and a refusal after the entry uses up the name
                 opening.pruned += pins.lost_in_starting(journal.folder, [opening])
                 pins.require_checkpoints(State().apply([opening]), branch.state)
-            with _writing(driver.run, opening, branch), settled_on_failure(driver.run, workers.weights):
+            with _writing(driver.run, opening, branch), settled_on_failure(driver.run, workers.weights), driver.rolling_out():
                 yield driver
                 _with_second_try(lambda: rebuild_states(driver.run, workers.weights))
     if plan.ending(driver.state, recipe) == "stalled":

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from ratchet.errors import InputError
-from ratchet.history import plan
+from ratchet.history import lag, plan
 from ratchet.history.sums import rows
 from ratchet.loop.broken_episodes import unless_broken
 from ratchet.loop.group_commit import sampled_shards
@@ -43,9 +43,11 @@ def generate(run: RunWriter, workers: Workers, iteration: int) -> None:
         with teachers_drafts(run, workers, iteration, shards, ks, inputs) as drafts:
             _commit(run, scorer, iteration, "samples", drafts, shards, sampling.n, len(wanted), select)
         return
-    recover(run, workers.weights)
-    spans, conditioning = [range(shard[0], shard[-1] + 1) for shard in todo], recipe.select if state.latest else None
-    job = SamplingJob(shards, sampling, recipe.seed, run.weights(state.latest), first_k, conditioning)
+    if not recipe.generate.lag:  # else the trainer is at work, and `share_weights` has seen to them
+        recover(run, workers.weights)
+    weights = lag.weights_for(state, recipe, iteration)
+    spans, conditioning = [range(shard[0], shard[-1] + 1) for shard in todo], recipe.select if weights else None
+    job = SamplingJob(shards, sampling, recipe.seed, run.weights(weights), first_k, conditioning)
     sample(run, workers.sampler, scorer, iteration, "samples", job, spans, len(wanted), numbers(prompts), select)
 
 

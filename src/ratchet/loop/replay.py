@@ -22,17 +22,23 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def recover(run: RunWriter, weights: WeightSync) -> None:
-    """If the trainer has lost updates that no stored resume state holds, make them again from their examples."""
+def recover(run: RunWriter, weights: WeightSync, until: int | None = None) -> None:
+    """If the trainer has lost updates that no stored resume state holds, make them again from their examples.
+
+    It stops at the iteration `until`, if that is given.
+    """
     state, restart = run.state, run.recipe.train.restart
-    if not (state.unsaved or state.head in state.awaited) or weights.trainer_holds(state.latest):
+    if not (state.unsaved or state.head in state.awaited) or weights.trainer_holds(until or state.latest):
         return
     rebuild_states(run, weights)
     if not run.state.unsaved:
         return
-    base, replayed = (0, state.unsaved[-1:]) if restart else (state.head, state.unsaved)
+    replayed = [each for each in state.unsaved if each <= (until or state.latest)]
+    # A sampler that lags may have had the trainer come part of the way.
+    base = next((each for each in replayed if weights.trainer_holds(each)), state.head)
+    base, replayed = (0, replayed[-1:]) if restart else (base, [each for each in replayed if each > base])
     for snapshot in plan.snapshots_of_updates(state):
-        if load_snapshot(run, weights, snapshot):
+        if snapshot.iteration in replayed and load_snapshot(run, weights, snapshot):
             weights.trained(snapshot.iteration)
             base, replayed = (
                 0 if restart else snapshot.iteration,

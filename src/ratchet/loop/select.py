@@ -49,6 +49,6 @@ def selected(run: StoredRun, select_samples: SelectSamples, iteration: int, scor
             outcome = select_samples(samples)
         progress.advance(len(samples))
         sizes = Counter(sample.draw for sample in outcome.kept) if recipe.select.refill else {}
-        weights = 0 if recipe.generate.by == "teacher" else run.state.latest  # which no verdict rejects
-        groups = [Group(iteration=iteration, draw=each, rows=sizes[each], weights_from=weights) for each in sizes]
+        weights = {sample.draw: sample.weights_from or 0 for sample in samples}  # no verdict rejects a teacher's
+        groups = [Group(iteration=iteration, draw=each, rows=sizes[each], weights_from=weights[each]) for each in sizes]
         yield Draft(shard.draws, outcome, numbers(sources), groups=groups)

@@ -1,6 +1,7 @@
 """The one object that writes a run's journal. Stages read the run's state from it, and commit through it."""
 
 import logging
+import threading
 from collections.abc import Iterable, Sequence
 
 from ratchet.errors import RatchetError
@@ -13,6 +14,7 @@ from ratchet.recipe import Recipe
 from ratchet.runtime.busy import BusyLog
 from ratchet.runtime.weights import Weights
 from ratchet.store.entries import (
+    Closed,
     Entry,
     Evaluated,
     Measured,
@@ -28,7 +30,21 @@ from ratchet.store.journal import Journal, TakenOver
 log = logging.getLogger(__name__)
 
 
+class Stopping(RatchetError):
+    """Ends a stage that works beside the one that has stopped the run."""
+
+    def __init__(self) -> None:
+        super().__init__("The run is stopping, so this stage does too.")
+
+
+class _Fold(threading.local):
+    def __init__(self) -> None:
+        self.state = State()
+
+
 class RunWriter:
+    """Any thread may commit, and read `state`: each has its own, so that none changes while it is being read."""
+
     def __init__(
         self,
         recipe: Recipe,
@@ -45,32 +61,40 @@ class RunWriter:
         self._journal = journal
         self._models = list(models)
         self._busy = busy or BusyLog()
-        self._state = State()
+        self.is_stopping = False
+        """Once it is, work is no longer committed."""
+        self._fold, self._lock = _Fold(), threading.Lock()
         self._has_leftovers = True
         self._pruned_among = -1
 
     @property
     def entries(self) -> Sequence[Entry]:
-        """Grows with each commit. Unlike `state`, it may be read from another thread."""
+        """Grows with each commit."""
         return self._journal.entries
 
     @property
     def state(self) -> State:
-        return self._state.apply(self._journal.entries[self._state.entries :])
+        return self._fold.state.apply(self._journal.entries[self._fold.state.entries :])
 
     def commit(self, entry: Entry) -> None:
         if is_work := isinstance(entry, Shard | Measured | Snapshot | Update | Evaluated):
             for model in self._models:
                 model.require_unchanged()  # weights are mapped from their files, so an overwrite reaches loaded ones
-        entry.spans = self._busy.take()
-        self._journal.append(entry, self.writer.id)
+        with self._lock:
+            if self.is_stopping and not isinstance(entry, Closed):
+                raise Stopping
+            entry.spans = self._busy.take()
+            self._journal.append(entry, self.writer.id)
         if is_work:
             preemption.stop_if_noticed()
 
     def catch_up(self) -> None:
         """Before a stage is tried again: a commit that reported an error may have gone through."""
-        self._has_leftovers = True
-        self._journal.catch_up(self.writer.id)
+        with self._lock:
+            if self.is_stopping:
+                raise Stopping
+            self._has_leftovers = True
+            self._journal.catch_up(self.writer.id)
 
     def weights(self, iteration: int) -> Weights:
         """Where a worker can find an iteration's weights."""
@@ -102,7 +126,7 @@ class RunWriter:
         self.folder.remove([file.key for file in entry.resume_state])
 
     def prune(self) -> None:
-        """Apply `keep_checkpoints`, between stages. What cannot be deleted now is no reason to stop the run."""
+        """Apply `keep_checkpoints`, while no stage runs. What cannot be deleted now is no reason to stop the run."""
         keep, checkpoints = self.recipe.keep_checkpoints, len(self.state.trained)
         if keep is None or (checkpoints == self._pruned_among and not self._has_leftovers):
             return

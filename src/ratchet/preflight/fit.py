@@ -101,12 +101,19 @@ def require_fit(recipe: Recipe) -> None:
             f"generate.adaptive stops once a response is kept, and select.method {method} would keep any. "
             f"Remove it{', or set select.min_reward' * ('select.min_reward' in selector.reads)}."
         )
+    reads_cap = "train.grpo.importance_cap".startswith(needs.reads)
+    if sampling.lag and needs.trains_on == "advantages" and not needs.needs_sampler_logprobs:
+        way_out = "Give train.grpo.importance_cap a number" if reads_cap else "Set needs_sampler_logprobs in its class"
+        raise InputError(
+            f"Under generate.ahead older weights write the responses, so the loss {loss} must weight them by the "
+            f"sampler's probabilities. {way_out}, or remove generate.ahead."
+        )
     if needs.needs_sampler_logprobs and sampling.reshaped_by:
         way_out = ", or accept the bias by setting train.grpo.importance_cap to null"
         raise InputError(
             f"The loss {loss} divides by the sampler's probabilities, and with generate.{sampling.reshaped_by[0]} "
             "tokens are drawn with others than those recorded. "
-            f"Remove that setting{way_out * 'train.grpo.importance_cap'.startswith(needs.reads)}."
+            f"Remove that setting{way_out * (reads_cap and not sampling.lag)}."
         )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ratchet.history import plan
+from ratchet.history.lag import is_discarded, was_rejected
 from ratchet.history.state import State
 from ratchet.history.sums import drops, rows
 from ratchet.records import Place
@@ -82,7 +83,9 @@ class DropCounts:
             for group in (waiting := batch.waiting):
                 self._buffered[group.iteration, group.draw] = Usage()
             for group in batch.groups:
-                self._buffered[group.iteration, group.draw] = self._served_in(iteration)
+                is_rejected = was_rejected(state, group.weights_from, iteration)  # after a batch that was made ahead
+                usage = Usage(dropped="rejected_weights") if is_rejected else self._served_in(iteration)
+                self._buffered[group.iteration, group.draw] = usage
         # Under `select.accumulate` an answer reaches the trainer many times. The first decides.
         self._left_out = {
             place: reason
@@ -102,6 +105,8 @@ class DropCounts:
         batch = self._state.batches.get(examples.iteration)
         if examples.table == "examples" and batch and "mostly_cut_off" in batch.dropped:
             return Usage(dropped="mostly_cut_off")
+        if examples.table == "examples" and is_discarded(self._state, examples.iteration):
+            return Usage(dropped="rejected_weights")
         return self._served_in(examples.iteration)
 
     def tally(self) -> Tally:
@@ -131,8 +136,3 @@ class DropCounts:
 def left_out(update: Update) -> dict[Place, str]:
     """The answers that the trainer was given and could not use, each with the reason."""
     return {place: reason for reason, places in update.left_out.items() for place in places}
-
-
-def was_rejected(state: State, weights: int, before: int) -> bool:
-    """Whether the gate had turned an iteration's weights down by the time that the iteration `before` began."""
-    return weights in state.rejected and any(iteration in state.trained for iteration in range(weights, before))

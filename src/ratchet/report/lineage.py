@@ -6,9 +6,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from ratchet.history.lag import was_rejected
 from ratchet.history.state import State
 from ratchet.report.ancestry import Ancestry
-from ratchet.report.drop_counts import left_out, was_rejected
+from ratchet.report.drop_counts import left_out
 from ratchet.report.origin import branch, recipe_of
 from ratchet.report.samples import read_columns
 from ratchet.store.entries import Batched, Shard, Trained, Update

@@ -10,6 +10,7 @@ from typing import Any, get_args
 from ratchet.errors import DamagedError
 from ratchet.evaluate.intervals import within_noise
 from ratchet.history.busy import timeline
+from ratchet.history.lag import sampled_by
 from ratchet.history.state import State
 from ratchet.history.sums import drops, rows, total
 from ratchet.measures import Measure, merit
@@ -169,6 +170,8 @@ def _stages(state: State, index: int) -> Status:
         "length": _mean(samples, "tokens", rows(samples)),
         "finished": _mean(samples, "finished", rows(samples)),
     }
+    if recipe["generate"].get("by", "model") == "model":
+        stages["generate"]["sampled_by"] = sampled_by(state, samples)
     if recipe["generate"].get("by") == "data":  # only the trainer tokenizes them
         stages["generate"] |= {"tokens": None, "length": None}
     elif total(samples, "episodes"):

@@ -56,6 +56,7 @@ class ClusterLauncher(LocalLauncher):
         """For each process, the name of its slot, and which of that slot's GPUs it uses."""
         needs, names, blocks = {}, dict[str, str](), assignment.blocks()
         one_worker = recipe.generate.engine == "transformers" and assignment.ranks == assignment.replicas == 1
+        one_worker &= not recipe.generate.lag
         for role in roles:
             for index, share in enumerate(assignment.shares(role)):
                 block = next((block for block in blocks if set(share) & set(block)), [])

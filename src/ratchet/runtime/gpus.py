@@ -4,7 +4,9 @@ import os
 import shutil
 import subprocess
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import psutil
 
 from ratchet.errors import InputError
 from ratchet.recipe import Recipe
@@ -19,8 +21,12 @@ class GpuAssignment:
     """As CUDA_VISIBLE_DEVICES names them. Empty for a role that uses none."""
     ranks: int
     replicas: int
+    threads: dict[Role, int] = field(default_factory=dict)
+    """Of the roles that compute on the same CPU at the same time."""
 
     def environment(self, role: Role) -> dict[str, str]:
+        if role in self.threads:
+            return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(self.threads[role]))
         return {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[role])} if self.gpus[role] else {}
 
     def shares(self, role: Role) -> list[list[str]]:
@@ -40,6 +46,10 @@ class GpuAssignment:
     def overlap(self, one: Role, other: Role) -> bool:
         return one != other and bool(set(self.gpus[one]) & set(self.gpus[other]))
 
+    def sharing_with(self, role: Role) -> list[Role]:
+        """The roles that take turns with it."""
+        return [other for other in self.gpus if self.overlap(role, other)]
+
 
 def visible_gpus() -> list[str]:
     if not shutil.which("nvidia-smi"):
@@ -50,14 +60,26 @@ def visible_gpus() -> list[str]:
     return [name.strip() for name in named.split(",") if count and name.strip() not in ("", "-1")]
 
 
+def _split_threads(replicas: int) -> dict[Role, int]:
+    """Each would otherwise take a thread for every core, and wait for those that the other has pushed aside."""
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    if (given := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        cores = int(given)
+    return {"sampler": max(cores // 2 // replicas, 1), "trainer": max(cores - cores // 2, 1)}
+
+
 def assign_gpus(recipe: Recipe, roles: Collection[Role], visible: list[str]) -> GpuAssignment:
     asked, vllm = recipe.gpus, recipe.generate.vllm
     embedded = recipe.generate.engine == "transformers"
     managed = not embedded and not vllm.url
     copies = recipe.ray.samplers if embedded and recipe.ray.address else 1
+    runs_ahead = bool(recipe.generate.lag) and {"sampler", "trainer"} <= set(roles)
     if recipe.device in ("cpu", "mps") or not visible:
         replicas = (vllm.replicas or 1) if managed else copies
-        return GpuAssignment({role: [] for role in ROLES}, recipe.train.processes or 1, replicas)
+        threads = _split_threads(replicas) if runs_ahead and (embedded or managed) else {}
+        return GpuAssignment({role: [] for role in ROLES}, recipe.train.processes or 1, replicas, threads)
     everything = list(range(len(visible)))
     replicas = (vllm.replicas or max(len(asked.sampler or ()) // vllm.tensor_parallel_size, 1)) if managed else copies
 
@@ -83,14 +105,16 @@ def assign_gpus(recipe: Recipe, roles: Collection[Role], visible: list[str]) -> 
     reserved = [*(asked.scorer or ()), *((local and asked.teacher) or ())]
     unclaimed = free(asked.sampler, reserved)
     ranks = 1 if recipe.train.backend == "single" else recipe.train.processes
+    if runs_ahead and not (ranks or asked.trainer or asked.sampler):  # the sampler needs GPUs of its own
+        ranks = max(len(unclaimed) - replicas * (vllm.tensor_parallel_size if managed else embedded), 0)
     ranks = ranks or len(asked.trainer or unclaimed or everything)
     trainer = take("trainer", ranks, "train.processes", unclaimed)
     if managed:
         setting = "generate.vllm.replicas times tensor_parallel_size"
         sampler = take("sampler", replicas * vllm.tensor_parallel_size, setting, free(trainer, reserved))
     else:
-        beside_trainer = trainer if recipe.train.backend == "single" else free(trainer, reserved)
-        sampler = take("sampler", replicas * embedded, "the transformers engine", beside_trainer)
+        preferred = trainer if recipe.train.backend == "single" and not runs_ahead else free(trainer, reserved)
+        sampler = take("sampler", replicas * embedded, "the transformers engine", preferred)
     has_model = any(reward.needs_gpu for reward in (*recipe.score.rewards, *recipe.evaluation_rewards))
     spread = len(set(asked.scorer or ())) or 1
     scorer = take("scorer", spread * has_model, "a reward model", free(trainer, sampler, reserved), sampler[-1:])

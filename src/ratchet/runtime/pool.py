@@ -1,5 +1,6 @@
 """The workers of one job. They start when first needed, stay warm, and start again if they die."""
 
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -35,6 +36,7 @@ def trainer_samples(recipe: Recipe, roles: Collection[Role], gpus: GpuAssignment
     # Unmerged LoRA weights round differently from the merged model that is exported, so they are not sampled from.
     return (
         {"sampler", "trainer"} <= set(roles)
+        and not recipe.generate.lag
         and (recipe.generate.engine, recipe.train.backend, recipe.train.lora) == ("transformers", "single", None)
         and gpus.shares("sampler") == gpus.shares("trainer")
     )
@@ -54,6 +56,8 @@ class WorkerPool:
         self._stuck_after = 60 * recipe.stuck_after_minutes
         self._workers: dict[str, Handle[Any]] = {}
         self._scorers: dict[str, RewardWorker] = {}
+        self._selecting = threading.Lock()
+        self._is_interrupted = False
 
     @property
     def start_model(self) -> ModelFolder:
@@ -83,7 +87,8 @@ class WorkerPool:
     def select(self, samples: Sequence[Sample]) -> Outcome[Sample]:
         """A user's selector runs in a worker, where the rewards do."""
         if is_code(self._recipe.select.method):
-            return self._running("selector").remote.select(samples)
+            with self._selecting:
+                return self._running("selector").remote.select(samples)
         return select(samples, self._recipe.select, self._recipe.seed)
 
     def scorers(self, rewards: Sequence[AnyReward]) -> list[RewardWorker]:
@@ -92,6 +97,12 @@ class WorkerPool:
             if key not in self._scorers:
                 self._scorers[key] = RewardWorker(reward, self._recipe, self._models, **self._launcher.where("scorer"))
         return [self._scorers[key] for key in keys]
+
+    def interrupt(self) -> None:
+        """Fail the calls that other threads are waiting for. No worker is started after this."""
+        self._is_interrupted = True
+        for worker in [*self._scorers.values(), *self._workers.values()]:
+            worker.stop()
 
     def stop(self) -> None:
         with ExitStack() as stack:
@@ -105,6 +116,8 @@ class WorkerPool:
 
     def _running(self, name: str) -> Handle[Any]:
         if name not in self._workers or not self._workers[name].alive:
+            if self._is_interrupted:
+                raise RatchetError(f"The {name} has been stopped with the run.")
             starts = {"sampler": self._start_sampler, "trainer": self._start_trainer}
             starts |= {"selector": self._start_selector, "order": self._start_order, "teacher": self._start_teacher}
             self._workers[name] = starts[name]()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from ratchet.errors import RatchetError
 from ratchet.functions import freeze
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
@@ -29,7 +30,7 @@ class RewardWorker:
         # The sandbox keeps the time of each program, and none can hang or end the worker.
         self._timeout = None if isinstance(settings, CodeReward) else getattr(settings, "timeout", None)
         self._stuck_after = 60 * recipe.stuck_after_minutes
-        self._has_said_where = False
+        self._has_said_where = self._is_stopped = False
         self._build = partial(build.reward, settings)
         if isinstance(settings, PythonReward):
             self._build = partial(self._build, iterations=recipe.iterations)
@@ -40,6 +41,8 @@ class RewardWorker:
         self._worker = self._start()
 
     def prepare(self, weights: bool = True) -> Reward:
+        if self._is_stopped:  # by another thread, while this one scores
+            raise RatchetError(f"The reward '{self.settings.name}' has been stopped with the run.")
         if not self._worker.alive:
             self._worker = self._start()
         reward = self._worker.remote
@@ -66,6 +69,7 @@ class RewardWorker:
             self._worker.remote.park()
 
     def stop(self) -> None:
+        self._is_stopped = True
         self._worker.stop()
 
     def _scores(self, samples: Sequence[Sample]) -> Iterator[Score]:

@@ -1,5 +1,6 @@
 """Has the rewards' workers score samples, and the teacher's give its log-probs of them."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -18,6 +19,7 @@ class ScorerClient:
     def __init__(self, pool: WorkerPool, turns: GpuTurns, gpus: GpuAssignment) -> None:
         self._pool = pool
         self._turns = turns
+        self._in_use = threading.Lock()  # under `generate.ahead`, two iterations may have responses to score
         self._teacher_has_own_gpus = bool(gpus.gpus["teacher"]) and not gpus.overlap("teacher", "sampler")
         self._has_own_gpus = bool(gpus.gpus["scorer"]) and not (
             gpus.overlap("scorer", "sampler") or gpus.overlap("scorer", "teacher")
@@ -29,18 +31,20 @@ class ScorerClient:
             scorer.prepare(weights)
 
     def score(self, samples: Sequence[Sample], rewards: Sequence[AnyReward]) -> list[Sample]:
-        if any(reward.local_model for reward in rewards):
-            self._turns.take_for_scorers(self._pool.scorers(rewards))
-        return score(samples, self._pool.scorers(rewards))
+        with self._in_use:
+            if any(reward.local_model for reward in rewards):
+                self._turns.take_for_scorers(self._pool.scorers(rewards))
+            return score(samples, self._pool.scorers(rewards))
 
     def with_teacher_logprobs(self, samples: Sequence[Sample], as_loss: bool = False) -> list[Sample]:
         """`as_loss`, for held-out responses, also gives each its estimate of the student's divergence per token."""
         for sample in (sample for sample in samples if sample.images):
             raise InputError(f"{sample.prompt_id} has images, which distillation cannot show the teacher.")
-        self._turns.take("teacher", teacher := self._pool.teacher_scorer)
         written = [each for each in samples if each.token_ids]
         examples = [Example(each.prompt_token_ids or [], each.token_ids or [], calls=each.calls) for each in written]
-        found = dict(zip((each.place for each in written), teacher.remote.logprobs(examples), strict=True))
+        with self._in_use:
+            self._turns.take("teacher", teacher := self._pool.teacher_scorer)
+            found = dict(zip((each.place for each in written), teacher.remote.logprobs(examples), strict=True))
         taught = [replace(each, teacher_logprobs=found.get(each.place)) for each in samples]
         return list(map(_with_divergence, taught)) if as_loss else taught
 

@@ -28,7 +28,7 @@ class GpuTurns:
         self._scorers.update(scorers)
 
     def _clear(self, role: Role) -> None:
-        for other in [other for other in self._on_gpu if self._gpus.overlap(role, other)]:
+        for other in [other for other in list(self._on_gpu) if self._gpus.overlap(role, other)]:
             if (worker := self._on_gpu.pop(other)).alive:
                 worker.remote.park()
         while self._scorers and self._gpus.overlap(role, "scorer"):

@@ -1,6 +1,7 @@
 """Which weights each worker holds, and how they get from the trainer or the store to a worker that needs them."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,6 +48,9 @@ class WeightSync:
         self._folders: dict[int, Path] = {}
         self._lacks_optimizer: WeakSet[Handle[Any]] = WeakSet()
         self._uploader: Handle[Trainer] | None = None
+        self._kept: dict[int, ModelFolder] = {}
+        """For a sampler that lags. It is loaded from another thread, which therefore touches nothing else here."""
+        self._holds_lock = threading.Lock()
 
     def load_sampler(self, weights: Weights) -> "Handle[Sampler]":
         sampler, iteration = self._pool.sampler, weights.iteration
@@ -54,14 +58,35 @@ class WeightSync:
             self.load_trainer(weights)
             return self._pool.sampler
         # A sampler that has slept, or is restarted, reads its weights again. So their folder must still be there.
-        is_loaded = self._holds.get(sampler) == iteration and (not iteration or iteration in self._folders)
-        folder = None if is_loaded else self._folder(weights)
+        kept = self._kept.get(iteration or 0)
+        is_loaded = self._holds.get(sampler) == iteration and (not iteration or kept or iteration in self._folders)
+        folder = None if is_loaded else kept or self._folder(weights)
         self._turns.take("sampler", sampler)
         if folder:
-            self._holds[sampler] = None
+            with self._holds_lock:
+                self._holds[sampler] = None
             sampler.remote.load(folder)
             self._holds[sampler] = iteration
         return sampler
+
+    def keep(self, weights: Weights, when_free: Callable[[], None] | None = None) -> None:
+        """Set them aside, so that the sampler can take them at any time and the trainer can go on.
+
+        `when_free` returns once the sampler is idle, and needs these weights next.
+        """
+        assert weights.iteration
+        self._kept[weights.iteration] = self._folder(weights)
+
+    def keeps(self, iteration: int) -> bool:
+        return iteration in self._kept
+
+    def store_kept(self, iteration: int, store: Store, prefix: str) -> list[File]:
+        """As the `model` of `Weights`, the files let a later writer `keep` them without the trainer."""
+        return self._last_trainer.remote.upload_model(self._kept[iteration].path, store, prefix)
+
+    def keep_only(self, iterations: Collection[int]) -> None:
+        for iteration in self._kept.keys() - iterations:
+            self._discard(self._kept.pop(iteration).path)
 
     def load_trainer(self, weights: Weights, to_change: bool = False) -> "Trainer":
         """Once it is given them `to_change`, its weights are no iteration's until `trained` says so."""
@@ -106,9 +131,11 @@ class WeightSync:
     def trained(self, iteration: int, folder: Path | None = None) -> None:
         """The trainer now holds this iteration's weights, and has saved them in `folder` if they are a checkpoint."""
         # An earlier try at this iteration may have left other weights under its number.
-        self._holds.update({worker: None for worker, held in self._holds.items() if held == iteration})
+        with self._holds_lock:
+            outdated = [worker for worker, held in self._holds.items() if held == iteration and held not in self._kept]
+        self._holds.update(dict.fromkeys(outdated))
         if earlier := self._folders.pop(iteration, None):
-            self.launcher.discard(earlier)
+            self._discard(earlier)
         self._holds[self._last_trainer] = iteration  # and not a successor, should it have died since
         if folder:
             self._remember(iteration, folder)
@@ -117,7 +144,7 @@ class WeightSync:
         iteration = weights.iteration
         if not iteration:
             return self._pool.start_model
-        if (folder := self._folders.get(iteration)) is None:
+        if (folder := self._kept[iteration].path if iteration in self._kept else self._folders.get(iteration)) is None:
             folder = self.launcher.new_folder()
             if not weights.store:
                 trainer = self.load_trainer(weights)
@@ -133,4 +160,8 @@ class WeightSync:
         self._folders.pop(iteration, None)
         self._folders[iteration] = folder
         while len(self._folders) > 2:
-            self.launcher.discard(self._folders.pop(next(iter(self._folders))))
+            self._discard(self._folders.pop(next(iter(self._folders))))
+
+    def _discard(self, folder: Path) -> None:
+        if folder not in [*self._folders.values(), *(each.path for each in self._kept.values())]:
+            self.launcher.discard(folder)

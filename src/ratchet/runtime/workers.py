@@ -28,7 +28,7 @@ class Workers:
     def __init__(
         self, recipe: Recipe, models: Mapping[str, ModelFolder], roles: Collection[Role], launcher: LocalLauncher
     ) -> None:
-        self._gpus, turns = launcher.gpus.gpus, GpuTurns(launcher.gpus)
+        self.gpus, turns = launcher.gpus, GpuTurns(launcher.gpus)
         self.busy = launcher.busy
         self.pool = WorkerPool(recipe, models, roles, launcher)
         self.weights = WeightSync(self.pool, turns, launcher)
@@ -40,9 +40,9 @@ class Workers:
         """Start every worker at once, so that their imports overlap, and have each refuse what cannot work."""
         pool, checks = self.pool, []
         if "sampler" in pool.roles and not pool.trainer_samples:
-            checks.append(pool.sampler.submit(lambda sampler: sampler.check(bool(self._gpus["sampler"]))))
+            checks.append(pool.sampler.submit(lambda sampler: sampler.check(bool(self.gpus.gpus["sampler"]))))
         if "trainer" in pool.roles:
-            checks.append(pool.trainer.submit(lambda trainer: trainer.check(bool(self._gpus["trainer"]))))
+            checks.append(pool.trainer.submit(lambda trainer: trainer.check(bool(self.gpus.gpus["trainer"]))))
         self.scorer.prepare(rewards, weights)
         for check in checks:
             check.result()

@@ -220,6 +220,8 @@ class Snapshot(_Steps):
 
     kind: Literal["snapshot"] = "snapshot"
     resume_state: list[File]
+    for_sampler: bool = Field(default=False, exclude_if=lambda for_sampler: not for_sampler)
+    """Its files are only the model at the iteration's end, which a sampler that lags still needs."""
 
 
 class Update(_Steps):

@@ -12,7 +12,7 @@ import torch
 
 from ratchet import progress
 from ratchet.models.device import out_of_memory_advice
-from ratchet.recipe.generate import Sampling
+from ratchet.recipe.generate import Generate, Sampling
 from ratchet.recipe.train import Train
 from ratchet.records import Example, Step
 from ratchet.seeds import derive_seed
@@ -61,6 +61,7 @@ class TrainingLoop:
         self.unreached = {example for block in blocks for item in block for example in item} - set(self.examples)
         self._steps_before = steps_before
         self._max_new_tokens = sampling.max_new_tokens
+        self._lags = isinstance(sampling, Generate) and bool(sampling.lag)
         is_policy_gradient = self.needs.trains_on == "advantages"
         self.temperature = (sampling.temperature or 1.0) if is_policy_gradient else 1.0
         self.needs_old = is_policy_gradient and len(self.batches) > 1
@@ -68,7 +69,7 @@ class TrainingLoop:
     def step(self, index: int) -> Step:
         batch_items, number = self.batches[index], self._steps_before + index + 1
         tokens = sum(len(item[0].token_ids) for item in batch_items)
-        batch = Batch(number, len(batch_items), tokens, self._max_new_tokens)
+        batch = Batch(number, len(batch_items), tokens, self._max_new_tokens, lags=self._lags)
         learning_rate = self.schedule.rate(number)
         items = list(split_batch(batch_items, self._budget))
         with out_of_memory_advice(SMALLER_MICRO_BATCHES):

@@ -101,6 +101,8 @@ class Batch:
     """In its responses; of a pair, in the chosen one."""
     max_new_tokens: int
     metrics: list[tuple[str, "Tensor"]] = field(default_factory=list)
+    lags: bool = False
+    """Whether older weights sampled it, under `generate.ahead`."""
 
     def log(self, name: str, values: "Tensor") -> None:
         """The step records the mean of all the elements that are logged under this name."""

@@ -19,7 +19,8 @@ class PolicyLoss(Loss):
 
     l is `token_losses`. w = min(p_old / p_sampler, cap) corrects for a sampler with other kernels or older weights.
     KL = r (q - log q - 1), with q = p_reference / p and r = p / p_old, which makes its gradient that of the true
-    divergence. β, c and the cap are `kl_weight`, `entropy_weight` and `importance_cap` of `train.grpo`.
+    divergence; under `generate.ahead` it is weighted by w too. β, c and the cap are `kl_weight`, `entropy_weight` and
+    `importance_cap` of `train.grpo`.
     """
 
     trains_on = "advantages"
@@ -46,15 +47,16 @@ class PolicyLoss(Loss):
         settings, losses = self.settings.grpo, self.token_losses(response, batch)
         if getattr(losses, "shape", None) != response.logprobs.shape:
             raise InputError("token_losses must return a tensor with one loss for each token, as logprobs has")
+        weight: Tensor | float = 1.0
         if response.sampler_logprobs is not None:
             gap = response.old_logprobs - response.sampler_logprobs
             batch.log("sampler_gap", gap.abs())
             if settings.importance_cap is not None:
-                losses = losses * gap.exp().clamp(max=settings.importance_cap)
+                losses = losses * (weight := gap.exp().clamp(max=settings.importance_cap))
         if settings.kl_weight:
             log_q = response.reference_logprobs - response.logprobs
             batch.log("kl", kl := response.ratio * (log_q.exp() - log_q - 1))
-            losses = losses + settings.kl_weight * kl
+            losses = losses + settings.kl_weight * (weight * kl if batch.lags else kl)
         loss = self.reduce(losses, batch)
         if settings.entropy_weight:
             loss = loss - settings.entropy_weight * response.entropy.sum() / batch.tokens

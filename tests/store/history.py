@@ -40,6 +40,14 @@ RECIPES = [
     ("generate={n: 2, shard_size: 1, adaptive: {step: 1}}", "iterations=2"),
     (*FROM_DATA, "train.epochs=2", "checkpoint_every=2", "train.snapshot_minutes=0", "evaluate.test=[test.jsonl]"),
 ]
+AHEAD = [
+    ("generate.ahead=1", "generate.shard_size=3", "evaluate.gate=improve", "iterations=4"),
+    ("generate.ahead=1", "select={method: groups}", GRPO, "iterations=6", "checkpoint_every=3", "stall_after=2"),
+    ("generate.ahead=2", "iterations=7", "checkpoint_every=2", "evaluate.gate=improve", "evaluate.patience=2"),
+    ("generate.ahead=1", *RECIPES[4], "iterations=6"),
+    ("generate={ahead: 2, n: 2, shard_size: 1, adaptive: {step: 1}}", "iterations=4", "checkpoint_every=4"),
+    ("generate.ahead=1", *RECIPES[3], "select.accumulate=true", "iterations=5"),
+]
 CHANGES = ["train.learning_rate=0.5", "evaluate.max_new_tokens=5"]
 FAULTS = {
     "before": ["kill", "error", "late", "retry", "duplicate"],
@@ -92,7 +100,8 @@ def finish(process):
 
 def result(world, name):
     state = State().apply(Journal(world.store / name).entries)
-    shards = [each for each in state.counting if each.kind == "shard"]
+    # A run that ends early need not finish what it has sampled ahead.
+    shards = [each for each in state.counting if each.kind == "shard" and each.iteration <= state.finished]
     return {
         "tables": sorted((each.iteration, each.table, each.start, each.file.sha256) for each in shards),
         "weights": {iteration: (each.weights, each.steps) for iteration, each in state.trained.items()},
@@ -102,11 +111,11 @@ def result(world, name):
 
 
 class History:
-    def __init__(self, lab, seed):
+    def __init__(self, lab, seed, recipes=RECIPES):
         self._lab, self._chance = lab, random.Random(seed)
         self._world = World(lab.folder / "history", seed)
         self._store, self._runs = self._world.store, self._world.auditor.runs
-        self._jobs = {"run0": (Job((*self._chance.choice(RECIPES), f"seed={self._chance.randrange(2)}")), None)}
+        self._jobs = {"run0": (Job((*self._chance.choice(recipes), f"seed={self._chance.randrange(2)}")), None)}
         self._seen = self._world.auditor.seen
         self._is_harmed = False
 

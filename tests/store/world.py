@@ -1,7 +1,7 @@
 """Processes that share a store, run one request at a time, so that a test decides their order and their faults.
 
 The store, driver, stages, plan, loop, worker pool and weight sync are the real ones.
-Each process is a greenlet that pauses at every request.
+Each process is a greenlet that pauses at every request, and so is each of its threads.
 """
 
 import os
@@ -19,10 +19,12 @@ from ratchet import progress
 from ratchet.errors import Preempted, RatchetError, TransientError
 from ratchet.flows import loop
 from ratchet.history import damage, gate, reruns
-from ratchet.loop import driver, opening, replay
+from ratchet.loop import driver, opening, replay, rollouts, writer
 from ratchet.loop.preemption import Notice
 from ratchet.store import heartbeat, location, objects, packs, tables
+from tests.store import threads
 from tests.store.auditor import Auditor
+from tests.store.threads import Thread
 from tests.support import stand_in
 
 _READ_BY_INPUTS = {"model": True, "data": True, "generate": {"by"}, "score": True, "evaluate": True}
@@ -39,7 +41,7 @@ class Process(greenlet):
         self.at = ("start", "", b"")
         """Where it is paused: `before` or `after` a change or at a `read`, the path, and what is written."""
         self.writer = self.error = None
-        self.workers = []
+        self.workers, self.threads = [], []
         self.notice = Notice(seconds=3600)
         self.is_killed = self.is_silent = False
 
@@ -50,7 +52,12 @@ class Process(greenlet):
             self.error = error
 
     def pause(self, *at):
-        """Returns the fault to suffer here, if it is not one that is raised."""
+        """Returns the fault to suffer here, if it is not one that is raised. Its threads may get their turn first."""
+        while self.threads and self.world.chance.random() < 0.5:
+            threads.run_one(self)
+        return self.request(*at)
+
+    def request(self, *at):
         if self.is_killed:
             raise Killed
         self.at = at
@@ -105,7 +112,7 @@ class Pausing:
         return self._after_a_pause().names(prefix)
 
     def _after_a_pause(self):
-        if isinstance(process := getcurrent(), Process):
+        if isinstance(process := getcurrent(), Process | Thread):
             process.pause("read", self.url, b"")
         return super()
 
@@ -116,7 +123,7 @@ class Pausing:
         self._change(key, None, partial(super()._remove, key))
 
     def _change(self, key, content, make):
-        if not isinstance(process := getcurrent(), Process):
+        if not isinstance(process := getcurrent(), Process | Thread):
             return make()
         world = process.world
         path = self.locate(key).removeprefix(f"{world.root}/")
@@ -148,7 +155,11 @@ def install(monkeypatch, medium):
     monkeypatch.setattr(heartbeat, "beating", lambda *_: nullcontext())
     monkeypatch.setattr(heartbeat, "is_alive", _seems_alive)
     monkeypatch.setattr(driver, "start_workers", _start_workers)
-    for name in ("blend", "generate", "score", "select", "train", "evaluate"):
+    monkeypatch.setattr(rollouts, "ThreadPoolExecutor", threads.Executor)
+    monkeypatch.setattr(rollouts, "wait", threads.wait)
+    monkeypatch.setattr(writer, "threading", SimpleNamespace(Lock=threads.Lock))
+    monkeypatch.setattr(writer, "_Fold", threads.Fold)
+    for name in ("blend", "generate", "score", "select", "share_weights", "train", "evaluate"):
         monkeypatch.setattr(loop, name, _retried(getattr(driver.Driver, name)))
     monkeypatch.setattr(loop, "test", _retried(partial(driver.Driver.evaluate, split="test")))
     _save_time(monkeypatch)
@@ -195,7 +206,8 @@ def _waited_for(request):
 def _seeded_id(otherwise):
     """Ids are in keys, whose order is that of deletions."""
     process = getcurrent()
-    return uuid.UUID(int=process.world.chance.getrandbits(128)) if isinstance(process, Process) else otherwise()
+    is_ours = isinstance(process, Process | Thread)
+    return uuid.UUID(int=process.world.chance.getrandbits(128)) if is_ours else otherwise()
 
 
 def _seems_alive(folder, opened):
@@ -215,7 +227,8 @@ def _start_workers(recipe, models, roles, handover):
         record = replace(record, draw=order.index(record.draw)) if record and record.source == "valid" else record
         process.world.auditor.worked(recipe.name, process.writer, step, record)
 
-    workers = stand_in.workers(recipe, models, roles, on_work, sampler_apart=process.world.chance.random() < 0.7)
+    is_apart = process.world.chance.random() < 0.7
+    workers = stand_in.workers(recipe, models, roles, on_work, is_apart, own_gpus=is_apart and recipe.generate.lag)
     process.workers = workers.weights.launcher.started
     yield workers
 

@@ -29,10 +29,10 @@ FROM_DATA = ["generate={by: data}", "score.rewards=[]", "data.rows_per_iteration
 """Overrides under which it trains on the rows' own responses, in two iterations a pass."""
 
 
-def install(monkeypatch, folder):
+def install(monkeypatch, folder, **options):
     """From now on runs have these workers. Returns a recipe for them."""
     for module in (driver, dry_run, job, remake):
-        monkeypatch.setattr(module, "start_workers", lambda *given: nullcontext(workers(*given[:3])))
+        monkeypatch.setattr(module, "start_workers", lambda *given: nullcontext(workers(*given[:3], **options)))
     for module in (driver, dry_run, job):
         monkeypatch.setattr(module, "check", lambda *_, **__: Findings(overlap=None))
     (folder / "model").mkdir()
@@ -49,20 +49,21 @@ def mixed(*parts):
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def workers(recipe, models, roles, on_work=lambda *_: None, sampler_apart=True):
+def workers(recipe, models, roles, on_work=lambda *_: None, sampler_apart=True, own_gpus=False):
     """`on_work` is told of each shard that is sampled or scored and each checkpoint that is uploaded."""
-    made = Workers(recipe, models, roles, Launcher(recipe, on_work))
-    made.scorer, made.pool.trainer_samples = Scorer(on_work), not sampler_apart
+    made = Workers(recipe, models, roles, Launcher(recipe, on_work, own_gpus))
+    made.scorer, made.pool.trainer_samples = Scorer(on_work), not (sampler_apart or recipe.generate.lag)
     return made
 
 
 class Launcher(LocalLauncher):
-    """One GPU for all, and a disk in memory. Models come from the real store, so one that is missing or wrong shows."""
+    """One GPU for all or for each, and a disk in memory. Models come from the real store, so a wrong one shows."""
 
     shares_disk = False
 
-    def __init__(self, recipe, on_work):
-        super().__init__(GpuAssignment({role: ["0"] for role in ROLES}, 1, 1), Path("scratch"))
+    def __init__(self, recipe, on_work, own_gpus=False):
+        gpus = {role: [role if own_gpus else "0"] for role in ROLES}
+        super().__init__(GpuAssignment(gpus, 1, 1), Path("scratch"))
         self.disk, self.started, self.recipe, self.on_work = {}, [], recipe, on_work
 
     def start_sampler(self, *_):
@@ -104,7 +105,8 @@ class Sampler:
         self.is_parked, self.weights = True, None
 
     def unpark(self):
-        assert all(each.role.is_parked for each in self._launcher.started if each.alive), "two roles are on one GPU"
+        is_free = all(each.role.is_parked for each in self._launcher.started if each.alive)
+        assert is_free or not self._launcher.gpus.overlap("sampler", "trainer"), "two roles are on one GPU"
         self.is_parked = False
 
     def sample(self, shards, sampling, seed, first_k, same_seeds):

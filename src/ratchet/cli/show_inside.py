@@ -91,6 +91,8 @@ def _score(row: Row) -> str | None:
         parts.append(counted(row["turns"], "turn"))
     if row["tool_calls"]:
         parts.append(f"{counted(row['tool_calls'], 'tool call')} ({row['tool_errors']:,} failed)")
+    if row["weights_from"] is not None and row["weights_from"] < row["iteration"] - 1:
+        parts.append(f"by the weights of iteration {row['weights_from']}")
     if row["num_tokens"] and row["finish_reason"] in ENDINGS:
         parts.append(ENDINGS[row["finish_reason"]])
     return ", ".join(parts) or None

@@ -33,7 +33,7 @@ def disk_of(recipe: Recipe, facts: Facts, work: Work, trainer: TrainerMemory, ha
     keep = checkpoints if recipe.keep_checkpoints is None else max(recipe.keep_checkpoints, 1)
     # Beside those that are kept there may be an older best, and the one that awaits its verdict.
     most_models, most_states = min(keep + 2, checkpoints), min(2, checkpoints) + _snapshots(recipe, work, trainer)
-    folders = min(3, work.iterations if hands_over else checkpoints)
+    folders = min(3 + max(recipe.generate.lag - 1, 0), work.iterations if hands_over else checkpoints)
     is_converted = trainer.ranks > 1 and trainer.value_bytes == 2 and not facts.policy.is_bfloat16
     return Disk(
         scratch=(folders + is_converted) * model + state,

@@ -69,6 +69,11 @@ def check(
             findings.warnings += check_rewards(pool, own)
 
     workers.prepare([each for each in rewards if each.kind != "model" or not is_stand_in(each.local_model)], weights)
+    if recipe.generate.lag and (others := workers.gpus.sharing_with("trainer")):
+        findings.warnings.append(
+            f"generate.ahead makes nothing faster here, because the trainer takes turns on a GPU with the {others[0]}. "
+            f"The weights still lag. Give each its own with gpus.trainer and gpus.{others[0]}, or remove the setting."
+        )
     plays = recipe.generate.plays_episodes and samples_held_out(recipe)
     findings.warnings += episode_warnings(recipe, inputs, workers) if plays else ()
     if teacher:

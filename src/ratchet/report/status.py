@@ -171,7 +171,7 @@ def _stages(state: State, index: int) -> Status:
         "finished": _mean(samples, "finished", rows(samples)),
     }
     if recipe["generate"].get("by", "model") == "model":
-        stages["generate"]["sampled_by"] = sampled_by(state, samples)
+        stages["generate"] |= {"sampled_by": sampled_by(state, samples), "ahead": recipe["generate"].get("ahead", 0)}
     if recipe["generate"].get("by") == "data":  # only the trainer tokenizes them
         stages["generate"] |= {"tokens": None, "length": None}
     elif total(samples, "episodes"):

@@ -232,7 +232,9 @@ def stage_line(iteration: Status, name: str) -> str:
             finished = number(stage["finished"], ".0%")
             return f"{rows} responses, {finished} finished{dropped}; the teacher {teachers_tokens([stage])}"
         case "generate":
-            return f"{rows} responses, {stage['tokens']:,} tokens, {number(stage['finished'], '.0%')} finished{dropped}"
+            by = f" by {' and '.join(map(model, stage['sampled_by']))}" if stage.get("ahead") else ""
+            finished = number(stage["finished"], ".0%")
+            return f"{rows} responses{by}, {stage['tokens']:,} tokens, {finished} finished{dropped}"
         case "score":
             unscored = f", {stage['unscored']:,} unscored" if stage["unscored"] else ""
             shares = "; groups {all_right:.0%} all right, {mixed:.0%} mixed, {all_wrong:.0%} all wrong"

@@ -56,7 +56,7 @@ def was_rejected(state: State, weights: int, before: int) -> bool:
 
 
 def is_discarded(state: State, iteration: int) -> bool:
-    """Whether the gate rejected the weights behind its batch after they had sampled it, and before it was trained on."""
+    """Whether the gate rejected the weights behind its batch between its sampling and its training."""
     if not state.rejected:
         return False
     if batch := state.batches.get(iteration):

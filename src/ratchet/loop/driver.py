@@ -239,7 +239,11 @@ def _drive(
             if branch and not state.opened:  # loading takes minutes, and a refusal after the entry uses up the name
                 opening.pruned += pins.lost_in_starting(journal.folder, [opening])
                 pins.require_checkpoints(State().apply([opening]), branch.state)
-            with _writing(driver.run, opening, branch), settled_on_failure(driver.run, workers.weights), driver.rolling_out():
+            with (
+                _writing(driver.run, opening, branch),
+                settled_on_failure(driver.run, workers.weights),
+                driver.rolling_out(),
+            ):
                 yield driver
                 _with_second_try(lambda: rebuild_states(driver.run, workers.weights))
     if plan.ending(driver.state, recipe) == "stalled":

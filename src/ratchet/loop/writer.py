@@ -14,7 +14,6 @@ from ratchet.recipe import Recipe
 from ratchet.runtime.busy import BusyLog
 from ratchet.runtime.weights import Weights
 from ratchet.store.entries import (
-    Closed,
     Entry,
     Evaluated,
     Measured,
@@ -81,7 +80,7 @@ class RunWriter:
             for model in self._models:
                 model.require_unchanged()  # weights are mapped from their files, so an overwrite reaches loaded ones
         with self._lock:
-            if self.is_stopping and not isinstance(entry, Closed):
+            if self.is_stopping and hasattr(entry, "iteration"):
                 raise Stopping
             entry.spans = self._busy.take()
             self._journal.append(entry, self.writer.id)

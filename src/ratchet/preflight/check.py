@@ -27,6 +27,7 @@ from ratchet.recipe.rewards import AnyReward, RuleReward, reward_range
 from ratchet.recipe.trackers import require_trackers
 from ratchet.records import Preview
 from ratchet.roles.teaching import distils
+from ratchet.runtime.gpus import GpuAssignment
 from ratchet.runtime.workers import Workers
 from ratchet.urls import is_stand_in
 
@@ -69,11 +70,7 @@ def check(
             findings.warnings += check_rewards(pool, own)
 
     workers.prepare([each for each in rewards if each.kind != "model" or not is_stand_in(each.local_model)], weights)
-    if recipe.generate.lag and (others := workers.gpus.sharing_with("trainer")):
-        findings.warnings.append(
-            f"generate.ahead makes nothing faster here, because the trainer takes turns on a GPU with the {others[0]}. "
-            f"The weights still lag. Give each its own with gpus.trainer and gpus.{others[0]}, or remove the setting."
-        )
+    findings.warnings += lag_warnings(recipe, workers.gpus)
     plays = recipe.generate.plays_episodes and samples_held_out(recipe)
     findings.warnings += episode_warnings(recipe, inputs, workers) if plays else ()
     if teacher:
@@ -216,6 +213,15 @@ def _doubts(recipe: Recipe) -> Iterator[str]:
 
 def _trains(key: str) -> bool:
     return key.startswith("data.")
+
+
+def lag_warnings(recipe: Recipe, gpus: GpuAssignment) -> list[str]:
+    return [
+        f"generate.ahead makes nothing faster here, because the trainer takes turns on a GPU with the {other}. The "
+        f"weights still lag. Give each its own with gpus.trainer and gpus.{other}, or remove the setting."
+        for other in gpus.sharing_with("trainer")[:1]
+        if recipe.generate.lag
+    ]
 
 
 def check_rewards(pool: Pool, rewards: list[AnyReward]) -> list[str]:

@@ -99,9 +99,11 @@ class WorkerPool:
         return [self._scorers[key] for key in keys]
 
     def interrupt(self) -> None:
-        """Fail the calls that other threads are waiting for. No worker is started after this."""
+        """Fail the calls that rollouts are waiting for. No worker is started after this."""
         self._is_interrupted = True
-        for worker in [*self._scorers.values(), *self._workers.values()]:
+        for scorer in list(self._scorers.values()):
+            scorer.stop()
+        for worker in [worker for name, worker in list(self._workers.items()) if name != "trainer"]:
             worker.stop()
 
     def stop(self) -> None:

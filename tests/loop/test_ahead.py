@@ -53,7 +53,7 @@ def test_the_lag_is_fixed_across_checkpoints_and_is_shown(apart, cli):
     run_recipe(apart, overrides=[*KEEP_ALL, "generate.ahead=2", "iterations=7", "checkpoint_every=2"])
     assert sampled_by() == [0, 0, 0, 1, 2, 3, 4]
     assert "by the weights of iteration 2" in cli("samples", "demo", "--iteration", 5).out
-    assert [step["sampled_by"] for step in open_run("demo").lineage(7)["training"]][-2:] == [[3], [4]]
+    assert [step["sampled_by"] for step in open_run("demo").lineage(7)["training"]][:2] == [[4], [3]]
 
 
 def test_an_iteration_is_sampled_while_the_one_before_is_scored_and_trained_on(apart, monkeypatch):

@@ -1,16 +1,20 @@
 """Runs the flows from the command line or from Python."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from ratchet.flows.stores import store_from
 from ratchet.history import plan
 from ratchet.history.job_reruns import plan_job_rerun
+from ratchet.history.measure import roles_of
 from ratchet.history.reruns import plan_rerun
 from ratchet.history.state import State
+from ratchet.imports import import_quickly
 from ratchet.preflight.fit import load_recipe
 from ratchet.recipe import Recipe
 from ratchet.report.run import Run, open_run
+from ratchet.runtime import workers
 from ratchet.store.jobs import read_job
 from ratchet.store.journal import Journal, run_folder
 from ratchet.store.location import open_store
@@ -36,9 +40,9 @@ def run_recipe(
     root = open_store(store_from(store))
     run_folder(root, name)
 
-    from ratchet.flows import loop, server
+    with _started(loaded, root, name):
+        from ratchet.flows import loop
 
-    with server.prefect_api(), server.loss_explained(lambda: _is_over(loaded, root, name)):
         loop.post_train(given, name, _exactly(root), list(overrides))
     return open_run(name, root.url)
 
@@ -52,9 +56,9 @@ def rerun(run: str, start: str, *, name: str, store: Location | None = None, ove
     else:
         loaded = plan_rerun(run, start, name, root.url, overrides)[0]
 
-    from ratchet.flows import loop, server
+    with _started(loaded, root, name):
+        from ratchet.flows import loop
 
-    with server.prefect_api(), server.loss_explained(lambda: _is_over(loaded, root, name)):
         loop.rerun(run, start, name, _exactly(root), list(overrides))
     return open_run(name, root.url)
 
@@ -66,6 +70,18 @@ def recipe_from(given: str, overrides: Sequence[str]) -> Recipe:
     from ratchet.blocks.recipe import resolve_recipe
 
     return resolve_recipe(given, overrides)
+
+
+@contextmanager
+def _started(recipe: Recipe, root: Store, name: str) -> Iterator[None]:
+    """Prefect and torch each take seconds to start, so they do it side by side."""
+    roles = roles_of(recipe.model_copy(update={"teacher": None}))  # only a user's loss can say whether it needs one
+    with workers.importing_early(recipe, roles):
+        import_quickly("ratchet.flows.loop")
+        from ratchet.flows import server
+
+        with server.prefect_api(), server.loss_explained(lambda: _is_over(recipe, root, name)):
+            yield
 
 
 def _exactly(root: Store) -> str:

@@ -99,7 +99,7 @@ def start_server(home: Path, port: int, ui: bool, password: str | None = None) -
     environment["PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE"] = "prefect.server.concurrency.lease_storage.filesystem"
     if password:
         environment["PREFECT_SERVER_API_AUTH_STRING"] = password
-    application = ["--factory", "prefect.server.api.server:create_app"]
+    application = ["--factory", "ratchet.flows.application:create_app"]
     command = [sys.executable, "-m", "uvicorn", *application, "--host", "127.0.0.1", "--port", str(port)]
     with (home / "server.log").open("ab") as output:
         server = OwnedProcess([*command, "--no-access-log"], env=environment, cwd=home, stdout=output, stderr=output)

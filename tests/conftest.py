@@ -171,6 +171,7 @@ def inline(monkeypatch, request):
     if {"prefect", "bare"} & set(request.fixturenames):
         monkeypatch.setattr("ratchet.tasks.artifacts.publish", lambda *_: None)  # a second of plotting for each run
     monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.setattr("ratchet.workers.early.started", lambda *_: nullcontext())
     monkeypatch.setattr("ratchet.runtime.pool.Worker", InlineWorker)
     monkeypatch.setattr("ratchet.runtime.launcher.Worker", InlineWorker)
     monkeypatch.setattr("ratchet.runtime.reward_worker.Worker", InlineWorker)

@@ -32,7 +32,7 @@ def _victims(subject: Subject, who: str) -> list[psutil.Process]:
                 is_heavy = "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
                 role = "sampler" if process.children() else "trainer" if is_heavy else "reward"
             else:
-                role = "prefect" if "prefect.server" in command else "vllm" if _is_vllm(command) else None
+                role = "prefect" if "ratchet.flows.application" in command else "vllm" if _is_vllm(command) else None
             found += [process] if role == who and process.status() != psutil.STATUS_STOPPED else []
     return found
 

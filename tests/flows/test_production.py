@@ -76,7 +76,7 @@ def test_vllm_with_fsdp_completes_though_the_server_and_a_rank_are_killed(recipe
         committed(process, "0002/train/snapshot-*")
         next(each for each in workers(process) if each.environ().get("RANK") == "1").kill()
 
-    for expected in ("ratchet run", "prefect.server", "VLLM::", "RANK=0", "RANK=1"):
+    for expected in ("ratchet run", "flows.application", "VLLM::", "RANK=0", "RANK=1"):
         assert any(expected in program for program in seen["127.0.0.1"]), (expected, seen)
     log = Path("log").read_text()
     assert log.count("vLLM is ready") == 2 and "has died" in log

@@ -3,14 +3,16 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
 from ratchet import InputError, progress
+from ratchet.workers import early
 from ratchet.workers.worker import Worker, WorkerDied
-from tests.support.processes import running, wait_for
+from tests.support.processes import running, wait_for, workers
 from tests.support.workers import InlineWorker, named
 
 SOURCE = """
@@ -149,3 +151,17 @@ def test_a_stuck_worker_its_children_and_its_scratch_go_when_the_parent_is_kille
         assert scratch.exists() and "sleep" in [each.name() for each in family]
         parent.kill()
     wait_for(lambda: not running(family) and not scratch.exists(), seconds=10)
+
+
+@pytest.mark.parametrize("changes", [{}, {"CUDA_VISIBLE_DEVICES": "1"}])
+def test_a_process_that_was_started_early_is_used_only_if_it_is_as_a_new_one_would_be(tmp_path, monkeypatch, changes):
+    Path("thing.py").write_text(SOURCE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    before = set(workers(psutil.Process()))
+    with early.started("thing", "colorsys", 1, {}), early.started("never taken", "colorsys", 1, {}):
+        worker = Worker("thing", named("thing:Thing"), environment=changes, launch=partial(early.launch, "thing"))
+    try:
+        assert ("colorsys" in worker.remote.modules()) == (not changes)
+        assert len(set(workers(psutil.Process())) - before) == 1
+    finally:
+        worker.stop()

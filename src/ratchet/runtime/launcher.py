@@ -15,6 +15,7 @@ from ratchet.runtime.busy import BusyLog
 from ratchet.runtime.gpus import GpuAssignment
 from ratchet.store.entries import File
 from ratchet.store.objects import Store
+from ratchet.workers import early
 from ratchet.workers.handle import Handle
 from ratchet.workers.worker import Worker
 
@@ -39,7 +40,8 @@ class LocalLauncher:
 
     def where(self, role: Role) -> dict[str, Any]:
         """The options with which a `Worker` starts in the role's place."""
-        return {"environment": self.gpus.environment(role), "on_work": partial(self.busy.add, role)}
+        launch, on_work = partial(early.launch, role), partial(self.busy.add, role)
+        return {"environment": self.gpus.environment(role), "launch": launch, "on_work": on_work}
 
     def start_sampler(self, build: BuildSampler, stuck_after: float) -> "Handle[Sampler]":
         return Worker("sampler", build(self.gpus.replicas), stuck_after=stuck_after, **self.where("sampler"))

@@ -1,7 +1,7 @@
 """Puts together the workers of one job, on this machine or on a cluster."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 
 from ratchet.errors import InputError
@@ -13,7 +13,7 @@ from ratchet.recipe.rewards import AnyReward
 from ratchet.runtime.adapters import MergedModels
 from ratchet.runtime.gpus import assign_gpus, visible_gpus
 from ratchet.runtime.launcher import LocalLauncher, without_cluster
-from ratchet.runtime.pool import WorkerPool
+from ratchet.runtime.pool import WorkerPool, trainer_samples
 from ratchet.runtime.sampler_client import SamplerClient
 from ratchet.runtime.scorer_client import ScorerClient
 from ratchet.runtime.teacher_client import TeacherClient
@@ -21,6 +21,7 @@ from ratchet.runtime.turns import GpuTurns
 from ratchet.runtime.weights import WeightSync
 from ratchet.select.stage import Selection, SelectSamples
 from ratchet.store.objects import Store
+from ratchet.workers import early
 from ratchet.workers.lifetime import scratch_folder
 
 
@@ -71,6 +72,20 @@ def start_workers(
         workers = Workers(recipe, MergedModels(models, recipe, scratch), roles, launcher)
         stack.callback(workers.pool.stop)
         yield workers
+
+
+@contextmanager
+def importing_early(recipe: Recipe, roles: Collection[Role]) -> Iterator[None]:
+    """Around something slow that comes before `start_workers`. Mistakes in the recipe are left for that to report."""
+    with ExitStack() as stack:
+        with suppress(InputError):
+            if not (recipe.ray.address or recipe.phases):
+                gpus = assign_gpus(recipe, roles, visible_gpus())
+                ranks: dict[Role, int] = {"trainer": gpus.ranks, "sampler": not trainer_samples(recipe, roles, gpus)}
+                for role in (role for role in roles if ranks.get(role)):
+                    module = f"ratchet.roles.{role}"
+                    stack.enter_context(early.started(role, module, int(ranks[role]), gpus.environment(role)))
+        yield
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 
 from ratchet import progress
 from ratchet.errors import RatchetError
+from ratchet.imports import import_quickly
 from ratchet.workers.watch import offer_stack
 
 SECONDS_BETWEEN_PULSES = 0.1
@@ -150,6 +151,8 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
+        for module in sys.argv[3:]:
+            import_quickly(module)
         with progress.listening(done.add):
             serve(parent, done)
     except Exception as error:

@@ -50,7 +50,8 @@ Launch = Callable[[int, Mapping[str, str]], Processes]
 
 
 class Child:
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, environment: Mapping[str, str], module: str = "") -> None:
+        """It imports `module` before it is told anything."""
         # A launcher that started the flow may have set these, for a group that our workers are no part of.
         foreign = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK")
         withheld = (*foreign, "PREFECT_SERVER_API_AUTH_STRING")  # a reward may load a block, but serves none
@@ -60,7 +61,7 @@ class Child:
         descriptors = [theirs.fileno(), self._stack.fileno()]
         with theirs:
             self._tethered = OwnedProcess(
-                [sys.executable, "-P", "-m", "ratchet.workers.child", *map(str, descriptors)],
+                [sys.executable, "-P", "-m", "ratchet.workers.child", *map(str, descriptors), *module.split()],
                 env=inherited | dict(environment),
                 pass_fds=descriptors,
                 stdout=2,  # what a worker prints is never a result
@@ -90,10 +91,10 @@ class Child:
 class LocalProcesses:
     is_lost = False
 
-    def __init__(self, ranks: int, environment: Mapping[str, str]) -> None:
+    def __init__(self, ranks: int, environment: Mapping[str, str], module: str = "") -> None:
         self.signs = 0
         places = [{"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)} for rank in range(ranks)]
-        self._children = [Child({**(place if ranks > 1 else {}), **environment}) for place in places]
+        self._children = [Child({**(place if ranks > 1 else {}), **environment}, module) for place in places]
 
     def send(self, message: Any) -> None:
         content = pickle.dumps(message)

@@ -9,8 +9,11 @@ It measures from the end of the second step, for one checkpoint's cycle: so many
 
 import asyncio
 import os
+import subprocess
 import sys
+from collections import Counter
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -41,26 +44,49 @@ async def simulate(folder, store_url, gpus, overrides, steps, checkpoint_every):
         "OMP_NUM_THREADS": "1",
     }
     command = [sys.executable, "-m", "benchmarks.busy.flow", str(recipe), f"s3://{s3.BUCKET}/busy", *overrides]
-    flow, marks = OwnedProcess(command, env=environment, stdout=sys.stderr), []
-    asyncio.get_running_loop().add_reader(os.pidfd_open(flow.process.pid), machine.steps.put_nowait, None)
-    if clock := getattr(asyncio.get_running_loop(), "clock", None):
+    flow, marks = OwnedProcess(command, env=environment, stderr=subprocess.PIPE), []
+    loop = asyncio.get_running_loop()
+    if clock := getattr(loop, "clock", None):
         clock.flow = flow.process.pid
+    await loop.connect_read_pipe(partial(_Log, machine), flow.process.stderr)
     try:
         while len(marks) < WARM_UP + steps:
             if (ended := await machine.steps.get()) is None:
                 raise SystemExit("The run has failed.")
             marks.append((ended, machine.requests.total(), clock.computed if clock else 0))
-            print(f"Step {len(marks)} ended after {ended - marks[0][0]:.1f} simulated seconds.", file=sys.stderr)
+            if marks[1:]:
+                print(profile(machine.ledger, *marks[-2:], 1), file=sys.stderr)
     finally:
         flow.stop()
         await machine.stop()
-    first, last = marks[WARM_UP - 1], marks[-1]
+    print(profile(machine.ledger, marks[WARM_UP - 1], marks[-1], steps))
+
+
+def profile(ledger, first, last, steps):
     seconds, requests, computed = ((end - start) / steps for start, end in zip(first, last, strict=True))
-    spent = {what: each / steps for what, each in machine.ledger.between(first[0], last[0]).most_common()}
-    print(f"Model work: {sum(spent[what] for what in MODEL_WORK) / seconds:.1%} of GPU time")
-    print(f"A step: {seconds:.1f} s, {requests:.0f} requests to the store" + f", {computed:.1f} s of CPU" * bool(clock))
-    for what, each in (spent | {"waiting for the driver or another role": seconds - sum(spent.values())}).items():
-        print(f"  {each:5.1f} s {each / seconds:6.1%}  {what}")
+    spent = Counter({what: each / steps for what, each in ledger.between(first[0], last[0]).items()})
+    spent["waiting for the driver or another role"] = seconds - spent.total()
+    lines = [
+        f"Model work: {sum(spent[what] for what in MODEL_WORK) / seconds:.1%} of GPU time",
+        f"A step: {seconds:.1f} s, {requests:.0f} requests to the store"
+        + f", {computed:.1f} s of CPU" * bool(computed),
+        *(f"  {each:5.1f} s {each / seconds:6.1%}  {what}" for what, each in spent.most_common()),
+    ]
+    return "\n".join(lines)
+
+
+class _Log(asyncio.Protocol):
+    """Shows the run's lines with the simulated time."""
+
+    def __init__(self, machine):
+        self._machine, self._started = machine, asyncio.get_running_loop().time()
+
+    def data_received(self, data):
+        for line in data.decode(errors="replace").splitlines():
+            print(f"{asyncio.get_running_loop().time() - self._started:7.1f} s  {line}", file=sys.stderr)
+
+    def connection_lost(self, error):
+        self._machine.steps.put_nowait(None)
 
 
 def main(

@@ -13,7 +13,7 @@ from io import FileIO
 
 import psutil
 
-_GLANCE = 0.004
+_GLANCE = 0.01
 
 
 class Clock(selectors.DefaultSelector):
@@ -27,7 +27,7 @@ class Clock(selectors.DefaultSelector):
 
     def select(self, timeout=None):
         due = None if timeout is None else self.now + timeout
-        wait = 0 if timeout == 0 else _GLANCE / 8
+        wait = 0 if timeout == 0 else _GLANCE / 20
         while True:
             events, has_computed = super().select(wait), self._add_cpu_time()
             if events or (due is not None and self.now >= due):
@@ -37,7 +37,7 @@ class Clock(selectors.DefaultSelector):
                 events = super().select(0)
                 self.now = self.now if events else due
                 return events
-            wait = _GLANCE if has_computed else _GLANCE / 4
+            wait = _GLANCE if has_computed else _GLANCE / 5
 
     def _add_cpu_time(self):
         if self.flow and time.monotonic() - self._listed > 2:

@@ -158,10 +158,10 @@ def test_a_process_that_was_started_early_is_used_only_if_it_is_as_a_new_one_wou
     Path("thing.py").write_text(SOURCE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     before = set(workers(psutil.Process()))
-    with early.started("thing", "colorsys", 1, {}), early.started("never taken", "colorsys", 1, {}):
+    with early.started("thing", "tabnanny", 1, {}), early.started("never taken", "tabnanny", 1, {}):
         worker = Worker("thing", named("thing:Thing"), environment=changes, launch=partial(early.launch, "thing"))
     try:
-        assert ("colorsys" in worker.remote.modules()) == (not changes)
+        assert ("tabnanny" in worker.remote.modules()) == (not changes)
         assert len(set(workers(psutil.Process())) - before) == 1
     finally:
         worker.stop()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from ratchet.errors import RatchetError
 from ratchet.functions import freeze
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
-from ratchet.recipe.rewards import AnyReward, CodeReward, NeuralReward, PythonReward
+from ratchet.recipe.rewards import AnyReward, CodeReward, NeuralReward, PythonReward, RuleReward
 from ratchet.records import LARGEST_REWARD, Sample
 from ratchet.roles import build
 from ratchet.score.reward import Reward, Score
@@ -73,6 +74,8 @@ class RewardWorker:
         self._worker.stop()
 
     def _scores(self, samples: Sequence[Sample]) -> Iterator[Score]:
+        if isinstance(self.settings, RuleReward):  # tokens are most of what would be sent, and it reads none
+            samples = [replace(each, prompt_token_ids=None, token_ids=None, logprobs=None) for each in samples]
         done, died_at = 0, None
         while done < len(samples):
             reward = self.prepare()

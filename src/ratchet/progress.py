@@ -58,6 +58,16 @@ def in_background() -> Iterator[None]:
 
 
 @contextmanager
+def handed_on() -> Iterator[None]:
+    """Around starting a thread, whose rows then go to the present listener, whichever this one listens with later."""
+    token = _own_listeners.set(list(_own_listeners.get()))
+    try:
+        yield
+    finally:
+        _own_listeners.reset(token)
+
+
+@contextmanager
 def track(label: str, total: int | None, done: int = 0) -> Iterator[None]:
     """Show the rows that `advance` reports within this block. `done` were finished by an earlier attempt."""
     started = last_line = time.monotonic()

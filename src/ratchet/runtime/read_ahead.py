@@ -5,6 +5,7 @@ from contextlib import suppress
 from queue import Empty, Queue
 from typing import Any, Generic, TypeVar
 
+from ratchet import progress
 from ratchet.workers.handle import Handle
 
 Item = TypeVar("Item")
@@ -28,7 +29,8 @@ class ReadAhead(Generic[Item]):
         return not self._arrived.empty()
 
     def __iter__(self) -> Iterator[list[Item]]:
-        reading, last = self._worker.submit(lambda _: self._read()), None
+        with progress.handed_on():
+            reading, last = self._worker.submit(lambda _: self._read()), None
         while last != []:
             items = list(last := self._wait())
             while last and len(items) < self._most and self.has_more_ready:

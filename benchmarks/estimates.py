@@ -93,7 +93,7 @@ def tensors(case: str) -> None:
         if on_cuda:
             join_ranks(recipe.train, placement, folder)
         else:
-            stack.enter_context(patch.dict(softmax._ELEMENTS, cpu=softmax._ELEMENTS["cuda"]))
+            stack.enter_context(patch.dict(softmax.SOFTMAX_ELEMENTS, cpu=softmax.SOFTMAX_ELEMENTS["cuda"]))
             stack.enter_context(patch.dict(os.environ, RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks)))
             if dist.is_initialized() and dist.get_world_size() != ranks > 1:
                 dist.destroy_process_group()

@@ -24,6 +24,10 @@ class TransientError(RatchetError):
     """A fault that may pass, such as a lost connection or a killed worker."""
 
 
+class WeightsLost(RatchetError):
+    """A lagging sampler lacks weights that the trainer has left behind. Only a replay brings them back."""
+
+
 class DamagedError(RatchetError):
     """A stored file of a run is missing, or is not what the journal says."""
 

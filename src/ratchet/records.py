@@ -350,3 +350,15 @@ def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch
+
+
+@dataclass(frozen=True)
+class WeightsSeen:
+    """What a server shows of the weights that it holds."""
+
+    logprobs: list[float]
+    """Of a fixed text."""
+    checksums: dict[str, str] = field(default_factory=dict)
+
+    def gap(self, other: "WeightsSeen") -> float:
+        return sum(abs(one - its) for one, its in zip(self.logprobs, other.logprobs, strict=True)) / len(self.logprobs)

@@ -3,14 +3,16 @@
 import os
 import sys
 import tempfile
+from collections import ChainMap
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 from ratchet.roles import trainer
-from ratchet.train import export, output_layer, state
+from ratchet.train import export, output_layer, send, state
 from ratchet.train.ranks import Ranks
 from ratchet.workers.worker import Worker
 
@@ -35,6 +37,14 @@ class Host:
         }
         homes = {path for each in model.parameters() for span, path in spans.items() if each.data_ptr() in span}
         return self._trainer._backend.ranks.gather(homes)
+
+    def differs_when_sent(self, saved):
+        """The tensors of a saved model that direct weight sync would send otherwise, on any rank."""
+        backend, stored = self._trainer._backend, {}
+        for path in saved.glob("*.safetensors"):
+            stored |= load_file(path)
+        sent = dict(ChainMap(*send.buckets(backend, self._trainer._skeleton.copy())))
+        return backend.ranks.gather([name for name, each in stored.items() if not each.equal(sent[name])])
 
     def __getattr__(self, name):
         return getattr(self._trainer, name)

@@ -10,6 +10,7 @@ import httpx
 
 from ratchet.models.device import LOOPBACK
 from ratchet.workers.lifetime import OwnedProcess, scratch_folder
+from tests.support import transfer
 from tests.support.processes import free_ports, unavailable, wait_for
 
 KEY = "vllm-key-7c1e"
@@ -29,6 +30,8 @@ def serve(model):
         "--dtype=float32",
         "--enforce-eager",
         "--no-enable-chunked-prefill",
+        "--enable-lora",
+        *transfer.SERVER_OPTIONS,
     ]
     variables = {
         "VLLM_API_KEY": KEY,
@@ -38,6 +41,8 @@ def serve(model):
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
         "HF_HUB_OFFLINE": "1",
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        **transfer.SERVER_VARIABLES,
     }
     command, url = [program(), "serve", str(model), *options], f"http://127.0.0.1:{port}"
     with scratch_folder() as folder, (folder / "log").open("wb") as log:

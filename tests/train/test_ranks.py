@@ -15,6 +15,7 @@ from ratchet.models.locate import locate_model
 from ratchet.roles.trainer import Trainer
 from ratchet.runtime.weights import Weights
 from ratchet.runtime.workers import start_workers
+from ratchet.store import receipts
 from ratchet.store.location import open_store
 from ratchet.train import export
 from ratchet.workers.worker import WorkerDied
@@ -96,8 +97,11 @@ def test_two_ranks_train_save_and_resume_as_one_process_does(shared, start, tmp_
     assert_same_steps(first, stage(alone))
     found, expected = update(together, start, "together"), update(alone, start, "alone")
     assert (found - expected).norm() < 0.02 * expected.norm()
+    assert train.get("lora") or together.differs_when_sent(Path("together").absolute()) == [[], []]
 
-    state = together.save_state(store, "state")
+    together.start_saving_state(store, "state")
+    together.finish_saving_state()
+    state = receipts.uploaded(store, "state")
     assert [Path(file.key).name for file in state] == ["part-00000.safetensors", "part-00001.safetensors"]
     together.park()
     together.unpark()

@@ -76,11 +76,18 @@ def model_checks(machine: Machine) -> Iterator[Check]:
         own = ["generate.engine=vllm", *settings]
         return Check(f"weight sync: {name}", weight_sync, own, no_vllm or lacks, "engine: vllm", if_working=if_working)
 
+    def direct(path: str, where: str, *settings: str, lacks: str | None) -> Check:
+        advice = f"Where the sampler {where}, set generate.vllm.weight_sync to {path}: it is quicker than files."
+        return sync(f"{path}, vllm", f"generate.vllm.weight_sync={path}", *settings, lacks=lacks, if_working=advice)
+
     vllm = ["generate.engine=vllm", shared]
     yield Check("engine: vllm", sampling, vllm, no_vllm, if_broken="Set generate.engine to transformers.")
     yield Check("turns: vllm", sampler_turns, vllm, no_vllm or no_gpu, "engine: vllm", _OWN_GPUS)
     yield sync("files, vllm", shared)
     yield sync("files, vllm on two GPUs", "generate.vllm.tensor_parallel_size=2", lacks=one_gpu)
+    yield sync("adapter, vllm", *lora, "checkpoint_every=2")
+    yield direct("ipc", "shares the trainer's GPUs", shared, lacks=no_gpu)
+    yield direct("nccl", "has GPUs of its own", "gpus={trainer: [0], sampler: [1]}", lacks=one_gpu)
 
 
 def host_checks(recipe: Recipe) -> Iterator[Check]:

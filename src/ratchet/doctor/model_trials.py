@@ -118,6 +118,9 @@ def sampler_turns(bench: Bench) -> Passed:
 def weight_sync(bench: Bench) -> Passed:
     """Trains until old weights could not pass for new ones, hands those over as a run does, and compares."""
     weights, new, steps = bench.workers.weights, Weights(iteration=2), 1
+    weights.prove(bench.recipe)
+    if bench.recipe.sends_adapters and not weights.sends_adapters:
+        raise RatchetError("vLLM does not take the adapter alone, so a run sends it the merged model.")
     bench.workers.sampler.load(Weights())
     weights.load_trainer(Weights(), to_change=True)
     weights.trained(1)

@@ -51,7 +51,10 @@ class HttpClient:
             if isinstance(error, OSError):  # httpx lets through the TLS errors of an open connection
                 raise httpx.NetworkError(str(error)) from error
             raise
-        self._idle.append(client)
+        if response.status_code == 500:  # uvicorn then hangs up without saying so, and the next request would fail
+            await client.aclose()
+        else:
+            self._idle.append(client)
         return response
 
     def _new_client(self) -> httpx.AsyncClient:

@@ -7,6 +7,7 @@ from ratchet.estimate.trainer import TrainerMemory
 from ratchet.estimate.work import Facts, Work
 from ratchet.recipe import Recipe
 from ratchet.roles.teaching import distils
+from ratchet.train.sizes import PART_BYTES
 
 _TOKEN_BYTES = 8
 """Of a response in a table: its id, its text and its log-prob, compressed."""
@@ -26,17 +27,19 @@ class Disk:
 
 
 def disk_of(recipe: Recipe, facts: Facts, work: Work, trainer: TrainerMemory, hands_over: bool) -> Disk:
-    """`hands_over` says that the sampler is a worker of its own, which reads each update from a file."""
+    """`hands_over` says that the sampler is a worker of its own, which gets each update."""
     adapter = 4 * trainer.trained if recipe.train.lora else 0
     model = trainer.value_bytes * facts.policy.parameters + facts.policy.other_bytes + adapter
     state, tables, checkpoints = 12 * trainer.trained, _tables(recipe, facts, work), work.checkpoints
     keep = checkpoints if recipe.keep_checkpoints is None else max(recipe.keep_checkpoints, 1)
     # Beside those that are kept there may be an older best, and the one that awaits its verdict.
     most_models, most_states = min(keep + 2, checkpoints), min(2, checkpoints) + _snapshots(recipe, work, trainer)
-    folders = min(3 + max(recipe.generate.lag - 1, 0), work.iterations if hands_over else checkpoints)
+    # Two folders are remembered and a third is being written. A lagging sampler has more waiting for it.
+    most_folders, are_whole = 3 + max(recipe.generate.lag - 1, 0), not (recipe.direct_sync or recipe.sends_adapters)
+    folders = min(most_folders, work.iterations if hands_over and are_whole else checkpoints)
     is_converted = trainer.ranks > 1 and trainer.value_bytes == 2 and not facts.policy.is_bfloat16
     return Disk(
-        scratch=(folders + is_converted) * model + state,
+        scratch=(folders + is_converted) * model + min(state, trainer.ranks * PART_BYTES),
         store=min(keep, checkpoints) * model + state + tables,
         store_peak=most_models * model + most_states * state + tables,
     )

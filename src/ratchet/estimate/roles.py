@@ -53,7 +53,7 @@ def holders(recipe: Recipe, facts: Facts, work: Work, gpus: GpuAssignment, size:
         length = _max_model_length(arguments) or shape.context
         cache = size * length * 2 * shape.layers * shape.keys * bool(shape.vocabulary)
         in_use = _forward(shape, size, _VLLM_BATCH_TOKENS) + 16 * 256 * shape.vocabulary
-        weights, keeps_a_copy = size * shape.parameters / split, role != "sampler"
+        weights, keeps_a_copy = size * shape.parameters / split, role != "sampler" or recipe.sends_adapters
         return Holder(role, split * copies, weights + cache / split + in_use, weights, weights * keeps_a_copy, True)
 
     def embedded(role: Role, shape: Shape, in_use: float, split: int = 1, copies: int = 1) -> Holder:

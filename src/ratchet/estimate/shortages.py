@@ -10,10 +10,10 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-import psutil
 import yaml
 from rich.filesize import decimal
 
+from ratchet import host_memory
 from ratchet.errors import InputError
 from ratchet.estimate.total import CUDA_CONTEXT, Demand, demand_of
 from ratchet.estimate.work import Facts, work_of
@@ -27,7 +27,6 @@ Change = dict[str, Any]
 _USABLE = 0.95
 """Of a GPU's memory. The allocator cannot use all that it has cached."""
 _MOST_CHANGES = 4
-_CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 _LAST_RESORT = {
     "trainer": "Use more or larger GPUs, or a smaller model.",
     "sampler": "Use more or larger GPUs, or a smaller model.",
@@ -50,11 +49,8 @@ class Capacity:
 
     @classmethod
     def here(cls, store: str) -> "Capacity":
-        limits, scratch = [psutil.virtual_memory().total], Path(tempfile.gettempdir())
-        for file in _CGROUP_LIMITS:
-            with suppress(OSError, ValueError):
-                limits.append(int(Path(file).read_text()))
-        found = visible_gpus(), min(limits), shutil.disk_usage(scratch).free
+        scratch = Path(tempfile.gettempdir())
+        found = visible_gpus(), host_memory.total_bytes(), shutil.disk_usage(scratch).free
         if is_url(store):
             return cls(*found, None)
         root = Path(store).expanduser().absolute()
@@ -134,11 +130,12 @@ def _remedies(recipe: Recipe, facts: Facts, capacity: Capacity) -> dict[str, lis
         length = -(-(work_of(recipe, facts).longest + (recipe.evaluate.max_new_tokens or 0)) // 1024) * 1024
         sampling = [{"generate.vllm.args": [*generate.vllm.args, f"--max-model-len={length}"]}]
     offload: Change = {"train.backend": backend, "train.offload": True}
+    files: list[Change] = [{"generate.vllm.weight_sync": "files"}] if recipe.direct_sync == "ipc" else []
     fewer: list[Change] = [{"keep_checkpoints": keep} for keep in (2, 1) if keep < (recipe.keep_checkpoints or 3)]
     fewer = [] if recipe.keep_checkpoints == 0 else fewer
     in_teacher: list[Change] = [{"teacher.concurrency": 8}] if recipe.teacher and recipe.teacher.at_once > 8 else []
     return {
-        "trainer": [*activations, *sharding, *halves, offload, *lora],
+        "trainer": [*files, *activations, *sharding, *halves, offload, *lora],
         "sampler": [*sampling, *halves, *split, *lora],
         "scorer": halves,
         "teacher": [*in_teacher, *shorter, *halves],

@@ -15,6 +15,7 @@ from ratchet.recipe import Recipe
 from ratchet.recipe.hardware import Role
 from ratchet.runtime.gpus import GpuAssignment, assign_gpus
 from ratchet.runtime.pool import trainer_samples
+from ratchet.train.sizes import BUCKET_BYTES, PART_BYTES
 
 CUDA_CONTEXT = 0.7e9
 """Of each process on a GPU, even a parked one."""
@@ -24,7 +25,6 @@ _PROCESS = {"reward": 0.08e9, "cpu": 0.3e9, "cuda": 1.5e9, "vllm": 3e9}
 """Host memory without tensors."""
 _VLLM_CPU_CACHE = 3 * 2**30
 _TOKEN_IN_MEMORY = 80
-_STATE_PART = 2 * 2**30
 _UNUSED_ON_CPU = 1.1
 """glibc is told to keep freed memory, and cannot use all of it again."""
 
@@ -69,6 +69,9 @@ def demand_of(recipe: Recipe, facts: Facts, visible: list[str]) -> Demand:
         for each in others:
             beside = trainer.idle if each.role == "sampler" and is_one_worker else 0
             gpu_bytes[each.role] += each.peak + beside + CUDA_CONTEXT
+            if each.role == "sampler" and recipe.direct_sync == "ipc":  # its weights wake while the trainer is there
+                sending = trainer.idle - trainer.offloaded + each.weights + 4 * min(BUCKET_BYTES, each.weights)
+                gpu_bytes["trainer"] = max(gpu_bytes["trainer"], max(sending, each.weights) + CUDA_CONTEXT)
             served.setdefault(each.role, []).extend([each.peak + CUDA_CONTEXT] * each.is_vllm)
     trainer, others = models(size, on_gpu)
     tensors = _beside_gpus(trainer, others, gpus, is_one_worker) if on_gpu else _on_cpu(trainer, others, is_one_worker)
@@ -112,7 +115,7 @@ def _beside_gpus(trainer: TrainerMemory, others: list[Holder], gpus: GpuAssignme
 
     ranks, whole = trainer.ranks, trainer.value_bytes * trainer.shape.parameters
     loading = ranks * whole * (trainer.value_bytes == 4)
-    saving = max(whole, min(12 * trainer.trained, ranks * _STATE_PART))
+    saving = max(whole, min(12 * trainer.trained, ranks * PART_BYTES))  # more of the state only where there is room
     waiting = ranks * trainer.idle * takes_turns("trainer")
     of_trainer = max(loading, waiting, ranks * trainer.offloaded + saving) + ranks * trainer.reference
     separate = (each for each in others if not (is_one_worker and each.role == "sampler"))
@@ -123,8 +126,8 @@ def _on_cpu(trainer: TrainerMemory, others: list[Holder], is_one_worker: bool) -
     """A process keeps the most that it has ever held, so roles add up even though they take turns."""
     whole = trainer.value_bytes * trainer.shape.parameters
     sampling = [each.peak - each.weights for each in others if is_one_worker and each.role == "sampler"]
-    # Saving loads the model again, and the first rank of several also gathers it.
-    saving = whole * (2 if trainer.ranks > 1 else 1)
+    # One process saves its own tensors. The first of several gathers the model, and an adapter is merged into a copy.
+    saving = whole * ((trainer.ranks > 1) + bool(trainer.settings.lora))
     rank = max(trainer.peak + trainer.offloaded, whole, *(trainer.idle + each for each in sampling))
     of_trainer = (trainer.ranks - 1) * rank + max(rank, trainer.idle + saving) + trainer.ranks * trainer.reference
     separate = (each for each in others if not (is_one_worker and each.role == "sampler"))

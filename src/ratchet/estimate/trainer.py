@@ -5,9 +5,8 @@ from functools import cached_property
 
 from ratchet.models.machine import Shape
 from ratchet.recipe.train import Train
+from ratchet.train.sizes import MOST_LOGITS, SOFTMAX_ELEMENTS
 
-_MOST_LOGITS = 2**28
-_SOFTMAX_CHUNK = {False: 2**19, True: 2**26}
 _ZERO_BUCKET, _ZERO_GROUP = 5 * 10**8, 10**9
 """DeepSpeed's defaults, in parameters: what it reduces at once, and what stage 3 updates or keeps gathered at once."""
 
@@ -118,7 +117,7 @@ class TrainerMemory:
     @property
     def _logits(self) -> float:
         return logit_bytes(self.shape, self.tokens, self.value_bytes, self.on_gpu) + self.value_bytes * min(
-            self.tokens * self.shape.vocabulary, _MOST_LOGITS
+            self.tokens * self.shape.vocabulary, MOST_LOGITS
         )
 
     @cached_property
@@ -132,4 +131,4 @@ class TrainerMemory:
 def logit_bytes(shape: Shape, tokens: int, value_bytes: int, on_gpu: bool) -> float:
     """The logits that are held at once, and the float32 chunks of their softmax."""
     logits = tokens * shape.vocabulary
-    return value_bytes * min(logits, _MOST_LOGITS) + 12 * min(logits, _SOFTMAX_CHUNK[on_gpu])
+    return value_bytes * min(logits, MOST_LOGITS) + 12 * min(logits, SOFTMAX_ELEMENTS["cuda" if on_gpu else "cpu"])

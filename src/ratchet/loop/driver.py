@@ -234,6 +234,8 @@ def _drive(
                 )
             if not state.opened:
                 _with_second_try(lambda: workers.weights.load_trainer(Weights()))
+            if plan.ending(state, recipe) is None:
+                _with_second_try(lambda: workers.weights.prove(recipe))
             if not state.opened and "sampler" in workers.pool.roles:
                 _with_second_try(lambda: workers.sampler.load(Weights()))
             if branch and not state.opened:  # loading takes minutes, and a refusal after the entry uses up the name

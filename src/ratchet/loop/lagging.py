@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from ratchet.errors import DamagedError, Preempted
+from ratchet.errors import DamagedError, Preempted, WeightsLost
 from ratchet.history import lag
 from ratchet.loop import preemption
 from ratchet.loop.replay import load_rows, recover, save_steps
@@ -24,8 +24,8 @@ def share_weights(run: RunWriter, weights: WeightSync, iteration: int, when_free
     for snapshot in run.state.snapshots(wanted, for_sampler=True):
         try:
             weights.keep(replace(run.weights(wanted), store=run.folder, model=snapshot.resume_state))
-        except DamagedError as error:
-            log.warning("The sampler's weights of iteration %d must be made again: %s", wanted, error.fault)
+        except (DamagedError, WeightsLost) as error:
+            log.warning("The sampler's weights of iteration %d must be made again: %s", wanted, error.args[0])
             run.release(snapshot)
         else:
             return
@@ -41,12 +41,14 @@ def save_lagging_weights(run: RunWriter, weights: WeightSync) -> None:
         if not weights.keeps(iteration) or state.snapshots(iteration, True) or weights.trainer_holds(iteration):
             continue
         update, prefix = state.updates[iteration], f"{fresh_key(iteration, 'train', 'snapshot')}/model"
+        if not (files := weights.store_kept(iteration, run.folder, prefix)):
+            continue
         snapshot = Snapshot(
             iteration=iteration,
             inputs=[update.number],
             steps=update.steps,
             steps_file=save_steps(run, iteration, load_rows(run, update.steps_file)),
-            resume_state=weights.store_kept(iteration, run.folder, prefix),
+            resume_state=files,
             for_sampler=True,
         )
         try:

@@ -55,7 +55,7 @@ _READS: dict[Command, str] = {
 _OF_THE_LOOP = """
     generate.adaptive select.accumulate select.fixed select.fixed_per_iteration select.refill train.reference
     train.restart evaluate.hold_out evaluate.hold_out_at_most evaluate.test evaluate.gate evaluate.guards
-    evaluate.patience generate.by generate.ahead
+    evaluate.patience generate.by generate.ahead generate.vllm.weight_sync
 """
 _OF_EPISODES = "generate.max_turns generate.max_tool_output generate.tool_timeout generate.concurrency"
 _OF_SAMPLING = f"""
@@ -286,6 +286,11 @@ def _of_hardware(recipe: Recipe, command: Command) -> Iterator[Rule]:
         return " ".join(f"generate.vllm.{name}" for name in names if name not in shared)
 
     yield not on_vllm, of_vllm(type(vllm).model_fields), "with this engine"
+    if on_vllm and vllm.weight_sync != "files" and not recipe.direct_sync:
+        why = (
+            "train.lora" if recipe.train.lora else "generate.by" if recipe.generate.by != "model" else "generate.ahead"
+        )
+        yield True, "generate.vllm.weight_sync", f"with this {why}"
     yield on_vllm, "generate.batch_size ray.samplers", "with this engine"
     yield is_attached, f"{of_vllm(_OF_A_STARTED_SERVER)} gpus.sampler", "with an attached server"
     yield not is_attached, of_vllm(_OF_AN_ATTACHED_SERVER), "with a server that Ratchet starts"

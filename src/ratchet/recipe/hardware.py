@@ -90,10 +90,17 @@ class Vllm(Endpoint):
     """The attached server's name for the model, if it is not the recipe's `model`."""
     weights_folder: Annotated[str | None, LOCATION, HOW_TO_RUN] = None
     """A folder that the attached server sees under the same path, through which new weights reach it."""
+    weight_sync: Annotated[Literal["files", "nccl", "ipc"], HOW_TO_RUN] = "files"
+    """How new weights reach the servers. `nccl` sends them straight from the trainer's GPUs to others, and `ipc` on
+    GPUs that both share. `ratchet doctor` says which work here."""
     concurrency: Annotated[PositiveInt, HOW_TO_RUN] = 256
     """Requests in flight to each server."""
     request_timeout: Annotated[float, Field(gt=0), HOW_TO_RUN] = 1800
     """Seconds for one response, after which it is asked for again."""
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        return not self.url or urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")
 
 
 def _arguments(words: list[str]) -> list[str]:

@@ -1,11 +1,13 @@
 """The worker that turns draws into samples, with whichever engine the recipe names."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ratchet.engines.build import build_engine, warn_if_hybrid
 from ratchet.engines.protocol import TokenEngine
+from ratchet.engines.vllm.engine import VllmEngine
 from ratchet.generate.episodes import Episodes
 from ratchet.generate.stage import generate, preview
 from ratchet.generate.trial import try_episode
@@ -15,7 +17,7 @@ from ratchet.models.device import choose_placement
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe import Recipe
 from ratchet.recipe.generate import Sampling
-from ratchet.records import Draw, Outcome, Preview, Prompt, Sample
+from ratchet.records import Draw, Outcome, Preview, Prompt, Row, Sample, WeightsSeen
 
 
 class BaseSampler(ABC):
@@ -70,6 +72,32 @@ class Sampler(BaseSampler):
     def load(self, model: ModelFolder) -> None:
         self._engine.load(model)
 
+    def load_adapter(self, adapter: ModelFolder) -> None:
+        self._engine.load(replace(adapter, base=self._chat.model))
+
+    def why_no_adapters(self, decoy: ModelFolder) -> str | None:
+        if self._chat.images and not self._chat.recipe.train.freeze_vision:
+            return "vLLM would leave out the vision encoder's part of an adapter."
+        return self._vllm.why_no_adapters(decoy)
+
+    def receivers(self) -> dict[str, int]:
+        return self._vllm.receivers()
+
+    def connect(self, init_infos: Mapping[str, Row]) -> None:
+        self._vllm.update(lambda server: server.connect(init_infos[server.identity]))
+
+    def begin_update(self) -> None:
+        self._vllm.update(lambda server: server.begin_update())
+
+    def receive_bucket(self, update_info: Row) -> None:
+        self._vllm.update(lambda server: server.receive_bucket(update_info))
+
+    def finish_update(self, version: str) -> None:
+        self._vllm.update(lambda server: server.finish_update(version))
+
+    def weights_seen(self) -> dict[str, WeightsSeen]:
+        return self._vllm.weights_seen()
+
     def park(self) -> None:
         self._engine.park()
 
@@ -82,4 +110,9 @@ class Sampler(BaseSampler):
             self._episodes.close()
 
     def _engine_to_sample(self) -> TokenEngine:
+        return self._engine
+
+    @property
+    def _vllm(self) -> VllmEngine:
+        assert isinstance(self._engine, VllmEngine)
         return self._engine

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -33,7 +33,7 @@ from ratchet.records import Assessed, Draw, Drop, Example, Outcome, Place, Previ
 from ratchet.roles.sampler import BaseSampler
 from ratchet.store.entries import File
 from ratchet.store.objects import Store
-from ratchet.train import assess, export, lora, state
+from ratchet.train import assess, export, lora, send, state
 from ratchet.train.backend import SHARD_MORE, Backend
 from ratchet.train.choose_backend import backend_class
 from ratchet.train.divergence import Diverged, blame_reward, require_finite, with_huge_reward
@@ -50,6 +50,7 @@ from ratchet.train.reference import ReferenceModel
 from ratchet.train.reward_model import RewardTraining
 from ratchet.train.scores import compute_scores
 from ratchet.train.shared_copy import shared_copy
+from ratchet.train.sizes import PART_BYTES
 from ratchet.train.upload import StateUpload
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,8 @@ class Trainer:
     _loop: TrainingLoop
     _skeleton: export.Skeleton
     _upload: StateUpload | None = None
+    _sender: send.Sender | None = None
+    _buckets: Iterator[send.Bucket]
 
     def __init__(self, recipe: Recipe, start: ModelFolder, scratch: Path) -> None:
         self._recipe = recipe
@@ -77,6 +80,8 @@ class Trainer:
     def check(self, given_gpus: bool) -> None:
         self._placement.warn_if_unplanned(given_gpus)
         warn_of_missing_kernels(self._start.name, self._chat.config)
+        if self._recipe.direct_sync:
+            send.SENDERS[self._recipe.direct_sync].require_device(self._placement.device)
         if isinstance(self._loss, UserLoss):
             self._loss.try_out(self._placement.device)
         if self._recipe.train.lora:
@@ -240,13 +245,53 @@ class Trainer:
             require_finite(self._start)
             raise
 
+    @out_of_memory_advice(SHARD_MORE)
+    def save_adapter(self, folder: Path) -> None:
+        if (model := self._gathered()) is not None:
+            lora.save(model, folder, self._start.name)
+
+    def save_decoy(self, folder: Path) -> None:
+        """As `save_model`, with a random adapter that is strong enough for any log-prob to show it."""
+        if not self._backend.ranks.rank:
+            lora.randomize(model := for_training(self._skeleton.copy(), self._chat, self._recipe))
+            lora.save(model, folder / "adapter", self._start.name)
+            export.save(lora.merge(model), self._chat, folder)
+
+    def connect(self, servers: Mapping[str, int], beside: Sequence[int]) -> dict[str, Row]:
+        """Opens the recipe's direct path to vLLM. See `Sender.connect`."""
+        self.disconnect()
+        self._sender = send.SENDERS[self._recipe.generate.vllm.weight_sync](self._backend)
+        return self._sender.connect(servers, beside)
+
+    def begin_sending(self, perturbed: bool) -> None:
+        if self._recipe.direct_sync == "ipc":
+            release_memory()  # vLLM's weights have just woken on the same GPU, and it needs room for a bucket
+        self._buckets = send.buckets(self._backend, self._skeleton.copy(), perturbed)
+
+    @out_of_memory_advice(SHARD_MORE)
+    def send_bucket(self) -> Row | None:
+        """What the servers must be asked in order to take the next. None after the last."""
+        assert self._sender
+        self._sender.wait()
+        bucket = next(self._buckets, None)
+        return None if bucket is None else self._sender.send(bucket)
+
+    def finish_sending(self) -> None:
+        assert self._sender
+        self._sender.release()
+
+    def disconnect(self) -> None:
+        if self._sender:
+            self._sender.close()
+        self._sender, self._buckets = None, iter(())
+
     def upload_model(self, folder: Path, store: Store, prefix: str) -> list[File]:
         return [] if self._backend.ranks.rank else store.upload_folder(folder, prefix)
 
     @out_of_memory_advice(SHARD_MORE)
     def save_state(self, store: Store, prefix: str, model: ModelFolder | None = None) -> list[File]:
         """Each rank uploads its own share. Returns the files of all. The weights are made to round to `model`'s."""
-        uploads = self._backend.ranks.gather(self._start_upload(store, prefix, state.PART_BYTES, model).finish())
+        uploads = self._backend.ranks.gather(self._start_upload(store, prefix, PART_BYTES, model).finish())
         return sorted((file for files in uploads for file in files), key=lambda file: file.key)
 
     @out_of_memory_advice(SHARD_MORE)
@@ -282,7 +327,8 @@ class Trainer:
         skeleton.drop_trained()
         if self._recipe.train.gradient_checkpointing:
             recompute_activations(model)
-        ranks = join_ranks(self._recipe.train, self._placement, self._scratch)
+        with send.interface_for_nccl(self._recipe):
+            ranks = join_ranks(self._recipe.train, self._placement, self._scratch)
         if not (ranks.rank and self._recipe.train.lora):  # there it would be the whole model, and never used
             self._skeleton = skeleton
         return self._backend_class(model, self._placement, self._recipe.train, ranks)

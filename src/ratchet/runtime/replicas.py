@@ -1,7 +1,7 @@
 """Samplers on several machines, which act as one worker and go on without any that is lost."""
 
 import logging
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
@@ -60,10 +60,10 @@ class Replicas(Handle["Sampler"]):
             worker.stop()
 
     def call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        """On all at the same time, since loading takes minutes. Returns the first one's result."""
+        """On all at the same time, since loading takes minutes. Returns the first result, or dicts joined."""
         if method == "sample":
             return self._sample(*arguments)
-        if method == "load":  # new weights are when a lost replica comes back
+        if method in ("load", "load_adapter", "receivers"):  # new weights are when a lost replica comes back
             self._fill_up()
         results = []
         try:
@@ -73,7 +73,7 @@ class Replicas(Handle["Sampler"]):
         except BaseException:
             self.stop()  # which ends the calls that are still under way
             raise
-        return results[0]
+        return dict(ChainMap(*results)) if isinstance(results[0], dict) else results[0]
 
     def _sample(self, shards: Sequence[Sequence[Draw]], *arguments: Any) -> Iterator[Outcome[Sample]]:
         """Each replica is listened to on its own thread, so that none waits for another's long answers."""

@@ -22,6 +22,9 @@ class GpuTurns:
             worker.remote.unpark()
             self._on_gpu[role] = worker
 
+    def is_on_gpu(self, role: Role, worker: Handle[Any]) -> bool:
+        return self._on_gpu.get(role) is worker
+
     def take_for_scorers(self, scorers: Sequence[RewardWorker]) -> None:
         """They come back by themselves, when they are next asked."""
         self._clear("scorer")

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from ratchet.errors import TransientError
-from ratchet.models.locate import ModelFolder
+from ratchet.errors import TransientError, WeightsLost
+from ratchet.models.locate import ADAPTER_CONFIG, ModelFolder
+from ratchet.recipe import Recipe
+from ratchet.runtime.direct import DirectSync
 from ratchet.runtime.launcher import LocalLauncher
 from ratchet.runtime.pool import WorkerPool
+from ratchet.runtime.proofs import Proofs
 from ratchet.runtime.turns import GpuTurns
 from ratchet.store.entries import File
 from ratchet.store.objects import Store
@@ -46,27 +49,55 @@ class WeightSync:
         self._holds: WeakKeyDictionary[Handle[Any], int | None] = WeakKeyDictionary()
         """The iteration whose weights a worker has loaded, if they are those of one."""
         self._folders: dict[int, Path] = {}
+        self._kept: dict[int, ModelFolder | None] = {}
+        """For a sampler that lags. It is loaded from another thread, which therefore touches nothing else here.
+        None for weights that it was sent, and alone has."""
+        self._holds_lock = threading.Lock()
         self._lacks_optimizer: WeakSet[Handle[Any]] = WeakSet()
         self._uploader: Handle[Trainer] | None = None
-        self._kept: dict[int, ModelFolder] = {}
-        """For a sampler that lags. It is loaded from another thread, which therefore touches nothing else here."""
-        self._holds_lock = threading.Lock()
+        self._direct: DirectSync | None = None
+        self._lags = self._sampler_was_sent = self.sends_adapters = False
+        self._adapters: set[Path] = set()
+        """The folders that hold an adapter alone."""
+
+    def prove(self, recipe: Recipe) -> None:
+        """Try the quicker way that the recipe calls for, and from now on take it. Until then, weights go as files."""
+        if "sampler" not in self._pool.roles or not (recipe.direct_sync or recipe.sends_adapters):
+            return
+        self.load_trainer(Weights())
+        proofs, self._lags = (
+            Proofs(self._pool, self._turns, self.launcher, self._last_trainer),
+            recipe.generate.lag > 0,
+        )
+        self._holds[self._pool.sampler] = None
+        if recipe.direct_sync:
+            self._direct = proofs.direct(recipe.direct_sync)
+        else:
+            self.sends_adapters = proofs.takes_adapters()
 
     def load_sampler(self, weights: Weights) -> "Handle[Sampler]":
-        sampler, iteration = self._pool.sampler, weights.iteration
+        sampler, iteration = self._pool.sampler, weights.iteration or 0
         if self._pool.trainer_samples:
             self.load_trainer(weights)
             return self._pool.sampler
+        kept = self._kept.get(iteration)
+        has_folder = bool(not iteration or kept or iteration in self._folders)
         # A sampler that has slept, or is restarted, reads its weights again. So their folder must still be there.
-        kept = self._kept.get(iteration or 0)
-        is_loaded = self._holds.get(sampler) == iteration and (not iteration or kept or iteration in self._folders)
-        folder = None if is_loaded else kept or self._folder(weights)
+        is_sure = self._turns.is_on_gpu("sampler", sampler) if self._sampler_was_sent else has_folder
+        if self._holds.get(sampler) == iteration and is_sure:
+            self._turns.take("sampler", sampler)
+            return sampler
+        if self._lags and not (has_folder or weights.store):  # the trainer has gone on, and is another thread's
+            self._kept.pop(iteration, None)
+            raise WeightsLost(f"The sampler has lost the weights of iteration {iteration}.")
+        if self._direct and iteration and not self._lags and self._is_quickest_from_trainer(weights, has_folder):
+            return self._send(self._direct, weights)
+        folder = kept or self._folder(weights)
         self._turns.take("sampler", sampler)
-        if folder:
-            with self._holds_lock:
-                self._holds[sampler] = None
-            sampler.remote.load(folder)
-            self._holds[sampler] = iteration
+        with self._holds_lock:
+            self._holds[sampler], self._sampler_was_sent = None, False
+        (sampler.remote.load_adapter if folder.path in self._adapters else sampler.remote.load)(folder)
+        self._holds[sampler] = iteration
         return sampler
 
     def keep(self, weights: Weights, when_free: Callable[[], None] | None = None) -> None:
@@ -75,18 +106,26 @@ class WeightSync:
         `when_free` returns once the sampler is idle, and needs these weights next.
         """
         assert weights.iteration
-        self._kept[weights.iteration] = self._folder(weights)
+        may_sleep = self.launcher.gpus.sharing_with("sampler")
+        if self._direct and when_free and not (may_sleep or weights.store):
+            when_free()
+            self._send(self._direct, weights)
+            self._kept[weights.iteration] = None
+        else:
+            self._kept[weights.iteration] = self._folder(weights)
 
     def keeps(self, iteration: int) -> bool:
         return iteration in self._kept
 
     def store_kept(self, iteration: int, store: Store, prefix: str) -> list[File]:
-        """As the `model` of `Weights`, the files let a later writer `keep` them without the trainer."""
-        return self._last_trainer.remote.upload_model(self._kept[iteration].path, store, prefix)
+        """As the `model` of `Weights`, the files let a later writer `keep` them. Empty if no folder holds them."""
+        kept = self._kept[iteration]
+        return self._last_trainer.remote.upload_model(kept.path, store, prefix) if kept else []
 
     def keep_only(self, iterations: Collection[int]) -> None:
         for iteration in self._kept.keys() - iterations:
-            self._discard(self._kept.pop(iteration).path)
+            if kept := self._kept.pop(iteration):
+                self._discard(kept.path)
 
     def load_trainer(self, weights: Weights, to_change: bool = False) -> "Trainer":
         """Once it is given them `to_change`, its weights are no iteration's until `trained` says so."""
@@ -140,20 +179,46 @@ class WeightSync:
         if folder:
             self._remember(iteration, folder)
 
+    def _is_quickest_from_trainer(self, weights: Weights, has_folder: bool) -> bool:
+        """Not if it would have to come back onto its GPUs for weights that a folder holds, or load them first."""
+        if not (has_folder or weights.store):
+            return True
+        trainer = self._pool.trainer
+        return self._holds.get(trainer) == weights.iteration and self._turns.is_on_gpu("trainer", trainer)
+
+    def _send(self, direct: DirectSync, weights: Weights) -> "Handle[Sampler]":
+        self.load_trainer(weights)
+        self._holds[self._pool.sampler], self._sampler_was_sent = None, True
+        self._holds[sampler := direct.send(self._last_trainer)] = weights.iteration
+        return sampler
+
     def _folder(self, weights: Weights) -> ModelFolder:
         iteration = weights.iteration
         if not iteration:
             return self._pool.start_model
-        if (folder := self._kept[iteration].path if iteration in self._kept else self._folders.get(iteration)) is None:
-            folder = self.launcher.new_folder()
-            if not weights.store:
-                trainer = self.load_trainer(weights)
-                trainer.save_model(folder, seal=False)
-                self.launcher.share(folder, trainer)
+        if (folder := kept.path if (kept := self._kept.get(iteration)) else self._folders.get(iteration)) is None:
+            folder = self._new_folder(weights)
         if weights.store:
             self.launcher.fetch(folder, weights.store, weights.model)
         self._remember(iteration, folder)
         return ModelFolder(f"the model of iteration {iteration}", folder)
+
+    def _new_folder(self, weights: Weights) -> Path:
+        """It is filled here, unless they are stored."""
+        folder = self.launcher.new_folder()
+        if any(file.key.endswith(f"/model/{ADAPTER_CONFIG}") for file in weights.model):  # from `store_kept`
+            if not self.sends_adapters:
+                raise WeightsLost("They were stored as an adapter, which this sampler does not take.")
+            self._adapters.add(folder)
+        elif not weights.store:
+            trainer = self.load_trainer(weights)
+            if self.sends_adapters:
+                trainer.save_adapter(folder)
+                self._adapters.add(folder)
+            else:
+                trainer.save_model(folder, seal=False)
+            self.launcher.share(folder, trainer)
+        return folder
 
     def _remember(self, iteration: int, folder: Path) -> None:
         """Keep the two models last used, so that a sampler can load its own again and a rejection needs no download."""
@@ -163,5 +228,6 @@ class WeightSync:
             self._discard(self._folders.pop(next(iter(self._folders))))
 
     def _discard(self, folder: Path) -> None:
-        if folder not in [*self._folders.values(), *(each.path for each in self._kept.values())]:
+        if folder not in [*self._folders.values(), *(each.path for each in self._kept.values() if each)]:
+            self._adapters.discard(folder)
             self.launcher.discard(folder)

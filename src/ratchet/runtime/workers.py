@@ -11,6 +11,7 @@ from ratchet.recipe.base import is_code
 from ratchet.recipe.hardware import Role
 from ratchet.recipe.rewards import AnyReward
 from ratchet.runtime.adapters import MergedModels
+from ratchet.runtime.direct import require_gpus_to_fit
 from ratchet.runtime.gpus import assign_gpus, visible_gpus
 from ratchet.runtime.launcher import LocalLauncher, without_cluster
 from ratchet.runtime.pool import WorkerPool, trainer_samples
@@ -69,6 +70,8 @@ def start_workers(
         else:
             recipe = without_cluster(recipe)
             launcher = LocalLauncher(assign_gpus(recipe, roles, visible_gpus()), scratch)
+        if {"sampler", "trainer"} <= set(roles):
+            require_gpus_to_fit(recipe, launcher.gpus)
         workers = Workers(recipe, MergedModels(models, recipe, scratch), roles, launcher)
         stack.callback(workers.pool.stop)
         yield workers

@@ -64,6 +64,22 @@ def adapter_disabled(model: Any) -> Iterator[None]:
             scaling["default"] = scale
 
 
+@torch.no_grad()
+def randomize(model: Any) -> None:
+    """Each layer's update gets a tenth of the norm of its weights."""
+    from peft.tuners.lora import LoraLayer
+
+    generator = torch.Generator().manual_seed(0)
+    for layer in (each for each in model.modules() if isinstance(each, LoraLayer)):
+        factors = [each for name, each in layer.named_parameters() if name.startswith("lora_")]
+        for factor in factors:
+            factor.data = torch.randn(factor.shape, generator=generator)
+        weights = torch.stack([each.norm().float() for each in layer.get_base_layer().parameters()]).norm()
+        scale = 0.1 * weights / layer.get_delta_weight("default").norm()
+        for factor in factors:
+            factor.mul_(scale.sqrt())
+
+
 def save(model: Any, folder: Path, base_name: str) -> None:
     model.peft_config["default"].base_model_name_or_path = base_name
     model.save_pretrained(folder, save_embedding_layers=False)

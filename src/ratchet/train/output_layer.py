@@ -14,10 +14,8 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from ratchet.train.sizes import MOST_LOGITS
 from ratchet.train.softmax import logprobs_and_entropy
-
-MOST_LOGITS = 2**28
-"""Held at once: 0.5 GB in bfloat16. Smaller chunks would leave a GPU waiting for the layer's gradient to be added."""
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 

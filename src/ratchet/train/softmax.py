@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-_ELEMENTS = {"cpu": 2**19, "cuda": 2**26, "mps": 2**24}
-"""In one chunk: what a CPU's cache holds, or enough to keep a GPU busy."""
+from ratchet.train.sizes import SOFTMAX_ELEMENTS
 
 
 def logprobs_and_entropy(
@@ -44,7 +43,7 @@ class _Softmax(torch.autograd.Function):
 
 
 def _chunks(logits: torch.Tensor, temperature: float) -> Iterator[tuple[slice, torch.Tensor]]:
-    size = max(_ELEMENTS[logits.device.type] // logits.shape[-1], 1)
+    size = max(SOFTMAX_ELEMENTS[logits.device.type] // logits.shape[-1], 1)
     for start in range(0, len(logits), size):
         chunk = logits[rows := slice(start, start + size)].float()
         yield rows, (chunk if temperature == 1 else chunk / temperature).log_softmax(-1)

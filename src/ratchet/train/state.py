@@ -15,9 +15,7 @@ from safetensors import safe_open
 from ratchet import host_memory
 from ratchet.train.backend import Backend, StateKind
 from ratchet.train.loop import idle_step
-
-PART_BYTES = 2 * 2**30
-"""What a rank holds on its device and in scratch while it saves, unless one tensor is larger."""
+from ratchet.train.sizes import PART_BYTES
 
 
 def parts(

@@ -22,6 +22,7 @@ from ratchet.records import Example
 from ratchet.roles.sampler import Sampler
 from ratchet.roles.teacher_scorer import TeacherScorer
 from tests.engines.contract import EngineContract
+from tests.engines.vllm.syncing import WeightSyncTests
 from tests.support import distilling, models, vllm
 from tests.support.data import draw, read_rows, sample, settings, snapshot
 from tests.support.episodes import PICKS, TEMPLATES, gap_to_the_trainer, write_code
@@ -126,6 +127,10 @@ class TestContract(EngineContract):
             return float(re.search(r"^vllm:generation_tokens_total\S* (\S+)$", metrics, re.MULTILINE)[1])
 
         return count
+
+
+class TestWeightSync(WeightSyncTests):
+    pass
 
 
 def test_the_smallest_update_is_accepted_if_it_was_loaded_and_else_caught(server, attach, served, tmp_path):

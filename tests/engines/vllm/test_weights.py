@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from ratchet import RatchetError
 from ratchet.engines.vllm.managed import ManagedServer
+from ratchet.errors import TransientError
 from ratchet.models.device import Placement
 from ratchet.models.locate import ModelFolder
 from tests.support.data import settings
@@ -32,7 +33,7 @@ class Simulated(ManagedServer):
 
     def _launch(self):
         if not self._process:
-            self._process, self.calls = SimpleNamespace(), []
+            self._process, self.calls = SimpleNamespace(stop=lambda: None), []
             self.held = as_vllm_holds(load_file(self._start.path / "model.safetensors"))
 
     def _wait_until_ready(self): ...
@@ -47,7 +48,7 @@ class Simulated(ManagedServer):
         elif route == "/collective_rpc":
             new = as_vllm_holds(load_file(f"{body['kwargs']['weights_path']}/model.safetensors"))
             self.held |= {name: each for name, each in new.items() if self.skips not in name}
-        return {"choices": [{}]}
+        return {"choices": [{}], "world_size": 2}
 
     def holds(self, weights):
         expected = as_vllm_holds(load_file(weights.path / "model.safetensors"))
@@ -72,8 +73,10 @@ def model(tmp_path):
 
 @pytest.fixture
 def start(model, tmp_path):
-    def start(gets_weights=True, args=()):
-        recipe = settings(generate={"vllm": {"command": "sh", "args": list(args)}})
+    def start(gets_weights=True, args=(), path="files", **more):
+        recipe = settings(
+            generate={"engine": "vllm", "vllm": {"command": "sh", "args": list(args), "weight_sync": path}}, **more
+        )
         gpu, first = Placement(torch.device("cuda"), torch.bfloat16), model(0)
         server = Simulated(recipe, first, gpu, tmp_path, 0, True, gets_weights)
         server.load(first)
@@ -112,3 +115,46 @@ def test_a_server_that_cannot_or_need_not_read_its_weights_again_keeps_an_unroun
     server.recover()
     assert "/sleep?level=1" in server.calls and "/collective_rpc" not in server.calls and server.holds(model(0))
     assert server.environment["PYTORCH_ALLOC_CONF"] == "pinned_max_cached_size_mb:16"
+
+
+def send(server):
+    server.calls.clear()
+    server.begin_update()
+    server.receive_bucket({})
+    server.finish_update("new")
+
+
+def test_on_a_shared_gpu_only_the_weights_wake_until_the_trainer_has_left(start):
+    server = start(path="ipc")
+    assert '--weight-transfer-config={"backend": "ipc"}' in server.command
+    server.park()
+    send(server)
+    assert server.calls == ["/wake_up?tags=weights", "/start_weight_update", "/update_weights", "/finish_weight_update"]
+    server.unpark()
+    assert server.calls[4:] == ["/wake_up?tags=kv_cache"]
+    server.recover()
+    assert "/collective_rpc" not in server.calls
+
+
+@pytest.mark.parametrize("loss", ["park", "close"])
+def test_sent_weights_that_a_sleep_or_a_restart_has_dropped_are_never_made_up_for(start, loss):
+    server = start(path="nccl")
+    send(server)
+    assert (server.calls[0], server.calls[-1]) == ("/pause?mode=abort&clear_cache=true", "/resume")
+    getattr(server, loss)()
+    server.unpark()
+    with pytest.raises(TransientError, match="has lost the weights"):
+        server.recover()
+
+
+def test_a_server_that_cannot_start_with_adapters_starts_without(start, monkeypatch):
+    def wait(server):
+        server._log.write_text("ValueError: GPT2LMHeadModel does not support LoRA yet.")
+        commands.append("--enable-lora" in server.command)
+        if commands[-1]:
+            raise RatchetError("vLLM did not start.")
+
+    commands = []
+    monkeypatch.setattr(Simulated, "_wait_until_ready", wait)
+    start(checkpoint_every=2, train={"lora": True})
+    assert commands == [True, False]

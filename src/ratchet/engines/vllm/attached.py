@@ -2,23 +2,27 @@
 
 import logging
 import os
+import shutil
 import time
 import uuid
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from ratchet.engines.vllm.reload import Reloader
-from ratchet.engines.vllm.server import Server, ServerFault
+from ratchet.engines.vllm.server import SECONDS_FOR_A_BUCKET, Sent, Server, ServerFault
 from ratchet.engines.vllm.weight_files import laid_out_for_vllm
 from ratchet.errors import InputError, RatchetError
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe.hardware import Vllm
+from ratchet.records import Row
+from ratchet.workers.lifetime import scratch_folder
 
 log = logging.getLogger(__name__)
 
 _NOT_ITS_OWN = "ratchet-run"
 """Begins the version of a server's weights while they are not the model that it is named for."""
+_IN_TRANSFER = f"{_NOT_ITS_OWN}-transfer"
 
 
 class AttachedServer(Server):
@@ -42,6 +46,7 @@ class AttachedServer(Server):
         self._probe = probe
         self._gets_weights = gets_weights
         self._reloader = Reloader(self, self._read)
+        self._whole: ModelFolder | None = None
         self._last_seen: str | list[float] | None = None
         try:
             cards = self.request("GET", "/v1/models", timeout=30)["data"]
@@ -55,7 +60,7 @@ class AttachedServer(Server):
             )
         self.model, self.context = card["id"], card.get("max_model_len")
         if gets_weights:
-            self._require_replaceable_weights(url)
+            self._require_replaceable_weights()
         else:
             self._require_its_own_weights()
 
@@ -64,11 +69,18 @@ class AttachedServer(Server):
         if not self._gets_weights:
             return
         # Even the starting model is loaded anew: a run that was killed leaves its last weights in the server.
+        has_base = weights.base and weights.base == self._whole and self._identity() == self._last_seen
         self._last_seen = None
-        self._set_version(_NOT_ITS_OWN)
-        self._reloader.replace(weights)
-        if weights == self._start:
-            self._set_version("ratchet-start")
+        self.use_adapter(None)
+        if not has_base:
+            self._whole, whole = None, weights.base or weights
+            self._set_version(_NOT_ITS_OWN)
+            self._reloader.replace(whole)
+            if whole == self._start:
+                self._set_version("ratchet-start")
+            self._whole = whole
+        if weights.base:
+            self._read_adapter(weights)
         self._last_seen = self._identity()
 
     def recover(self) -> None:
@@ -81,7 +93,24 @@ class AttachedServer(Server):
             time.sleep(1)
         # A server that was restarted answers from the weights that it was started with.
         if self.weights and self._gets_weights and (not self._last_seen or self._identity() != self._last_seen):
+            if isinstance(self.weights, Sent):
+                raise self._lost()
             self.load(self.weights)
+
+    def connect(self, init_info: Row) -> None:
+        try:
+            super().connect(init_info)
+        except ServerFault as error:
+            raise ServerFault(f"""{error} It needs --weight-transfer-config '{{"backend": "nccl"}}'.""") from None
+
+    def begin_update(self) -> None:
+        self._last_seen = self._whole = None
+        self._set_version(_IN_TRANSFER)
+        super().begin_update()
+
+    def finish_update(self, version: str) -> None:
+        super().finish_update(version := f"{_NOT_ITS_OWN}-{version}")
+        self._last_seen = version
 
     def close(self) -> None:
         """Give the server its own weights back, so that nobody gets ours under its name."""
@@ -100,7 +129,31 @@ class AttachedServer(Server):
     def _identity(self) -> str | list[float]:
         """What a restart, or a load by another client, changes. Log-probs may not show a very small update."""
         version = self._version()
-        return version if version.startswith("ratchet-") else self.logprobs_of(self._probe)
+        if version.startswith("ratchet-"):
+            return version
+        with suppress(ServerFault) if self._adapter else nullcontext():  # it knows the adapter's name no more
+            return self.logprobs_of(self._probe)
+        return ""
+
+    def _end_broken_update(self) -> None:
+        """A run that died in a transfer has left it paused, with layers that wait for their weights."""
+        finish = partial(self.request, "POST", "/finish_weight_update", {}, SECONDS_FOR_A_BUCKET)
+        try:
+            try:
+                finish()
+            except ServerFault:  # a failed bucket has closed the update, and left the layers as they were
+                self.request("POST", "/start_weight_update", timeout=SECONDS_FOR_A_BUCKET)
+                finish()
+        except ServerFault:
+            raise InputError(f"{self.name} still waits for the weights of a run that has died. Restart it.") from None
+        self._resume()
+
+    def _read_adapter(self, adapter: ModelFolder) -> None:
+        with scratch_folder(self.settings.weights_folder) as folder:
+            for file in adapter.files:
+                Path(shutil.copyfile(file, folder / file.name)).chmod(0o644)
+            folder.chmod(0o755 if self.settings.weights_folder else 0o700)  # the server may run as another user
+            self.use_adapter(adapter, str(folder))
 
     def _require_its_own_weights(self) -> None:
         with suppress(ServerFault):  # as a gateway may answer a route that it does not know
@@ -119,7 +172,7 @@ class AttachedServer(Server):
             return self._start.name in (source, card["id"]) or in_cache in source
         return Path(source).resolve() == self._start.path.resolve()
 
-    def _require_replaceable_weights(self, url: str) -> None:
+    def _require_replaceable_weights(self) -> None:
         try:
             answer = self.request("GET", "/is_sleeping", timeout=30)  # a harmless route of the same family
         except InputError:
@@ -127,12 +180,14 @@ class AttachedServer(Server):
                 f"{self.name} cannot take new weights, so it can serve single stages but not a loop. Start it with "
                 "VLLM_SERVER_DEV_MODE=1, or remove generate.vllm.url to let Ratchet start its own."
             ) from None
-        if answer["is_sleeping"]:  # it passes for healthy, but its weights have no memory to be loaded into
+        if answer["is_sleeping"] and self._version().startswith(_IN_TRANSFER):
+            self._end_broken_update()
+        elif answer["is_sleeping"]:  # it passes for healthy, but its weights have no memory to be loaded into
             raise InputError(f"{self.name} is asleep. If nobody else needs its GPUs, wake it with POST /wake_up.")
         shared = self.settings.weights_folder
         if shared and not (Path(shared).is_dir() and os.access(shared, os.W_OK)):
             raise InputError(f"generate.vllm.weights_folder, {shared}, is not a folder that you may write to.")
-        if urlsplit(url).hostname not in ("127.0.0.1", "localhost", "::1") and not shared:
+        if not (self.settings.is_on_this_machine or shared):
             raise InputError(
                 f"{self.name} reads new weights from its own disk. Set generate.vllm.weights_folder to a folder "
                 "that it and this machine both see under the same path."

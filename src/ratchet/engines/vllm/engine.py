@@ -3,20 +3,22 @@
 import asyncio
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cachetools import LRUCache, cached
 
 from ratchet.engines.http import spawn
 from ratchet.engines.protocol import Completion, Job, Request
+from ratchet.engines.vllm.adapters import why_no_adapters
 from ratchet.engines.vllm.pool import ServerPool, with_retries
+from ratchet.engines.vllm.reload import EMPTY
 from ratchet.engines.vllm.server import Server, ServerFault
-from ratchet.errors import InputError, RatchetError
+from ratchet.errors import InputError, RatchetError, TransientError
 from ratchet.models.chat import ChatFormat
 from ratchet.models.locate import ModelFolder
 from ratchet.models.pixels import data_url
 from ratchet.recipe.generate import Sampling
-from ratchet.records import Image, Row
+from ratchet.records import Image, Row, WeightsSeen
 
 LOWEST_TEMPERATURE = 0.01
 """vLLM raises any lower one, but for 0, to this."""
@@ -43,6 +45,33 @@ class VllmEngine(ServerPool[Request, Completion]):
         if logprob > 0:
             raise InputError(f"{first.name} gives logits for log-probs. Set its --logprobs-mode to processed_logprobs.")
         self._processed_logprobs = is_after_truncation(logprob)
+
+    def why_no_adapters(self, decoy: ModelFolder) -> str | None:
+        """The replicas are alike, so the first speaks for all. It is left with other weights."""
+        self.load(self._chat.model)  # all start at once
+        return why_no_adapters(self._servers[0], self._chat.model, decoy, self._chat.probe())
+
+    def receivers(self) -> dict[str, int]:
+        """By each server's identity, the number of its workers. That is 0 until `load` has started it."""
+        return {server.identity: server.workers() for server in self._servers}
+
+    def update(self, step: Callable[[Server], None]) -> None:
+        """A step of a direct transfer, on all servers at once. None can be repeated by itself."""
+        self.cancel()
+        try:
+            self._at_once(step)
+        except ServerFault as fault:
+            raise TransientError(str(fault)) from None
+
+    def weights_seen(self) -> dict[str, WeightsSeen]:
+        seen = {}
+
+        def look(server: Server) -> None:
+            checksums = {key: each for key, each in server.checksums().items() if each != EMPTY}
+            seen[server.identity] = WeightsSeen(server.logprobs_of(self._chat.probe()), checksums)
+
+        self._on_all(look)
+        return seen
 
     def _start(self, jobs: list[Job[Request, Completion]]) -> None:
         if not self._in_flight:  # so no failed request would tell of a restart that lost the weights

@@ -10,12 +10,14 @@ import shutil
 import signal
 import sys
 import time
+import uuid
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
 from ratchet.engines.http import spawn
+from ratchet.engines.vllm.adapters import options_for
 from ratchet.engines.vllm.reload import Reloader
-from ratchet.engines.vllm.server import Server, ServerFault
+from ratchet.engines.vllm.server import Sent, Server, ServerFault
 from ratchet.engines.vllm.weight_files import laid_out_for_vllm
 from ratchet.errors import InputError, RatchetError
 from ratchet.models.device import LOOPBACK, Placement
@@ -51,14 +53,19 @@ class ManagedServer(Server):
         self._start = start
         self._log = scratch / f"{replica}.log"
         self._process: OwnedProcess | None = None
-        self._holds: ModelFolder | None = None
+        self._holds: ModelFolder | Sent | None = None
         self._is_ready = self._asleep = False
+        self._weights_are_awake = False
+        """While the rest sleeps on, so that a trainer on the same GPU can fill them."""
         self._gets_weights = gets_weights
         self._reloader = Reloader(self, self._read)
         # Weights that are about to be replaced need no copy. A reload restores neither a draft model nor all that
         # quantised kernels keep beside their weights.
         is_plain = not any(re.match(r"--spec|--quantization|-q\b|-sc\b", word) for word in settings.args)
-        self._keeps_weights = not (gets_weights and is_plain)
+        lora = recipe.train.lora if gets_weights and recipe.sends_adapters else None
+        direct = recipe.direct_sync if gets_weights else None
+        self._for_adapters = options_for(lora.rank) if lora else []
+        self._keeps_weights = bool(self._for_adapters) or not (gets_weights and is_plain)
         on_gpu = placement.device.type == "cuda"
         self._on_cpu = not on_gpu
         options = {
@@ -72,6 +79,8 @@ class ManagedServer(Server):
         } | ({"gpu-memory-utilization": settings.gpu_memory_utilization} if on_gpu else {})
         if recipe.image_processor:
             options["mm-processor-kwargs"] = json.dumps(recipe.image_processor)
+        if direct:
+            options["weight-transfer-config"] = json.dumps({"backend": direct})
         switches = {
             "enable-scale-out": any(start.path.glob("*processor_config.json")),  # for images beside token ids
             "enable-prefix-caching": settings.prefix_caching,
@@ -88,9 +97,17 @@ class ManagedServer(Server):
             *("serve", str(start.path)),
             *(f"--{name}={value}" for name, value in options.items()),
             *(f"--{name}" for name, on in switches.items() if on),
+            *self._for_adapters,
             *settings.args,
         ]
         self.environment = _environment(self.command[0], replica, settings.tensor_parallel_size)
+        if self._for_adapters:
+            self.environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        if direct == "ipc":  # handles travel as a pickle, and only this user can reach the socket
+            self.environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
+        if direct == "nccl" and recipe.ray.address:  # the trainer may be on another node
+            del self.environment["NCCL_SOCKET_IFNAME"]
+            self.environment |= {name: os.environ[name] for name in ["NCCL_SOCKET_IFNAME"] if name in os.environ}
         if on_gpu and sleeps and self._keeps_weights:
             # torch would round each block of the copy up to a power of two, and never free it.
             self.environment.setdefault("PYTORCH_ALLOC_CONF", "pinned_max_cached_size_mb:16")
@@ -104,28 +121,47 @@ class ManagedServer(Server):
             with self._log.open("wb") as output:
                 self._process = OwnedProcess(self.command, env=self.environment, stdout=output, stderr=output)
             self._holds, self._is_ready, self._asleep = None, False, False
+            self._weights_are_awake, self._adapter, self.identity = False, None, uuid.uuid4().hex
 
     def load(self, weights: ModelFolder) -> None:
         self._start.require_unchanged()  # a restart reads it, and so may waking up
         self.weights = weights
         self._launch()
         if not self._is_ready:
-            self._wait_until_ready()
+            self._start_up()
             self._holds, self._is_ready = self._start, True
             if self._gets_weights:
                 self._reloader.remember(self._start)
         self._wake()
-        if self._holds != weights:
+        if self._holds != (whole := weights.base or weights):
             self._holds = None
-            self._reloader.replace(weights)
-            self._holds = weights
+            self.use_adapter(None)
+            self._reloader.replace(whole)
+            self._holds = whole
+        if (self._adapter and self._adapter[1]) != (adapter := weights if weights.base else None):
+            self.use_adapter(adapter)
 
     def recover(self) -> None:
         if not self.is_healthy() or self._is_stuck():
             log.warning("%s has died or hangs, and will be restarted. %s", self.name, self._why())
             self.close()
-        assert self.weights
-        self.load(self.weights)
+        if isinstance(self.weights, ModelFolder):
+            self.load(self.weights)
+        elif self.weights and self._holds == self.weights:
+            self._wake()
+        else:
+            raise self._lost()
+
+    def begin_update(self) -> None:
+        self._holds = None
+        if self._asleep and not self._weights_are_awake:
+            self.wake("weights")
+            self._weights_are_awake = True
+        super().begin_update()
+
+    def finish_update(self, version: str) -> None:
+        super().finish_update(version)
+        self._holds = self.weights
 
     def park(self) -> None:
         if self._is_ready and not self._asleep:
@@ -137,7 +173,8 @@ class ManagedServer(Server):
                 self.close()
 
     def unpark(self) -> None:
-        if self._keeps_weights:  # else it sleeps on until `load` or `recover`, which know what to wake it with
+        """Without weights it sleeps on until `load` or `recover`, which know what to wake it with."""
+        if self._keeps_weights or self._weights_are_awake:
             self._wake()
 
     def close(self) -> None:
@@ -150,8 +187,29 @@ class ManagedServer(Server):
 
     def _wake(self) -> None:
         if self._process and self._asleep:
-            self.wake()
-            self._asleep = False
+            self.wake("kv_cache" if self._weights_are_awake else None)
+            self._asleep = self._weights_are_awake = False
+
+    def _pause(self) -> None:
+        if not self._asleep:  # else it is paused, and has no cache
+            super()._pause()
+
+    def _resume(self) -> None:
+        if not self._asleep:
+            super()._resume()
+
+    def _start_up(self) -> None:
+        try:
+            self._wait_until_ready()
+        except RatchetError:
+            if not (self._for_adapters and "lora" in self._why().lower()):
+                raise
+            log.info("%s takes no adapters for this model.", self.name)
+            self.command = [word for word in self.command if word not in self._for_adapters]
+            self._for_adapters = []
+            self.close()
+            self._launch()
+            self._wait_until_ready()
 
     def _read(self, weights: ModelFolder) -> None:
         with laid_out_for_vllm(weights) if self._on_cpu else nullcontext(weights.path) as folder:

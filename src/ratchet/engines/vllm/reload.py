@@ -23,7 +23,7 @@ from ratchet.workers.lifetime import scratch_folder
 
 log = logging.getLogger(__name__)
 
-_EMPTY = hashlib.sha256().hexdigest()
+EMPTY = hashlib.sha256().hexdigest()
 _QUESTION = [0, 0]
 
 
@@ -64,7 +64,7 @@ class Reloader:
                 self._server.zero_weights()
                 self._zeros = self._server.checksums()
                 # On a CPU vLLM computes with packed copies of its matrices, and lists the matrices as empty.
-                self._needs_decoys = any(key.endswith(".weight") and self._zeros[key] == _EMPTY for key in self._zeros)
+                self._needs_decoys = any(key.endswith(".weight") and self._zeros[key] == EMPTY for key in self._zeros)
             except InputError:
                 self._zeros = {}
                 log.warning(
@@ -113,7 +113,7 @@ class Reloader:
 def _not_loaded(found: Checksums, zeros: Checksums, folder: Path) -> list[str]:
     """The tensors that are zero on every GPU, unless the folder has as many biases, or other tensors, that are."""
     names = {key: key.rpartition(":")[2] for key in zeros}
-    written = {name for key, name in names.items() if found.get(key, zeros[key]) != zeros[key] or zeros[key] == _EMPTY}
+    written = {name for key, name in names.items() if found.get(key, zeros[key]) != zeros[key] or zeros[key] == EMPTY}
     if not (blank := sorted(set(names.values()) - written)):
         return []
     # In float16, the narrowest type that a server may use, more values round to zero.

@@ -3,19 +3,33 @@
 import re
 import ssl
 import time
+import uuid
 from abc import ABC, abstractmethod
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import httpx
 
 from ratchet.engines.http import HttpClient, spawn
-from ratchet.errors import InputError, RatchetError, first_line
+from ratchet.errors import InputError, RatchetError, TransientError, first_line
 from ratchet.models.locate import ModelFolder
 from ratchet.recipe.hardware import Vllm
+from ratchet.records import Row
 
 Checksums = dict[str, str]
 """The SHA-256 of each tensor's bytes on each GPU, by keys such as `dp0:pp0:pcp0:tp1:model.norm.weight`."""
+
+
+SECONDS_FOR_A_BUCKET = 120
+"""A server waits for ever in a transfer from which a peer has gone."""
+
+
+@dataclass(frozen=True)
+class Sent:
+    """Weights that came straight from the trainer. No folder holds them."""
+
+    version: str
 
 
 class ServerFault(RatchetError):
@@ -31,15 +45,19 @@ class Server(ABC):
 
     def __init__(self, settings: Vllm, url: str, socket: str | None = None, key: str | None = None) -> None:
         self.settings = settings
-        self.weights: ModelFolder | None = None
+        self.weights: ModelFolder | Sent | None = None
         """What it should be answering from."""
+        self.identity = uuid.uuid4().hex
+        """Changes when it is restarted."""
+        self._adapter: tuple[str, ModelFolder] | None = None
+        """The one that requests name, with that name."""
         self._socket = socket
         self._key = key
         self._http = HttpClient(url, key, ssl.create_default_context(), socket)
 
     @abstractmethod
     def load(self, weights: ModelFolder) -> None:
-        """Answer from these weights from now on, with nothing cached from others."""
+        """Answer from these weights from now on, with nothing cached from others. They may be an adapter."""
 
     @abstractmethod
     def recover(self) -> None:
@@ -61,7 +79,8 @@ class Server(ABC):
                 method, route, body, httpx.Timeout(timeout or self.settings.request_timeout)
             )
             if reply.is_success:
-                return reply.json() if reply.content else None
+                is_text = not reply.content or route.endswith("load_lora_adapter")
+                return None if is_text else reply.json()
         except (httpx.HTTPError, ValueError) as error:
             raise ServerFault(f"{self.name} gave no answer: {first_line(error)}.") from None
         if reply.status_code == 403 and "--enable-scale-out" in reply.text:
@@ -69,21 +88,20 @@ class Server(ABC):
         if reply.status_code in (401, 403):
             raise InputError(f"{self.name} refuses the key. Put the right one in {self.settings.api_key_variable}.")
         text = reply.text.replace(self._key, "***") if self._key else reply.text
-        kind = ServerFault if reply.status_code in (408, 429) or reply.is_server_error else InputError
+        lacks_adapter = reply.status_code == 404 and self._adapter and self._adapter[0] in text  # it was restarted
+        kind = ServerFault if reply.status_code in (408, 429) or reply.is_server_error or lacks_adapter else InputError
         raise kind(f"{self.name} answered {route} with {reply.status_code}: {text.strip():.400}")
 
     async def complete(self, prompt: list[int], timeout: float | None = None, **parameters: Any) -> dict[str, Any]:
-        body = {"model": self.model, "prompt": prompt, "return_token_ids": True, "logprobs": 0, **parameters}
-        return (await self.send("POST", "/v1/completions", body, timeout))["choices"][0]
+        body = {"prompt": prompt, "return_token_ids": True, "logprobs": 0, **parameters}
+        return (await self._generate("/v1/completions", body, timeout))["choices"][0]
 
     async def complete_with_images(
         self, prompt: list[int], images: list[dict[str, Any]], expanded: list[int], parameters: dict[str, Any]
     ) -> dict[str, Any]:
         """As `complete`. The server expands each placeholder of `prompt`, and must arrive at the trainer's ids."""
-        body = {"model": self.model, "token_ids": prompt, "content_parts": images, "return_token_ids": True}
-        reply = await self.send(
-            "POST", "/inference/v1/generate", body | {"sampling_params": parameters | {"logprobs": 0}}
-        )
+        body = {"token_ids": prompt, "content_parts": images, "return_token_ids": True}
+        reply = await self._generate("/inference/v1/generate", body | {"sampling_params": parameters | {"logprobs": 0}})
         if reply["prompt_token_ids"] != expanded:
             raise InputError(
                 f"{self.name} makes other tokens of a prompt's images than the trainer does "
@@ -92,6 +110,13 @@ class Server(ABC):
             )
         [choice] = reply["choices"]
         return choice | {"logprobs": {"token_logprobs": [each["logprob"] for each in choice["logprobs"]["content"]]}}
+
+    async def _generate(self, route: str, body: Row, timeout: float | None = None) -> Any:
+        name = self._adapter[0] if self._adapter else self.model
+        reply = await self.send("POST", route, body | {"model": name}, timeout)
+        if self._adapter and (reply.get("model") or name) != name:
+            raise RatchetError(f"{self.name} answered from {reply['model']}, and not from the adapter {name}.")
+        return reply
 
     def logprobs_of(self, ids: list[int]) -> list[float]:
         return spawn(self.prompt_logprobs(ids)).result()
@@ -127,8 +152,9 @@ class Server(ABC):
         """Drop the cache, and either move the weights to host memory or drop them too. vLLM keeps buffers itself."""
         self.request("POST", f"/sleep?level={1 if keep_weights else 2}")
 
-    def wake(self) -> None:
-        self.request("POST", "/wake_up")
+    def wake(self, only: str | None = None) -> None:
+        """It computes again once both `weights` and `kv_cache` have their memory."""
+        self.request("POST", f"/wake_up?tags={only}" if only else "/wake_up")
 
     def checksums(self) -> Checksums:
         return self.request("POST", "/weight_checker", {"action": "checksum"})["checksums"]
@@ -147,3 +173,46 @@ class Server(ABC):
             if time.monotonic() > deadline:
                 raise ServerFault(f"{self.name} cannot empty its prefix cache. Is another client using it?")
             time.sleep(0.5)
+
+    def use_adapter(self, adapter: ModelFolder | None, path: str | None = None) -> None:
+        """Or none. Each gets a name that no other has had, because the prefix cache goes by the name."""
+        before, self._adapter = self._adapter, None
+        if before:
+            with suppress(InputError):  # a restart has lost it
+                self.request("POST", "/v1/unload_lora_adapter", {"lora_name": before[0]})
+        if adapter:
+            name = f"ratchet-{uuid.uuid4().hex}"
+            self.request("POST", "/v1/load_lora_adapter", {"lora_name": name, "lora_path": path or str(adapter.path)})
+            self._adapter = name, adapter
+
+    def workers(self) -> int:
+        """The processes that hold a part of the model. 0 unless it has been given weights, and is up."""
+        with suppress(ServerFault):
+            return self.request("GET", "/get_world_size")["world_size"] if self.weights and self.is_healthy() else 0
+        return 0
+
+    def connect(self, init_info: Row) -> None:
+        self.request("POST", "/shutdown_weight_transfer_engine", timeout=SECONDS_FOR_A_BUCKET)  # of an earlier trainer
+        self.request("POST", "/init_weight_transfer_engine", {"init_info": init_info}, SECONDS_FOR_A_BUCKET)
+
+    def begin_update(self) -> None:
+        self.weights = None
+        self._pause()
+        self.request("POST", "/start_weight_update")
+
+    def receive_bucket(self, update_info: Row) -> None:
+        self.request("POST", "/update_weights", {"update_info": update_info}, SECONDS_FOR_A_BUCKET)
+
+    def finish_update(self, version: str) -> None:
+        self.request("POST", "/finish_weight_update", {"weight_version": version})
+        self._resume()
+        self.weights = Sent(version)
+
+    def _pause(self) -> None:
+        self.request("POST", "/pause?mode=abort&clear_cache=true")
+
+    def _resume(self) -> None:
+        self.request("POST", "/resume")
+
+    def _lost(self) -> TransientError:
+        return TransientError(f"{self.name} has lost the weights that the trainer sent it.")

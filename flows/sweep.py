@@ -60,7 +60,9 @@ def sweep(
             with _failure_noted(trial):
                 if shared := None if _has_begun(trial, store) else _most_shared(trial, trials, store):
                     log.info("It has all work before %s from '%s'.", shared.start, shared.parent)
-                    launch.rerun(shared.parent, shared.start, name=trial.name, store=store.url, overrides=shared.overrides)
+                    launch.rerun(
+                        shared.parent, shared.start, name=trial.name, store=store.url, overrides=shared.overrides
+                    )
                 else:
                     own = [*overrides, *trial.point.overrides]
                     launch.run_recipe(recipe, name=trial.name, store=store.url, overrides=own)
@@ -133,7 +135,9 @@ def _most_shared(trial: Trial, trials: Sequence[Trial], store: Store) -> Sharing
     for other in (each for each in trials if each is not trial and len(each.runs) == len(trial.runs)):
         try:
             if trial.recipe.phases:
-                found.append(job_sharing(store, other.name, trial.recipe, list(zip(other.runs, trial.runs, strict=True))))
+                found.append(
+                    job_sharing(store, other.name, trial.recipe, list(zip(other.runs, trial.runs, strict=True)))
+                )
             elif not other.recipe.phases:
                 found.append(run_sharing(store, other.name, trial.recipe))
         except (InputError, DamagedError):  # it has not got that far, or cannot be read

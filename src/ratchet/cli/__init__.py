@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ratchet.cli import doctor, dropin, inside, runs, service, stages, upkeep
+from ratchet.cli import doctor, dropin, init, inside, runs, service, stages, upkeep
 from ratchet.errors import Preempted, RatchetError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
+app.add_typer(init.app)
 app.add_typer(runs.app)
 app.add_typer(inside.app)
 app.add_typer(upkeep.app)

@@ -6,17 +6,20 @@ from dataclasses import asdict
 
 import yaml
 
-from ratchet.cli import show_check
+from ratchet.cli import show_check, show_rehearsal
+from ratchet.cli.blocks import with_endpoint
 from ratchet.cli.show import line
 from ratchet.estimate.total import Estimate, of_job
 from ratchet.files.write import Output
 from ratchet.loop.job import Checked, JobDriver
+from ratchet.preflight.fit import with_user_code
 from ratchet.preflight.overlap import overlap_rows
 from ratchet.preflight.sizes import Sized, size_up
 from ratchet.records import Row
 
 
-def check_job(job: JobDriver, output: Output | None, as_json: bool = False) -> None:
+def check_job(job: JobDriver, output: Output | None, as_json: bool = False, tries: int | None = None) -> None:
+    first = with_endpoint(with_user_code(job.phases[0].recipe)) if tries else job.phases[0].recipe
     phases, estimates, pairs = list[Row](), list[Estimate](), list[Row]()
     for checked in job.check():
         phase, stored = checked.phase, sum(each.store_bytes for each in estimates)
@@ -33,7 +36,7 @@ def check_job(job: JobDriver, output: Output | None, as_json: bool = False) -> N
         warnings = [f"In the phase '{each['name']}': {text}" for each in phases for text in each["warnings"]]
         warnings += job.notices
         whole = {"may_fail": bool(may_fail), "warnings": warnings, "estimate": total and asdict(total)}
-        print(json.dumps(whole | {"phases": phases}, indent=2))
+        print(json.dumps(show_rehearsal.added_to(whole | {"phases": phases}, first, tries, job.store.url), indent=2))
         return
     if total:
         line(show_check.needs(total, "the whole job"))
@@ -41,7 +44,10 @@ def check_job(job: JobDriver, output: Output | None, as_json: bool = False) -> N
         line(f"Pairs of overlapping prompts written to {output.path}: {written:,}")
     for notice in job.notices:
         line(f"Warning: {notice}")
-    show_check.conclusion(f"the last warning of the phase '{may_fail[0]}'" if may_fail else None)
+    if tries:
+        line(f"Only the phase '{job.phases[0].name}' is tried, since the others build on what it makes.")
+    threat = show_rehearsal.show(first, tries, job.store.url)
+    show_check.conclusion(f"the last warning of the phase '{may_fail[0]}'" if may_fail else threat)
 
 
 def _show_phase(checked: Checked, sized: Sized) -> None:

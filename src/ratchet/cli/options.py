@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
@@ -56,3 +57,20 @@ Rewards = Annotated[
         "judge:NAME or length:LIMIT. May be repeated, for their sum. Default: math.",
     ),
 ]
+_REWARD_ARGUMENTS = {
+    "code": "tests",
+    "json": "schema",
+    "regex": "pattern",
+    "python": "function",
+    "model": "model",
+    "judge": "model",
+    "length": "limit",
+}
+
+
+def rewards_from(flags: Sequence[str]) -> list[dict[str, str]]:
+    """The settings that each `--reward` stands for."""
+    parts = (flag.partition(":") for flag in flags)
+    return [
+        {"kind": kind} | ({_REWARD_ARGUMENTS.get(kind, "name"): value} if value else {}) for kind, _, value in parts
+    ]

@@ -70,10 +70,16 @@ def check(
         str | None, typer.Option(metavar="JOB", help="With phases, the job's name. Default: the recipe's.")
     ] = None,
     store: Store = None,
+    tries: Annotated[
+        int | None,
+        typer.Option(
+            "--try", metavar="N", min=1, help="Also load the model, score responses to N prompts, and time them."
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Find what would fail later, without loading weights, and show a prompt and what the job needs."""
-    from ratchet.cli import show_check
+    from ratchet.cli import show_check, show_rehearsal
     from ratchet.cli.check_job import check_job
     from ratchet.files.write import Output
     from ratchet.flows.launch import recipe_from
@@ -93,13 +99,15 @@ def check(
     loaded = recipe_from(recipe, overrides or ())
     if loaded.phases:
         job = JobDriver(loaded, name or loaded.name or "", open_store(store), with_endpoint)
-        check_job(job, Output(overlap, _sources(each.recipe for each in job.phases)) if overlap else None, as_json)
+        check_job(
+            job, Output(overlap, _sources(each.recipe for each in job.phases)) if overlap else None, as_json, tries
+        )
         return
     loaded = with_user_code(with_endpoint(loaded)).model_copy(update={"name": name or loaded.name})
     require_fit(loaded)
     require_workable_sizes(loaded)
     output = overlap and Output(overlap, _sources([loaded]))
-    with fetched(loaded, store, weights=False) as (loaded, _):
+    with fetched(unfetched := loaded, store, weights=False) as (loaded, _):
         inputs = Inputs(loaded, State(), weights=False)
         with start_workers(loaded, inputs.models, roles_of(loaded)) as workers:
             found = check(loaded, inputs, workers, weights=False, calls_functions=True)
@@ -107,12 +115,13 @@ def check(
     sized = size_up(loaded, facts, store)
     pairs = output.write(overlap_rows(found.overlap)) if output else 0
     if as_json:
-        print(json.dumps(show_check.as_json(found, sized), indent=2))
+        print(json.dumps(show_rehearsal.added_to(show_check.as_json(found, sized), unfetched, tries, store), indent=2))
         return
     if output:
         print(f"Pairs of overlapping prompts written to {overlap}: {pairs:,}\n")
     show_check.findings(loaded, inputs, found, sized)
-    show_check.conclusion("the last warning" if found.may_fail or sized.warnings else None)
+    threat = show_rehearsal.show(unfetched, tries, store)
+    show_check.conclusion("the last warning" if found.may_fail or sized.warnings else threat)
 
 
 @app.command()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ratchet.cli.blocks import with_endpoint
-from ratchet.cli.options import AsJson, InputFile, Model, OutputFile, Overrides, Rewards, StoreOfRuns
+from ratchet.cli.options import AsJson, InputFile, Model, OutputFile, Overrides, Rewards, StoreOfRuns, rewards_from
 from ratchet.errors import InputError
 
 if TYPE_CHECKING:
@@ -17,16 +17,6 @@ if TYPE_CHECKING:
     from ratchet.recipe import Recipe
 
 app = typer.Typer()
-
-_REWARD_ARGUMENTS = {
-    "code": "tests",
-    "json": "schema",
-    "regex": "pattern",
-    "python": "function",
-    "model": "model",
-    "judge": "model",
-    "length": "limit",
-}
 
 
 @app.command()
@@ -212,11 +202,7 @@ def _with_runs(context: typer.Context, store: str | None, recipe: "Recipe") -> "
 
 
 def _score(rewards: list[str] | None) -> dict[str, Any]:
-    parsed = []
-    for reward in rewards or ["math"]:
-        kind, _, argument = reward.partition(":")
-        parsed.append({"kind": kind} | ({_REWARD_ARGUMENTS.get(kind, "name"): argument} if argument else {}))
-    return {"rewards": parsed}
+    return {"rewards": rewards_from(rewards or ["math"])}
 
 
 def _report(result: "Result", what: str) -> None:

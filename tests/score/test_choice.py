@@ -26,6 +26,7 @@ RIGHT = [
     "The liver makes bile.",
     "Bile is made by the liver.",
     "It is the liver.",
+    "The liver makes bile, not the heart.",
     "Option B",
     "The answer is B.",
     "The correct answer is B: The liver.",

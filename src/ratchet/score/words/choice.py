@@ -11,7 +11,7 @@ from ratchet.score.reward import Reward, Score
 from ratchet.score.words.options import options_of, right_option
 from ratchet.score.words.tokens import occurrences, prepared, spelling, tokens
 
-_LONGEST_SENTENCE = 2000
+_LONGEST_SENTENCE, _MOST_LABELS = 2000, 200
 _LISTED = re.compile(r"(?:^ *\(?\w[).:] ?[^\n]*(?:\n+|\Z)){2,}", re.MULTILINE)
 _VERDICT = re.compile(r"(?<!not )(?<!n't )\b(?:correct|right answer)\b|[✓✔✅]", re.IGNORECASE)
 _NEGATION = re.compile(r"\b(?:not|never|cannot)\b|n't|では(?:ない|あり)|아니|아닙|नहीं|^ ?不是")
@@ -39,20 +39,28 @@ class _Reader:
     def chosen(self, said: str, question: str) -> set[str]:
         """It never sees which option is right."""
         # "B. The liver" is one sentence. `normalise` would take "1." for the number of a step.
-        said = re.sub(rf"(?<![\w.])([{self._labels or '#'}])\.(?:\*\*)? ?(?=\w)", self._joined, said)
+        said = re.sub(
+            rf"(?<![\w.])([{self._labels or '#'}])\.(?:\*\*)? ?(?=\w)", self._joined, said, count=_MOST_LABELS
+        )
         said = _LISTED.sub(self._verdicts, said)
         text = prepared(re.sub(r"(?m)^(\d)\) ", r"(\1) ", said))
-        mentions = [each for sentence in sentences(text, self._find) for each in sentence.mentions]
+        named = self._named(text)
         # "The liver makes bile" chooses, if it names no other option. A letter in passing, as in "vitamin C", does not.
-        is_plain = len({each.key for each in mentions}) == 1 and not self._label_mentions(text)
+        is_plain = len(named) == 1 and not self._label_mentions(text)
         answer = final_answer(text, self._find, lambda _: 0, is_label=not is_plain)
-        return set(answer.key) if answer and not (is_plain and self._is_negated(text, question)) else set()
+        # "The liver does not make bile" does not, unless the question asks which does not.
+        is_negated = is_plain and _NEGATION.search("".join(named.values())) and not _NEGATION.search(question.lower())
+        return set(answer.key) if answer and not is_negated else set()
 
-    def _is_negated(self, text: str, question: str) -> bool:
-        """As in "The liver does not make bile", unless the question asks which does not."""
-        named = ((part, each) for part in sentences(text, self._find) for each in part.mentions)
-        clauses = (re.split("[,;(]| because ", part.around(each)[1])[0] for part, each in named)
-        return any(map(_NEGATION.search, clauses)) and not _NEGATION.search(question.lower())
+    def _named(self, text: str) -> dict[frozenset[str], str]:
+        """The options that it names and does not deny, each with the rest of its first clause."""
+        found: dict[frozenset[str], str] = {}
+        for sentence in sentences(text, self._find):
+            for each in sentence.mentions:
+                before, after = sentence.around(each)
+                if each.key not in found and not hedges.is_denied(before, after):
+                    found[each.key] = re.split("[,;(]| because ", after)[0]
+        return found
 
     def _joined(self, label: re.Match[str]) -> str:
         following = spelling(tokens(prepared(label.string[label.end() : label.end() + 300])))

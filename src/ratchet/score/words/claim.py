@@ -27,7 +27,7 @@ FUNCTION_WORDS = COPULAS | frozenset(_OTHERS.split())
 _LONGEST_SENTENCE, _MOST_SENTENCES = 1000, 200
 _REMARK = re.compile(
     r",? (?:because|since|as it)\b| ?\(| - |, ?(?:which|who|whose|where|when|as|not|an?|the|also|known|located|situated"
-    r"|often|commonly|according|with|but(?= (?:i|it|some)\b)|though|although|of course"
+    r"|often|commonly|according|with|on|in|but(?= (?:i|it|some)\b)|though|although|of course"
     r"|i (?:think|believe)|因为|它)(?![a-z])"
 )
 _ELABORATES = re.compile(r"(?:it|its|he|his|she|her|they|their|this|these|that)\b|它|他|她")
@@ -151,7 +151,20 @@ def _claim(text: str, question: Question, bold: Sequence[str]) -> Claim | None:
         if any(spelling(words[first : place + 1]) in bold for first in range(max(place - 8, 0), place + 1))
     ]
     last = stressed[0] if len(stressed) == 1 else (news or own)[-1]
+    if len(stressed) != 1 and (name := _name_as_subject(text, [words[place] for place in own], question)):
+        last = own[name - 1]
     return Claim(text, words, own[0], own[-1] if boxes else last, bool(marks or boxes))
+
+
+def _name_as_subject(text: str, words: Sequence[Token], question: Question) -> int:
+    """How many words name the answer in "Mark Twain is the author of Tom Sawyer", which ends on the question's."""
+    known = FUNCTION_WORDS | question.restated
+    size = next((place for place, each in enumerate(words) if each.text in known), 0)
+    if not 0 < size <= 4 or words[-1].text not in question.restated - FUNCTION_WORDS:
+        return 0
+    names = [place for place, each in enumerate(words) if text[each.start].isupper() and each.text not in known]
+    has_verb = words[size].text in COPULAS | (question.restated - FUNCTION_WORDS)
+    return size * (names[-1:] == [size - 1] and has_verb and not re.search(r"\b(?:not|no|never)\b|n't", text))
 
 
 def _chosen(claims: dict[int, Claim], question: Question) -> int:

@@ -23,10 +23,15 @@ not no never nicht kein keine pas non não niet inte nie не нет bukan tidak
 ليس ليست لا לא नहीं 不 非
 """
 _DENIALS = frozenset(_NEGATIONS.split())
-_ALTERNATIVE = re.compile(rf"{hedges.OR.pattern}|还是|\b(?:vs|versus|either|oppure)\b|(?<=\w) o (?=\w)")
+_ALTERNATIVE = re.compile(
+    rf"{hedges.OR.pattern}|还是|\b(?:vs|versus|either|others|far from|so is|oppure)\b|(?<=\w) o (?=\w)"
+)
 _AND = r"(?:[,;/|&+(]|\b(?:and|und|et|y|e|и|plus|also|as well as)\b|[和与と])"
 _JOINED_TO_ONE_BEFORE = re.compile(rf"{_AND} ?(?:(?:the|an?|in|on|at|by|then) )*\W*$|\w-$")
-_JOINED_TO_ONE_AFTER = re.compile(rf" ?{_AND}(?<!\() ?\w+(?: \w+)?(?: ?{_AND}|\W*$)| ?\([^)]*,[^)]*,")
+_JOINED_TO_ONE_AFTER = re.compile(
+    rf" ?{_AND}(?<!\() ?(?!(?:not|of|i|an?|the) )\w+(?: \w+)?(?: ?{_AND}|\W*$)"
+    r"| ?\([^)]*,[^)]*,|(?:(?:,| -) (?:the )?\w+){2}(?:,| -|\W*$)"
+)
 _OPENER = re.compile(
     r"(?:\W|\b(?:well|so|therefore|thus|hence|sure|yes|no|ok(?:ay)?|hm+|oh|of course|clearly|actually|rather|easy"
     r"|i think|in short|the|an?)\b)*"
@@ -83,9 +88,7 @@ def _stands(claim: Claim, first: int, last: int, question: Question) -> bool:
         return False
     if _ALTERNATIVE.search(before + " " + re.split(r"because|since|which|known", after)[0]):
         return False
-    if hedges.is_offered(lead, "") or (
-        _JOINED_TO_ONE_AFTER.match(after) and not re.match(r", (?:not|of|i|an?|the) ", after)
-    ):
+    if hedges.is_offered(lead, "") or _JOINED_TO_ONE_AFTER.match(after):
         return False
     if _JOINED_TO_ONE_BEFORE.search(own):
         return _OPENER.fullmatch(own) is not None

@@ -48,6 +48,7 @@ LAYOUTS = {
         lambda n: {"conversations": turns(f"Q{n}", "A", roles=("human", "gpt"), keys=("from", "value"))},
         "responses",
     ),
+    "a label that the output gives": (lambda n: {"instruction": f"Q{n}", "output": f"It is {n}.", "label": n}, "math"),
     "long answers": (lambda n: {"question": f"Q{n}", "answer": f"{ESSAY} {n}."}, "responses"),
     "HH": (lambda n: {side: f"\n\nHuman: Q{n}\n\nAssistant: {side}" for side in ("chosen", "rejected")}, "pairs"),
 }

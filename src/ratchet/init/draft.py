@@ -55,7 +55,7 @@ class Draft:
         for reward, written in zip(given, settings.get("score", {}).get("rewards", ()), strict=False):
             if reward.get("schema"):  # the recipe has the file's content by now
                 written["schema"] = reward["schema"] if "://" in reward["schema"] else os.path.abspath(reward["schema"])  # noqa: PTH100
-        lines = [line for each in heading for line in _comment(each, "")]
+        lines = [line for each in heading for line in _comment(each, "")] + [""] * bool(heading)
         for name, value in sorted(_near(settings, folder).items(), key=lambda each: isinstance(each[1], dict)):
             if not (isinstance(value, dict) and value):
                 lines += self._entry(name, value, "")

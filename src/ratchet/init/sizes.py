@@ -43,6 +43,12 @@ def choose_method(draft: Draft, task: Task, rows: int, on_gpu: bool) -> None:
         {"data.prompts_per_iteration": prompts}, f"With generate.n, {prompts * n:,} responses in an iteration."
     )
     draft.choose({"generate.n": n, "generate.temperature": 0.8 if on_gpu else 0.6}, "Several tries at each prompt.")
+    if not draft.is_given("select.method"):
+        _choose_selector(draft)
+    draft.choose({"train.batch_size": batch}, "Responses in a step.")
+
+
+def _choose_selector(draft: Draft) -> None:
     rewards = draft.recipe.score.rewards
     if all(isinstance(each, RuleReward) for each in rewards):
         right = sum(each.weight for each in rewards)
@@ -50,7 +56,6 @@ def choose_method(draft: Draft, task: Task, rows: int, on_gpu: bool) -> None:
         draft.choose({"select.method": "best_of_n", "select.min_reward": right, "select.top_k": 2}, why)
     else:
         draft.choose({"select.method": "best_of_n"}, "The model is trained on its best response to each prompt.")
-    draft.choose({"train.batch_size": batch}, "Responses in a step.")
 
 
 def choose_rate(draft: Draft, task: Task, parameters: int | None) -> None:

@@ -1,5 +1,6 @@
 """What kind of task a source's rows hold. Where they could as well hold another, the user is asked."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from ratchet.blend.pool import Pool
 from ratchet.errors import InputError
 from ratchet.files.answers import ANSWER_COLUMNS
 from ratchet.files.cells import Line, brief, cell, has
-from ratchet.files.layouts import SIDES, find_prompt, response_columns
+from ratchet.files.layouts import SIDES, find_prompt, find_response, response_columns
 from ratchet.files.read import quietly, read_rows
 from ratchet.files.structures import LISTS_OF_ANSWERS, alternatives, has_answers_within, is_texts, structure_in
 from ratchet.init.draft import Draft
@@ -145,7 +146,8 @@ def _by_references(draft: Draft, pool: Pool, prompts: Sequence[Prompt], classes:
             f"{', '.join(prompts[0].row):.1000}. Name one in the source's columns.answer or columns.response, or add "
             "--reward judge:MODEL or --reward python:FILE.py:NAME."
         )
-    if has_responses and not pool.source.columns.answer and {*columns} & {"label", "target"}:
+    is_in_doubt = has_responses and not pool.source.columns.answer and {*columns} & {"label", "target"}
+    if is_in_doubt and _share(answered, lambda each: _response_gives_it(each, pool)) < _MOST:
         raise InputError(
             f"The rows hold responses, and {named} may be a reference or only describe them. To train on the "
             "responses, add --set generate.by=data. To grade new ones against it, add --reward match or --reward math."
@@ -162,7 +164,8 @@ def _by_references(draft: Draft, pool: Pool, prompts: Sequence[Prompt], classes:
         _share(answered, _is_mathematics),
         _share(answered, lambda each: _is_short(each) or _is_mathematics(each)),
     )
-    if classes and (numbers < 0.5 or columns == ["label"]) and short >= _MOST:
+    are_values = numbers >= 0.5 and re.search(r"\d", "".join(classes)) and columns != ["label"]
+    if classes and not are_values and short >= _MOST:
         return _graded_by(
             draft, "match", f"The references in {named} are {len(classes)} classes, such as {example}.{unused}"
         )
@@ -215,6 +218,13 @@ def _has_tests(prompt: Prompt) -> bool:
 def _has_response(prompt: Prompt, pool: Pool) -> bool:
     line, named = Line(prompt.prompt_id, prompt.row), pool.source.columns
     return bool(response_columns(line, named) or find_prompt(line, named).conversation.reply)
+
+
+def _response_gives_it(prompt: Prompt, pool: Pool) -> bool:
+    with suppress(InputError):
+        response = find_response(Line(prompt.prompt_id, prompt.row), pool.source.columns)
+        return re.search(rf"(?<![\w.]){re.escape(prompt.answer or '')}\W*\Z", response, re.IGNORECASE) is not None
+    return False
 
 
 def _names_an_option(prompt: Prompt) -> bool:

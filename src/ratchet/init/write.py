@@ -51,10 +51,16 @@ def write_recipe(
     if len(draft.recipe.data.sources) != 1 or draft.recipe.phases or any(namings(draft.recipe)):
         raise InputError("init writes a recipe for one source, without phases or run:NAME. Add those to it afterwards.")
     try:
-        task = choose_task(draft)
+        written = _complete(draft, output.absolute().parent, store)
     except InputError as error:
         hint = " Here that is --set data.sources.0.columns.KEY=VALUE." * ("source's columns." in str(error))
         raise InputError(f"{error}{hint}") from None
+    _create(output, written.text)
+    return written
+
+
+def _complete(draft: Draft, folder: Path, store: str | None) -> Written:
+    task = choose_task(draft)
     _choose_model(draft, task)
     models = locate_models(draft.recipe.model, draft.recipe.score.rewards, {}, weights=False)
     asking.choose_format(draft, task, template := asking.template_of(models[draft.recipe.model]))
@@ -77,9 +83,9 @@ def write_recipe(
     sizes.choose_rate(draft, task, facts.policy.parameters if facts else None)
     sized = size_up(with_user_code(draft.recipe), facts, store)
     held_out = sum(len(pool.prompts) for pool in inputs.held_out["eval"])
-    read = f"{inputs.rows:,} rows to train on and {held_out:,} for the gate, with the {inputs.training[0].read_as}."
-    text = draft.text(output.absolute().parent, [f"Written by `ratchet init`. {read}"])
-    _create(output, text)
+    read = [each for each in inputs.training[0].read_as.split("; ") if task.is_sampled or not each.startswith("answer")]
+    heading = f"Written by `ratchet init`, with {inputs.rows:,} rows to train on and {held_out:,} for the gate."
+    text = draft.text(folder, [heading, f"It reads the {' and the '.join(read)}."])
     warnings = [each for each in found.warnings if not each.startswith("There are no evaluate.sources")]
     return Written(text, [*warnings, *sized.warnings], sized.estimate)
 

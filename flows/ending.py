@@ -7,10 +7,11 @@ from typing import ParamSpec
 from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
 from prefect.logging import get_run_logger
-from prefect.runtime import deployment
+from prefect.runtime import deployment, flow_run
 from prefect.states import Completed, Failed
 
 from ratchet.errors import RatchetError
+from ratchet.flows.ticks import name_ticks
 from ratchet.report.outcome import outcome
 from ratchet.report.run import open_run
 from ratchet.store.objects import Store
@@ -32,10 +33,15 @@ def concluded(folder: Store) -> State[None] | None:
 
 
 def failing_plainly(flow: Callable[Arguments, State[None] | None]) -> Callable[Arguments, State[None] | None]:
-    """A deployment's flow run fails with our message alone. A caller in Python gets the exception."""
+    """A deployment's flow run fails with our message alone, and a tick names those after it.
+
+    A caller in Python gets the exception.
+    """
 
     @wraps(flow)
     def run(*arguments: Arguments.args, **named: Arguments.kwargs) -> State[None] | None:
+        if "auto-scheduled" in flow_run.tags:
+            name_ticks()
         try:
             return flow(*arguments, **named)
         except RatchetError as error:

@@ -15,6 +15,7 @@ from ratchet.blocks.recipe import resolve_recipe
 from ratchet.errors import InputError
 from ratchet.flows import form
 from ratchet.flows.deployments import DEPLOYMENTS, deployed
+from ratchet.flows.ticks import show_schedules
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,8 @@ def schedule(run: str, when: CronSchedule | IntervalSchedule | None, parameters:
     """Replace all of a run's schedules with one that advances it. With no `when`, only remove them."""
     if not (advance := deployed().get("advance")):
         raise InputError("The server has no Ratchet deployments. Run `ratchet up` or `ratchet deploy`.")
-    slug = re.sub(r"[^a-z0-9]", lambda match: f"-{ord(match[0]):x}-", run)
+    # A tick shows its schedule's slug. Earlier versions spelt out hyphens too.
+    slug, old_slug = (re.sub(each, lambda match: f"-{ord(match[0]):x}-", run) for each in (r"[^a-z0-9-]", r"[^a-z0-9]"))
     with get_client(sync_client=True) as client:
         old = [
             (deployment, each)
@@ -31,13 +33,13 @@ def schedule(run: str, when: CronSchedule | IntervalSchedule | None, parameters:
             for deployment in client.read_deployments(flow_filter=FlowFilter(name=FlowFilterName(any_=[flow.name])))
             for each in deployment.schedules
             if _writes(run, kind, given := deployment.parameters | each.parameters)
-            and (each.slug == slug or _is_in(parameters.get("store"), given))
+            and (each.slug in (slug, old_slug) or _is_in(parameters.get("store"), given))
         ]
         if not (when or old):
             raise InputError(f"The run '{run}' has no schedule.")
         for deployment, each in old:
             client.delete_deployment_schedule(deployment.id, each.id)
-            if each.slug != slug:
+            if each.slug not in (slug, old_slug):
                 log.info("Removed a schedule that the deployment '%s' had for this run.", deployment.name)
         if when:
             is_taken = any(each.slug == slug for each in client.read_deployment_schedules(advance.id))
@@ -45,6 +47,7 @@ def schedule(run: str, when: CronSchedule | IntervalSchedule | None, parameters:
                 schedule=when, active=True, slug=None if is_taken else slug, parameters={"run": run, **parameters}
             )
             client.create_deployment_schedules(advance.id, [new])
+    show_schedules(advance)
     if when and advance.paused:
         log.warning("The deployment 'advance' is paused, so there is no tick until it is switched on in the UI.")
 

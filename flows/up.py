@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from itertools import count
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,11 +21,13 @@ from prefect.workers.process import ProcessWorker
 from ratchet.errors import InputError, RatchetError
 from ratchet.flows.deployments import deploy
 from ratchet.flows.server import prefect_environment, start_server, using
+from ratchet.flows.ticks import describe_schedules, name_ticks
 from ratchet.workers.lifetime import OwnedProcess, is_running
 
 log = logging.getLogger(__name__)
 
 POOL = "ratchet-local"
+SECONDS_BETWEEN_NAMINGS = 20
 
 
 def serve(
@@ -55,11 +58,17 @@ def serve(
         worker = _start_worker(home, port, password)
         stack.callback(_stop_with_its_flows, worker)
         ready(stores)
-        while worker.process.poll() is None:
+        for second in count():
+            if worker.process.poll() is not None:
+                break
             if server.process.poll() is not None:  # runs need no server, and should not end with it
                 log.warning("The Prefect server has ended, and is started again. %s may say why.", home / "server.log")
                 server.stop()
                 server = start_server(home, port, ui=True, password=password)
+            if not second % SECONDS_BETWEEN_NAMINGS:  # for schedules that are made or changed in the UI
+                with using(f"http://127.0.0.1:{port}/api", password):
+                    describe_schedules()
+                    name_ticks()
             time.sleep(1)
     raise RatchetError(f"The Prefect worker has ended. {home / 'worker.log'} may say why.")
 

@@ -1,67 +1,78 @@
 """What the Prefect UI shows beside the logs, and the events that automations can wait for.
 
-Users' and models' text goes only into table cells. Those stay literal, while Markdown there renders HTML.
+The UI lists a flow run's artifacts in no order, and at most 200. So each replaces the one before it, and a progress bar
+goes when its task ends. Markdown there renders HTML, so users' and models' text is escaped or goes into table cells.
 """
 
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from prefect import artifacts
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId, ArtifactFilterKey
 from prefect.events import emit_event
+from prefect.runtime import flow_run, task_run
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+from rich.cells import cell_len, chop_cells
 
 from ratchet import progress
 from ratchet.errors import first_line
 from ratchet.loop.driver import Driver
 from ratchet.loop.shards import read
-from ratchet.report import words
+from ratchet.records import Sample
+from ratchet.report import outcome, words
 from ratchet.report.falls import fall_on_test
 from ratchet.report.overview import Results
 from ratchet.report.status import Status, figure, run_status, with_gain
-from ratchet.transcripts import as_text
+from ratchet.terminal import printable
 
 log = logging.getLogger(__name__)
 
 SAMPLES_SHOWN = 5
-CHARACTERS_SHOWN = 2000
 CHECKPOINTS_SHOWN = 100
 SECONDS_AFTER_A_FAILURE = 300
+_WIDTHS = {"prompt": 44, "response": 56, "reference": 16}
+"""In characters. Cells do not wrap, and together these fit a laptop's screen."""
 
 
 def publish(driver: Driver, iteration: int, stage: str) -> None:
     """After a checkpoint has been evaluated, or tested."""
+    from ratchet.tasks import verdict  # matplotlib takes long to import
+
     status = run_status(driver.recipe.name or "", driver.state, alive=True)
-    entry = driver.state.evaluated["eval", iteration]
-    judged = status["iterations"][iteration - 1] if stage == "evaluate" and entry.verdict and not entry.again else None
+    entry, store = driver.state.evaluated["eval", iteration], driver.folder.parent.url
     with _optional():
-        if judged:
-            _emit(status, judged, store=driver.folder.url.rpartition("/")[0])
+        if stage == "evaluate" and entry.verdict and not entry.again:
+            _emit(status, status["iterations"][iteration - 1], store)
         status = with_gain(status, driver.folder, driver.state)
-        if judged:
-            about = f"The gate's verdict on iteration {iteration}, and the {status['measure']} curve"
-            artifacts.create_markdown_artifact(
-                _verdict(Results(status, driver.state), judged), _key(status, "verdict"), about
-            )
-        if stage == "evaluate":
-            about = f"Responses to the first held-out prompts after iteration {iteration}"
-            artifacts.create_table_artifact(_answers(driver, iteration), _key(status, "answers"), about)
-        about = f"Held-out results by checkpoint. Best is {words.model(status['best'])}. {words.gain_line(status)}"
-        artifacts.create_table_artifact(_results(status), _key(status, "results"), about.rstrip())
+        shown = iteration if stage == "evaluate" else driver.state.best
+        samples = read(driver, driver.state.shards(shown, "eval_scores")[:1])
+        samples = [sample for sample in samples if sample.k == 0][:SAMPLES_SHOWN]
+
+        page = verdict.markdown(Results(status, driver.state), store, shown, samples)
+        about = f"**The result.** {outcome.headline(status)}"
+        _replace(artifacts.create_markdown_artifact, page, _key(status, "verdict"), about)
+        about = f"Responses of {words.model(shown)}, in short. `{_key(status, 'verdict')}` has them in full."
+        answers = _answers(samples, status["measure"])
+        _replace(artifacts.create_table_artifact, answers, _key(status, "answers"), about)
+        about = f"The figures of each checkpoint. {words.gain_line(status)}"
+        _replace(artifacts.create_table_artifact, _results(status), _key(status, "results"), about.rstrip())
 
 
 @contextmanager
 def progress_shown() -> Iterator[None]:
     """A progress artifact for each part of a task that lasts a while."""
     shown: dict[str, Any] = {}
-    last = time.monotonic()
+    last, task = time.monotonic(), task_run.id
 
     def show(label: str, share: float) -> None:
         nonlocal last
-        if time.monotonic() - last >= progress.SECONDS_BETWEEN_LINES or (share == 1 and label in shown):
+        is_due = time.monotonic() - last >= progress.SECONDS_BETWEEN_LINES or (share == 1 and label in shown)
+        if is_due and task_run.id == task:  # another task may be at work in another thread
             last = time.monotonic() + SECONDS_AFTER_A_FAILURE
             with _optional():
                 if label in shown:
@@ -75,6 +86,22 @@ def progress_shown() -> Iterator[None]:
         yield
     finally:
         progress.watchers.remove(show)
+        if shown:
+            with _optional(), get_client(sync_client=True) as client:
+                for each in shown.values():
+                    client.delete_artifact(each)
+
+
+def _replace(create: Callable[..., Any], data: Any, key: str, description: str) -> None:
+    """Those of other flow runs stay. It is made anew and not updated, since automations may wait for that event."""
+    new = create(data, key, description)
+    if not flow_run.id:
+        return
+    ours = ArtifactFilter(key=ArtifactFilterKey(any_=[key]), flow_run_id=ArtifactFilterFlowRunId(any_=[flow_run.id]))
+    with get_client(sync_client=True) as client:
+        for each in client.read_artifacts(artifact_filter=ours):
+            if each.id != new:
+                client.delete_artifact(each.id)
 
 
 def _emit(status: Status, iteration: Status, store: str) -> None:
@@ -84,29 +111,6 @@ def _emit(status: Status, iteration: Status, store: str) -> None:
     about = {"run": status["run"], "store": store, "iteration": index, "weights": iteration["weights"]}
     about[status["measure"]] = figure(iteration["eval"])
     emit_event(f"ratchet.checkpoint.{outcome}", resource, payload=about | gate)
-
-
-def _verdict(run: Results, iteration: Status) -> str:
-    from ratchet.report import charts  # matplotlib takes long to import
-
-    gate, measure = iteration["gate"], run.state.measure
-    curve = charts.reward([run], [range(run.state.started + 1)], "iteration", measure)
-    gain = words.with_interval({"mean": gate["gain"], "interval": gate["interval"]})
-    export = " ".join(words.leader_export(run.status))
-    paragraphs = [
-        f"## Iteration {iteration['index']}: {words.verdict(iteration, name_sources=False)}",
-        f"Held-out {words.figures_line(iteration['eval'])}. Against iteration {gate['against']}, the best before it, "
-        f"the gain is {gain}{' on some of the prompts' * gate['partial']}. {words.clipping(run.status)}",
-        words.meaning(run.status),
-        "The table of results names the source that broke its guard." * bool(gate["broken_guards"]),
-        f"Training goes on from iteration {run.state.head}, and best is now iteration {run.state.best}. "
-        f"{words.certainty(run.status)} {words.gain_line(run.status)}",
-        words.lead(run.status) + f" To export it: `ratchet {export}`" * bool(export),
-        f"![Held-out {measure} by checkpoint]({curve})",
-        "The star is the best checkpoint, a diamond one that leads but is not proven, and a cross a rejected one. "
-        "A triangle on the axis is one whose evaluation stopped early.",
-    ]
-    return "\n\n".join(each.strip() for each in paragraphs if each)
 
 
 def _results(status: Status) -> list[dict[str, str]]:
@@ -138,17 +142,21 @@ def _of_sampling(figures: Status) -> dict[str, str]:
     return {"finished": f"{figures['finished']:.0%}", "tokens": f"{figures['length']:.1f}"}
 
 
-def _answers(driver: Driver, iteration: int) -> list[dict[str, str]]:
-    samples = read(driver, driver.state.shards(iteration, "eval_scores")[:1])
-    return [
-        {
-            "prompt": sample.question[:CHARACTERS_SHOWN],
-            "response": as_text(sample.transcript, sample.response)[:CHARACTERS_SHOWN],
-            "reference": (sample.answer or "")[:CHARACTERS_SHOWN],
-            driver.state.measure: words.number(getattr(sample, driver.state.measure)),
-        }
-        for sample in [sample for sample in samples if sample.k == 0][:SAMPLES_SHOWN]
-    ]
+def _answers(samples: Sequence[Sample], measure: str) -> list[dict[str, str]]:
+    rows = []
+    for each in samples:
+        texts = {"prompt": each.question, "response": each.response, "reference": each.answer or ""}
+        cells = {name: _fitted(text, _WIDTHS[name]) for name, text in texts.items()}
+        rows.append(cells | {measure: words.number(getattr(each, measure))})
+    return rows
+
+
+def _fitted(text: str, width: int) -> str:
+    """Without its middle: a question, and an answer's verdict, are usually at the end."""
+    if cell_len(line := printable(" ".join(text.split()))) <= width:
+        return line
+    start, end = chop_cells(line[:width], width // 2 - 1)[0], chop_cells(line[: -width - 1 : -1], width // 2 - 2)[0]
+    return f"{start} … {end[::-1]}"
 
 
 def _key(status: Status, what: str) -> str:

@@ -106,3 +106,23 @@ def test_a_schedule_that_was_pointed_at_another_run_is_that_runs(api, cli):
     api("PATCH", f"deployments/{deployment(api, 'advance')['id']}/schedules/{moved}", {"parameters": {"run": "other"}})
     cli("schedule", "demo", "--every", "2d")
     assert sorted(each["parameters"]["run"] for each in schedules(api).values()) == ["demo", "other"]
+
+
+def test_schedules_and_their_coming_ticks_name_their_runs(api, cli):
+    def description():
+        return deployment(api, "advance")["description"]
+
+    def coming():
+        ours = {"deployments": {"id": {"any_": [deployment(api, "advance")["id"]]}}}
+        return {(each["name"], each["created_by"]["display_value"]) for each in api("POST", "flow_runs/filter", ours)}
+
+    api("PATCH", f"deployments/{deployment(api, 'advance')['id']}", {"description": "Ours."})
+    cli("schedule", "my-run", "--cron", "0 2 * * *", "--iterations", "2")
+    cli("schedule", "other", "--every", "6h")
+    assert (
+        description() == "Ours.\n\n#### Scheduled runs\n\n- `my-run +2`: at `0 2 * * *` (UTC)\n- `other +1`: every 6h"
+    )
+    assert coming() == {("my-run +2", "my-run"), ("other +1", "other")}
+    for run in ("my-run", "other"):
+        cli("schedule", run, "--remove")
+    assert description() == "Ours."

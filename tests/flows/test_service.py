@@ -1,7 +1,6 @@
 """Deployments on a real server, with a process worker, a store on S3 and a browser."""
 
 import os
-import shutil
 import subprocess
 import sys
 from datetime import UTC, datetime
@@ -10,7 +9,7 @@ from unittest.mock import patch
 import httpx
 import pytest
 import yaml
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from prefect.events.worker import EventsWorker
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
@@ -21,13 +20,13 @@ from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from ratchet.urls import credentials
 from tests.support import s3
+from tests.support.browser import browser_page
 from tests.support.data import snapshot, write_recipe, write_rows
-from tests.support.processes import running, unavailable
+from tests.support.processes import running
 from tests.support.service import FINAL, PASSWORD, service
 
 pytestmark = pytest.mark.slow
 
-LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 MARKUP = "<b id=x>[a](b)</b>"
 
 # It waits while a file `hold` exists, and fails while `down` does. Only training prompts are affected.
@@ -151,17 +150,12 @@ def test_each_tick_of_a_schedule_adds_an_iteration(up, cli):
 
 @pytest.fixture
 def page(up):
-    browser_path = shutil.which("chromium") or unavailable("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=browser_path, args=[LOOPBACK_ONLY])
-        page = browser.new_page(base_url=up.ui, viewport={"width": 1400, "height": 1000})
-        page.set_default_timeout(60_000)
+    with browser_page(base_url=up.ui, viewport={"width": 1400, "height": 1000}) as page:
         page.goto("/v2/")
         page.get_by_placeholder("admin:pass").fill(PASSWORD)
         page.get_by_role("button", name="Login").click()
         page.get_by_role("link", name="Deployments").first.wait_for()
         yield page
-        browser.close()
 
 
 def press(page, flow_run, action, timeout=None):
@@ -181,7 +175,8 @@ def test_in_the_browser_retry_and_the_rerun_form_complete_without_sampling_again
     subprocess.run([sys.executable, "-m", "prefect", "deployment", "run", "ratchet/run", *parameters], check=True)
     [flow_run] = up.until(lambda: [each["id"] for each in up.flow_runs("demo")])
     assert "48 of 48 responses are unscored" in up.end_of(flow_run)["message"]
-    assert "Traceback" not in said(up, flow_run)
+    up.until(lambda: "48 of 48 responses are unscored" in said(up, flow_run))
+    assert not any(noise in said(up, flow_run) for noise in ("Traceback", "exception", "Finished in state", "\\n"))
     (up.folder / "down").unlink()
 
     press(page, flow_run, "Retry")
@@ -208,7 +203,9 @@ def test_in_the_browser_retry_and_the_rerun_form_complete_without_sampling_again
 
     show("demo-answers")
     expect(page.get_by_role("cell", name=MARKUP, exact=True)).to_be_visible(timeout=60_000)
+    expect(page.get_by_role("columnheader", name="reward")).to_be_in_viewport(ratio=0.9)
     show("demo-verdict")
+    expect(page.get_by_role("cell", name=MARKUP, exact=True)).to_be_visible(timeout=60_000)
     expect(page.get_by_role("img", name="Held-out reward by checkpoint")).to_be_visible(timeout=60_000)
     events = up.post("events/filter", filter={"event": {"prefix": ["ratchet."]}})["events"]
     assert {("demo", "ratchet.checkpoint.promoted"), ("still", "ratchet.checkpoint.accepted")} <= {

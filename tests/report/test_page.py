@@ -52,7 +52,8 @@ def test_runs_in_any_state_stand_side_by_side(cli):
     cli("report", "good", "other-data", "stuck", "empty", "-o", "all.html")
     text = Page("all.html").text
     for words in (
-        "train.learning_rate 0.5 1e-05 1e-05 1e-05",
+        "good complete train.learning_rate 0.5",
+        "stuck stalled train.learning_rate 1e-05 (default)",
         "What differs good other-data stuck empty held-out prompts 8 prompts",
         "other-data is still running",
         "Not yet selected from 96 50%",

@@ -20,7 +20,7 @@ from ratchet.records import Outcome, Sample
 from ratchet.runtime.pool import WorkerPool
 from ratchet.seeds import derive_seed
 from ratchet.select.conditional import with_target_reward
-from ratchet.select.stage import nothing_kept, too_many_cut_off
+from ratchet.select.stage import nothing_kept, out_of_reach, too_many_cut_off
 from ratchet.store.entries import Batched, Group, Shard
 from ratchet.train.losses import needs_of
 
@@ -35,8 +35,8 @@ def settle(run: RunWriter, fixed: Sequence[Pool], workers: WorkerPool, iteration
     if settings.refill and iteration not in state.batches:
         fill(run, workers, iteration)
     elif reason and settings.fixed and iteration not in state.batches:  # it trains, but on none of its examples
-        dropped = {"mostly_cut_off": rows(examples)}
-        run.commit(Batched(iteration=iteration, groups=[], waiting=[], dropped=dropped, inputs=numbers(examples)))
+        unused = {"mostly_cut_off": rows(examples)}
+        run.commit(Batched(iteration=iteration, groups=[], waiting=[], dropped=unused, inputs=numbers(examples)))
     if settings.fixed and not state.shards(iteration, "fixed"):
         draft = fixed_draft(run.recipe, fixed, iteration, state.cursors.get("fixed"))
         draft.outcome.kept = stored(run, iteration, draft.outcome.kept)
@@ -47,7 +47,10 @@ def settle(run: RunWriter, fixed: Sequence[Pool], workers: WorkerPool, iteration
         return reason
     if run.recipe.generate.by == "data":
         return f"No row was kept ({tally(drops(examples))}). Lower select.min_reward or select.min_margin."
-    return nothing_kept(drops([*samples, *examples]))
+    dropped = drops([*samples, *examples])
+    scores = state.shards(iteration, "scores") if dropped.keys() & {"below_min_reward", "no_pair"} else []
+    rewards = {each.reward for shard in scores for each in read(run, [shard]) if each.reward is not None}
+    return nothing_kept(dropped, out_of_reach(run.recipe, rewards))
 
 
 def fill(run: RunWriter, workers: WorkerPool, iteration: int) -> None:

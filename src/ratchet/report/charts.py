@@ -3,7 +3,7 @@
 import base64
 import io
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,11 +14,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from ratchet.report.overview import Results
+from ratchet.report.theme import LIGHT, themed
 from ratchet.report.words import gate_of, is_doubtful, unproven_leader
 
-COLOURS = ["#0b6bb5", "#d9730d", "#0a8f68", "#b8468e", "#6b4fbb", "#8a6d1d", "#35a8d6", "#444c56"]
-EARLY, REJECTED = "#b4bcc6", "#c62828"
+COLOURS = [colour for name, colour in LIGHT.items() if name.startswith("series-")]
+EARLY, REJECTED = LIGHT["faint"], LIGHT["bad"]
 MOST_POINTS = 200
+WIDE, MEDIUM, NARROW = 11.2, 7.2, 3.8
+"""Widths in inches: for a desktop, for a tablet or paper, and for a phone."""
 
 Item = TypeVar("Item")
 _STYLE: Any = {
@@ -28,14 +31,14 @@ _STYLE: Any = {
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.edgecolor": "#8b949e",
-    "axes.labelcolor": "#57606a",
+    "axes.edgecolor": LIGHT["axis"],
+    "axes.labelcolor": LIGHT["soft"],
     "axes.grid": True,
     "axes.grid.axis": "y",
     "axes.axisbelow": True,
-    "grid.color": "#e6e9ed",
-    "xtick.color": "#57606a",
-    "ytick.color": "#57606a",
+    "grid.color": LIGHT["grid"],
+    "xtick.color": LIGHT["soft"],
+    "ytick.color": LIGHT["soft"],
 }
 
 
@@ -44,6 +47,16 @@ class Line(NamedTuple):
     x: Sequence[float]
     y: Sequence[float]
     is_dashed: bool = False
+
+
+class Images(NamedTuple):
+    widest: str
+    narrower: dict[int, str]
+    """By the widest window that each is for, in pixels."""
+
+
+def at_each_width(draw: Callable[..., str]) -> Images:
+    return Images(draw(width=WIDE), {520: draw(width=NARROW), 880: draw(width=MEDIUM)})
 
 
 def thinned(items: Sequence[Item], most: int) -> list[Item]:
@@ -59,19 +72,38 @@ def reward(
     x_label: str,
     measure: str = "reward",
     colours: Sequence[str] = COLOURS,
+    width: float = WIDE,
 ) -> str:
     """The held-out figures of the runs that have this measure, with intervals and verdicts.
 
     `places` has each run's position on the x axis, by iteration.
     """
-    with _axes(x_label, width=11.2, height=3.1) as axes:
+    with _axes(x_label, width, height=3.1 if width == WIDE else 2.6) as axes:
         axes.set_ylabel(f"held-out {measure}{' (lower is better)' * (measure == 'loss')}")
         # Side by side, so that runs with the same start or the same schedule do not hide each other's intervals.
-        nudge = max(each[-1] for each in places) * 0.004
+        nudge = max(each[-1] for each in places) * 0.045 / width
         for index, (run, colour, place) in enumerate(zip(runs, colours, places, strict=False)):
             if run.state.measure == measure:
                 _draw_checkpoints(axes, run, colour, [x + nudge * (index - (len(runs) - 1) / 2) for x in place])
         return _image(axes)
+
+
+def marks(runs: Sequence[Results]) -> dict[str, str]:
+    """The legend of `reward`, with only those marks that these runs have."""
+    gates = [(each["gate"], each["index"] == run.state.best) for run in runs for each in run.checkpoints]
+    whole = [gate for gate, is_best in gates if not (gate["partial"] or is_best)]
+    early = [gate for gate, _ in gates if gate["partial"]]
+    found = {
+        ("★", "best"): True,
+        ("●", "a new best at the time"): any(gate["best"] and not is_doubtful(gate) for gate in whole),
+        ("◐", "half filled: a new best that is not proven"): any(is_doubtful(gate) for gate, _ in gates),
+        ("◇", "leads, not proven"): any(unproven_leader(run.status) for run in runs),
+        ("○", "the start, or not best"): any(run.state.best for run in runs) or any(gate["accepted"] for gate in whole),
+        ("✖", "rejected"): any(not gate["accepted"] for gate in whole),
+        ("▽", "judged early, on some of the prompts"): any(gate["accepted"] for gate in early),
+        ("▼", "rejected early, on some of the prompts"): any(not gate["accepted"] for gate in early),
+    }
+    return dict(each for each, is_drawn in found.items() if is_drawn)
 
 
 def lines(series: Sequence[Line], x_label: str, share: bool = False) -> str:
@@ -173,7 +205,7 @@ def _in_full(tick: float, axes: Axes) -> str:
 
 
 def _image(axes: Axes) -> str:
-    drawing = io.BytesIO()
+    drawing = io.StringIO()
     assert isinstance(axes.figure, Figure)
     axes.figure.savefig(drawing, format="svg", facecolor="white", metadata={"Date": None, "Creator": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(drawing.getvalue()).decode()}"
+    return f"data:image/svg+xml;base64,{base64.b64encode(themed(drawing.getvalue()).encode()).decode()}"

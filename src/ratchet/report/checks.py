@@ -3,10 +3,12 @@
 Each threshold is far from what a healthy run shows, and a check with too little data says nothing.
 """
 
+from collections import Counter
 from statistics import fmean
 from typing import NamedTuple
 
 from ratchet.progress import tally
+from ratchet.recipe.rewards import reward_range
 from ratchet.report import words
 from ratchet.report.drop_counts import REASONS
 from ratchet.report.falls import falls_by_source
@@ -14,6 +16,7 @@ from ratchet.report.overview import Overview
 from ratchet.report.periods import mean
 from ratchet.report.status import Status, figure
 from ratchet.report.text import counted
+from ratchet.select.stage import out_of_reach
 from ratchet.train.losses import LOSSES
 
 LONGER_BY_FACTOR, LONGER_BY_TOKENS = 1.5, 10
@@ -35,6 +38,8 @@ class Check(NamedTuple):
     warning: str | None = None
     """A headline, if the finding is bad."""
     advice: str = ""
+    command: tuple[str, ...] = ()
+    """The arguments of one that follows the advice."""
 
 
 def check(run: Overview) -> list[Check]:
@@ -61,8 +66,8 @@ def _damage(run: Overview) -> Check | None:
     if not run.is_damaged:
         return None
     finding = "Some tables cannot be read. Plots, checks and examples that come from tables leave their rows out."
-    advice = f"Restore them from a copy, or make again what can be: ratchet repair {run.name}"
-    return Check("Store", finding, "Stored files are damaged", advice)
+    advice = "Restore them from a copy, or make again what can be:"
+    return Check("Store", finding, "Stored files are damaged", advice, ("repair", run.name))
 
 
 def _length(run: Overview) -> Check | None:
@@ -109,7 +114,7 @@ def _entropy(run: Overview) -> Check | None:
         return Check("Entropy", f"{finding} That is to be expected, as nearly every response now gets the top reward.")
     advice = (
         "The model gives nearly the same response every time, so sampling finds nothing better to learn from. Lower "
-        "train.learning_rate or train.epochs, or raise generate.temperature"
+        f"{_less_training(run)}, or raise generate.temperature"
     )
     remedies = ("train.grpo.clip_high", "train.grpo.entropy_weight", "train.dpo.beta")
     reads = loss.reads if (loss := LOSSES.get(run.recipe.train.loss)) else ()
@@ -126,16 +131,20 @@ def _useful(run: Overview) -> Check | None:
         return Check("Useful groups", finding)
     reason = late.dropped.most_common(1)[0][0]
     finding += f" The commonest reason to drop a response: {REASONS.get(reason, reason)}."
-    if reason in ("tied", "no_pair") and _solved(run):
+    command: tuple[str, ...] = ()
+    is_by_reward = reason in ("tied", "no_pair", "below_min_reward")
+    if is_by_reward and (impossible := out_of_reach(run.recipe, late.rewards, late.step / 2)):
+        advice = impossible
+    elif reason in ("tied", "no_pair") and _solved(run):
         advice = "The model has outgrown these prompts: nearly every response is right. To go further, use harder ones."
-    elif reason in ("tied", "no_pair", "below_min_reward"):
-        advice = (
-            "Most sampling is wasted. Use prompts that the model gets right some of the time, or raise generate.n. "
-            "If no response ever scores, check the reward against a few of them."
-        )
+    elif is_by_reward and len(late.rewards) == 1:
+        advice = f"Every response scored {max(late.rewards):zg}. Use easier prompts, or check the reward against a few:"
+        command = ("samples", run.name, "--reason", reason)
+    elif is_by_reward:
+        advice = "Most sampling is wasted. Use prompts that the model gets right some of the time, or raise generate.n."
     else:
-        advice = f"Most sampling is wasted. To see why: ratchet samples {run.name} --reason {reason}"
-    return Check("Useful groups", finding, "Few groups are useful", advice)
+        advice, command = "Most sampling is wasted. To see why:", ("samples", run.name, "--reason", reason)
+    return Check("Useful groups", finding, "Few groups are useful", advice, command)
 
 
 def _cut_off(run: Overview) -> Check | None:
@@ -155,11 +164,14 @@ def _episodes(run: Overview) -> Check | None:
     sampled = [each["stages"]["generate"] for each in run.status["iterations"] if each["index"] in late]
     if not run.periods.late or (played := sum(each.get("episodes", 0) for each in sampled)) < ENOUGH:
         return None
-    share = sum(each.get("endings", {}).get(name, 0) for each in sampled for name in ("max_turns", "context")) / played
-    finding = f"In {run.periods.late.name}, {share:.0%} of episodes ran out of turns or of context."
+    endings = sum((Counter(each.get("endings")) for each in sampled), Counter[str]())
+    turns, context = endings["max_turns"], endings["context"]
+    share, lacking = (turns + context) / played, " or of ".join(["turns"] * bool(turns) + ["context"] * bool(context))
+    finding = f"In {run.periods.late.name}, {share:.0%} of episodes ran out of {lacking or 'turns or of context'}."
     if share <= MANY_CUT_OFF or run.recipe.select.keep_cut_off:
         return Check("Episodes", finding)
-    advice = "They count as cut off. Raise generate.max_turns, or lower generate.max_tool_output."
+    remedy = "Raise generate.max_turns" if turns >= context else "Lower generate.max_tool_output or max_new_tokens"
+    advice = f"They count as cut off. {remedy}."
     return Check("Episodes", finding, "Most episodes do not finish", advice)
 
 
@@ -178,8 +190,9 @@ def _unscored(run: Overview) -> Check | None:
     finding = f"In {late.name}, {late.unscored.total():,} of {seen:,} responses got no score ({tally(late.unscored)})."
     if late.unscored.total() <= MANY_UNSCORED * seen:
         return Check("Scoring", finding)
-    advice = f"They are never trained on, which may skew what is. See: ratchet samples {run.name} --reason unscored"
-    return Check("Scoring", finding, "Many responses are unscored", advice)
+    advice = "They are never trained on, which may skew what is. To see them:"
+    command = ("samples", run.name, "--reason", "unscored")
+    return Check("Scoring", finding, "Many responses are unscored", advice, command)
 
 
 def _gate(run: Overview) -> Check | None:
@@ -195,16 +208,43 @@ def _gate(run: Overview) -> Check | None:
         if words.unproven_leader(run.status):
             advice = "Train more, or evaluate on more prompts. The checkpoint that leads may well be no better."
             return Check("Gate", finding, "No checkpoint is proven better than the starting model", advice)
-        advice = (
-            "If they are worse, lower train.learning_rate. If they only tie, train more, or evaluate on more prompts."
-        )
-        if all(each["broken_guards"] for each in verdicts):
-            advice = _GUARD_ADVICE
-        return Check("Gate", finding, "No checkpoint replaced the starting model", advice)
+        why, advice = _why_none_is_better(run, verdicts)
+        return Check("Gate", f"{finding} {why}", "No checkpoint replaced the starting model", advice)
     if sum(map(_is_worse, verdicts[-REJECTED_IN_A_ROW:])) == REJECTED_IN_A_ROW:
         finding = f"The last {REJECTED_IN_A_ROW} checkpoints were all clearly worse than the best."
         return Check("Gate", finding, "Training now makes the model worse", "Lower train.learning_rate, or stop here.")
     return Check("Gate", finding)
+
+
+def _why_none_is_better(run: Overview, verdicts: list[Status]) -> tuple[str, str]:
+    """And what to do about it."""
+    broken = sum(bool(each["broken_guards"]) for each in verdicts)
+    worse = sum(_is_worse(each) and not each["broken_guards"] for each in verdicts)
+    level = len(verdicts) - broken - worse
+    kinds = {"scored clearly worse": worse, "broke a guard": broken, "scored about the same": level}
+    told = [f"{count:,} {kind}" for kind, count in kinds.items() if count]
+    if len(told) == 1:
+        told = [f"{'It' if len(verdicts) == 1 else 'Each'} {max(kinds, key=kinds.__getitem__)}"]
+    why, start, rate = f"{', and '.join(told)}.", run.held_out(0), run.recipe.train.learning_rate
+    assert start
+    bounds = reward_range(run.recipe.evaluation_rewards) if run.state.measure == "reward" else None
+    if bounds and start["reward"] == bounds[1]:
+        return why, "The starting model has the top reward on every held-out prompt already. Use harder ones."
+    if bounds and all(each["reward"] == bounds[0] for each in (start, *(each["eval"] for each in run.checkpoints))):
+        return why, "Every held-out response has the lowest reward. Use easier prompts, or check the reward."
+    if broken > max(worse, level):
+        return why, _GUARD_ADVICE
+    if not rate:
+        return why, "train.learning_rate is 0, so training changes nothing. Raise it."
+    if worse >= level:
+        return why, f"Lower train.learning_rate, which is {rate:g}."
+    length = "train.epochs" if run.recipe.generate.by == "data" else "iterations"
+    prompts = counted(start["prompts"], "held-out prompt")
+    return why, f"Raise {length} or train.learning_rate. A small gain may also need more than {prompts} to show."
+
+
+def _less_training(run: Overview) -> str:
+    return "train.learning_rate" + " or train.epochs" * (run.recipe.train.epochs > 1)
 
 
 def _overfitting(run: Overview) -> Check | None:
@@ -215,7 +255,7 @@ def _overfitting(run: Overview) -> Check | None:
     if last["gate"]["gain"] >= 0 or last["gate"]["within_noise"]:
         return None
     finding = f"The held-out {run.state.measure} of iteration {last['index']} is clearly worse than the best's."
-    advice = "An export gives the best, not the last. Lower train.epochs or train.learning_rate, or add data."
+    advice = f"An export gives the best, not the last. Lower {_less_training(run)}, or add data."
     return Check("Overfitting", finding, "Later training made the model worse", advice)
 
 

@@ -1,6 +1,7 @@
 """The HTML report of a job: its phases at a glance, and then each phase's own report."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from importlib.metadata import version
 from itertools import accumulate, cycle
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from ratchet.history.guards import measurement
-from ratchet.report import charts, page
+from ratchet.report import charts, page, theme
 from ratchet.report.chain import first_model, method
 from ratchet.report.checks import check
 from ratchet.report.overview import Overview
@@ -18,7 +19,7 @@ from ratchet.report.status import Status
 class _Chart(NamedTuple):
     measure: str
     runs: list[str]
-    image: str
+    images: charts.Images
 
 
 def render(job: Status, runs: Sequence[Overview]) -> str:
@@ -29,7 +30,7 @@ def render(job: Status, runs: Sequence[Overview]) -> str:
         job=job,
         model=first_model(runs[0].state),
         runs={run.name: run for run in runs},
-        colours=colours,
+        colours={run: theme.variable(colour) for run, colour in colours.items()},
         method=method,
         warnings={run.name: [each.warning for each in check(run) if each.warning] for run in runs},
         charts=list(_charts(runs, colours)),
@@ -47,5 +48,5 @@ def _charts(runs: Sequence[Overview], colours: Mapping[str, str]) -> Iterator[_C
             starts = accumulate((len(run.sampled) - 1 for run in alike), initial=0)
             places = [range(start, start + len(run.sampled)) for run, start in zip(alike, starts, strict=False)]
             measure, own = first.state.measure, [colours[run.name] for run in alike]
-            image = charts.reward(alike, places, "iterations, one phase after another", measure, own)
-            yield _Chart(measure, [run.name for run in alike], image)
+            draw = partial(charts.reward, alike, places, "iterations, one phase after another", measure, own)
+            yield _Chart(measure, [run.name for run in alike], charts.at_each_width(draw))

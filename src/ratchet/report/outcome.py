@@ -7,12 +7,7 @@ from ratchet.store.entries import ENDED
 
 
 def outcome(status: Status) -> str:
-    return _of_job(status) if "phases" in status else f"{_progress(status)} {result(status)}"
-
-
-def result(status: Status) -> str:
-    """It holds no text of a user's or a model's."""
-    return _joined(headline(status), words.gain_line(status), *fall_on_test(status), words.lead(status))
+    return _of_job(status) if "phases" in status else _of_run(status)
 
 
 def headline(status: Status) -> str:
@@ -21,6 +16,15 @@ def headline(status: Status) -> str:
     if is_comparable(status, best):
         return f"Best is iteration {best}: the held-out {measure} went from {before} to {after}."
     return f"Best is {words.model(best)}, with a held-out {measure} of {after}."
+
+
+def doubts(status: Status) -> list[str]:
+    """Like the headline, they hold no text of a user's."""
+    return fall_on_test(status) or ["The test data does not confirm a gain."] * words.is_unconfirmed(status)
+
+
+def _of_run(status: Status) -> str:
+    return _joined(_progress(status), headline(status), words.gain_line(status), *doubts(status), words.lead(status))
 
 
 def _progress(status: Status) -> str:

@@ -9,13 +9,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from ratchet.progress import tally
-from ratchet.report import changes, charts, comparable, origin, text, timeline, words
+from ratchet.report import changes, charts, comparable, origin, text, theme, timeline, words
 from ratchet.report.checks import check
+from ratchet.report.commands import command
+from ratchet.report.differences import Value, chosen_differences
 from ratchet.report.drop_counts import REASONS
 from ratchet.report.lineage import Lineage
 from ratchet.report.overview import Overview
 from ratchet.report.periods import Period
 from ratchet.report.status import Status
+from ratchet.report.winner import rank
 from ratchet.terminal import printable
 
 MOST_RUNS = len(charts.COLOURS)
@@ -37,6 +40,8 @@ class Chart(NamedTuple):
     title: str
     note: str
     image: str
+    value: str = ""
+    """In place of a plot of one point."""
 
 
 def render(runs: Sequence[Overview], colours: Sequence[str] = charts.COLOURS, as_section: bool = False) -> str:
@@ -53,13 +58,18 @@ def render(runs: Sequence[Overview], colours: Sequence[str] = charts.COLOURS, as
         as_section=as_section,
         at=f"{runs[0].name}-" * as_section,
         runs=runs,
-        colours={run.name: colour for run, colour in zip(runs, colours, strict=False)},
-        early_colour=charts.EARLY,
+        colours={run.name: theme.variable(colour) for run, colour in zip(runs, colours, strict=False)},
+        early_colour=theme.variable(charts.EARLY),
         checks={run.name: check(run) for run in runs},
         unlike=unlike,
-        unlike_conditions=conditions,
-        differences=comparable.differences([_inputs(run) for run in runs]),
-        held_out_charts={measure: charts.reward(runs, places, x_label, measure, colours) for measure in evaluated},
+        unlike_conditions={key: list(map(Value, values)) for key, values in conditions.items()},
+        differences=chosen_differences(runs),
+        ranking=rank({run.name: run for run in runs}) if len(runs) > 1 else None,
+        held_out_charts={
+            measure: charts.at_each_width(partial(charts.reward, runs, places, x_label, measure, colours))
+            for measure in evaluated
+        },
+        marks=charts.marks(runs),
         measure=" or ".join(dict.fromkeys(run.state.measure for run in runs)),
         from_data=all(run.recipe.generate.by == "data" for run in runs),
         sampling_charts=list(_sampling_charts(runs, colours, places, x_label)),
@@ -89,9 +99,11 @@ def template(name: str) -> Any:
         lstrip_blocks=True,
     )
     environment.globals |= {"words": words, "origin": origin, "tally": tally, "endings": text.ENDINGS}
+    environment.globals |= {"palette": theme.stylesheet(), "command": _command}
     environment.filters |= {
         "number": words.number,
         "shortened": text.shortened,
+        "directed": text.directed,
         "turns": text.stored_turns,
         "counted": text.counted,
         "iterations": text.iterations,
@@ -101,13 +113,8 @@ def template(name: str) -> Any:
     return environment.get_template(name)
 
 
-def _inputs(run: Overview) -> dict[str, str]:
-    """Files are shown by name alone, and two of one name may differ."""
-    assert run.state.opened
-    located = run.state.opened.fingerprints.items()
-    return origin.settings(run.recipe) | {
-        f"{key} (content)": each.digest[:12] for key, each in located if origin.is_local(each.location)
-    }
+def _command(run: Overview, *arguments: str) -> str:
+    return command(run.folder.parent.url, *arguments)
 
 
 def _sampling_charts(
@@ -119,6 +126,8 @@ def _sampling_charts(
             points = [(place[each["index"]], figure(run, each)) for each in run.status["iterations"]]
             if known := [point for point in points if point[1] is not None]:
                 series.append(charts.Line(colour, [x for x, _ in known], [y for _, y in known]))
+        if len(runs) == 1 and series and len(series[0].y) == 1:
+            return [Chart(title, note, "", words.number(series[0].y[0], ".0%" if share else ",.4g"))]
         return [Chart(title, note, charts.lines(series, x_label, share))] if series else []
 
     scored_alike = not comparable.differences([comparable.grading(run, "score") for run in runs])

@@ -1,6 +1,7 @@
 """Text from users and models made safe to show, and numbers made short to read."""
 
 import json
+import unicodedata
 from collections.abc import Collection, Sequence
 from itertools import groupby
 
@@ -21,6 +22,27 @@ def shortened(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]}\n[… {len(text) - limit // 2 * 2:,} characters left out …]\n{text[-(limit // 2) :]}"
+
+
+def directed(text: str) -> list[tuple[str, str]]:
+    """Its stretches of lines, each with `rtl` or `ltr`.
+
+    Most of a line's words decide. A browser goes by the first letter, which may be that of `Q:` or `<think>`. A line
+    with no letters follows the one before it.
+    """
+    lines = text.split("\n")
+    if text.isascii():
+        return [("ltr", text)]
+    current = next(filter(None, map(_direction, lines)), "ltr")
+    directions = [current := _direction(line) or current for line in lines]
+    stretches = groupby(zip(directions, lines, strict=True), key=lambda pair: pair[0])
+    return [(direction, "\n".join(line for _, line in pairs)) for direction, pairs in stretches]
+
+
+def _direction(line: str) -> str | None:
+    words = [set(map(unicodedata.bidirectional, filter(str.isalpha, word))) for word in line.split()]
+    right, lettered = sum(not each.isdisjoint({"R", "AL"}) for each in words), sum(map(bool, words))
+    return ("rtl" if 2 * right >= lettered else "ltr") if lettered else None
 
 
 def stored_turns(row: Row) -> list[Turn]:

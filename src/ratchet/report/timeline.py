@@ -1,6 +1,7 @@
 """The report's timeline: when each role worked, and when it waited."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -14,21 +15,22 @@ LATEST_ITERATIONS = 8
 _HEIGHT = 0.7
 
 
-def images(state: State, colour: str) -> dict[str, str]:
+def images(state: State, colour: str) -> dict[str, charts.Images]:
     """By title. A long run's end is also shown enlarged."""
     whole = timeline(state)
     if not whole.lanes:
         return {}
-    found = {"The whole run": _draw(whole, 0, colour)}
+    found = {"The whole run": charts.at_each_width(partial(_draw, whole, 0, colour))}
     if len(ends := sorted(whole.iterations.values())) > 2 * LATEST_ITERATIONS:
-        found[f"The last {LATEST_ITERATIONS} iterations"] = _draw(whole, ends[-LATEST_ITERATIONS - 1], colour)
+        latest = partial(_draw, whole, ends[-LATEST_ITERATIONS - 1], colour)
+        found[f"The last {LATEST_ITERATIONS} iterations"] = charts.at_each_width(latest)
     return found
 
 
-def _draw(whole: Timeline, start: float, colour: str) -> str:
+def _draw(whole: Timeline, start: float, colour: str, width: float) -> str:
     units = {"hours": 3600, "minutes": 60}
     name, unit = next((each for each in units.items() if whole.seconds - start > 5 * each[1]), ("seconds", 1))
-    with charts._axes(name, width=11.2, height=0.8 + 0.34 * len(whole.lanes)) as axes:
+    with charts._axes(name, width, height=0.8 + 0.34 * len(whole.lanes)) as axes:
         for place, lane in enumerate(reversed(whole.lanes.values())):
             calls, model = ([each for each in kind if each[1] > start] for kind in (lane.calls, lane.model))
             for intervals, shade in ((calls, charts.EARLY), (model, colour)):
@@ -41,7 +43,9 @@ def _draw(whole: Timeline, start: float, colour: str) -> str:
                     axes.stairs(tops, edges / unit, baseline=place, fill=True, color=shade, linewidth=0)
         for resume in charts.thinned(whole.resumes, MOST_BARS):
             axes.axvline(resume / unit, color=charts.REJECTED, linewidth=1, linestyle=(0, (3, 2)))
-        trained = charts.thinned([each for each in sorted(whole.iterations.items()) if each[1] > start], 20)
+        trained = charts.thinned(
+            [each for each in sorted(whole.iterations.items()) if each[1] > start], round(width * 1.8)
+        )
         above = axes.secondary_xaxis("top")
         above.set_xticks([at / unit for _, at in trained], [str(index) for index, _ in trained])
         above.spines["top"].set_visible(False)

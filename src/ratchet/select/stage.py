@@ -1,12 +1,14 @@
 """Applies the recipe's selector to each group."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import groupby
 from random import Random
 
 from ratchet import progress
 from ratchet.functions import Frozen
+from ratchet.recipe import Recipe
 from ratchet.recipe.base import is_code
+from ratchet.recipe.rewards import reward_range
 from ratchet.recipe.select import Select
 from ratchet.records import Drop, Outcome, Sample
 from ratchet.seeds import derive_seed
@@ -91,7 +93,20 @@ def too_many_cut_off(answers: int, cut_off: int, settings: Select) -> str | None
     return None
 
 
-def nothing_kept(dropped: Mapping[str, int]) -> str:
-    """The counts, and advice on the commonest reason for which there is any."""
+def out_of_reach(recipe: Recipe, rewards: Collection[float], rounding: float = 0) -> str | None:
+    """Advice, if `select.min_reward` is above all of these rewards and more sampling is not what would help."""
+    least, bounds = recipe.select.min_reward, reward_range(recipe.score.rewards)
+    if least is None or not rewards or max(rewards) + rounding >= least:
+        return None
+    if bounds and recipe.score.rewards and bounds[1] < least:
+        return f"Lower select.min_reward: it is {least:g}, and the rewards cannot add up to more than {bounds[1]:g}."
+    if max(rewards) > min(0, *rewards):  # else every response is simply wrong
+        return f"Lower select.min_reward: it is {least:g}, and no response scored above {max(rewards):g}."
+    return None
+
+
+def nothing_kept(dropped: Mapping[str, int], advice: str | None = None) -> str:
+    """The counts, and unless there is better `advice`, that on the commonest reason for which there is any."""
     commonest = max((reason for reason in dropped if reason in _ADVICE), key=dropped.__getitem__, default=None)
-    return f"No response was kept ({progress.tally(dropped)}).{f' {_ADVICE[commonest]}.' if commonest else ''}"
+    advice = advice or (f"{_ADVICE[commonest]}." if commonest else "")
+    return f"No response was kept ({progress.tally(dropped)}). {advice}".rstrip()

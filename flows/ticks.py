@@ -1,0 +1,100 @@
+"""Makes the UI say which run each schedule and each coming tick is for.
+
+It shows neither a schedule's slug nor its parameters, and gives a tick two random words for a name.
+"""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas import filters
+from prefect.client.schemas.actions import DeploymentUpdate
+from prefect.client.schemas.objects import DeploymentSchedule, StateType
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
+from prefect.client.schemas.sorting import FlowRunSort
+from prefect.exceptions import ObjectNotFound
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+
+from ratchet.errors import first_line
+
+log = logging.getLogger(__name__)
+
+TICKS_NAMED = 30
+_OURS = filters.FlowFilter(name=filters.FlowFilterName(any_=["ratchet", "ratchet-advance", "ratchet-rerun"]))
+_HEADING = "#### Scheduled runs"
+_LIST = re.compile(rf"\s*{_HEADING}\n(\n- .*)*")
+
+
+def name_ticks() -> None:
+    """The next ones. The server makes them a few at a time, so each tick does this for those after it."""
+    coming = filters.FlowRunFilter(
+        state=filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=[StateType.SCHEDULED])),
+        tags=filters.FlowRunFilterTags(all_=["auto-scheduled"]),
+    )
+    with _client() as client:
+        soonest = FlowRunSort.EXPECTED_START_TIME_ASC
+        for tick in client.read_flow_runs(flow_filter=_OURS, flow_run_filter=coming, sort=soonest, limit=TICKS_NAMED):
+            if (title := _title(tick.parameters)) and title != tick.name:
+                client.set_flow_run_name(tick.id, title)
+
+
+def describe_schedules() -> None:
+    """At the end of each deployment's description, the rest of which is the user's."""
+    with _client() as client:
+        for each in client.read_deployments(flow_filter=_OURS):
+            if (description := _description(each)) != (each.description or ""):
+                client.update_deployment(each.id, DeploymentUpdate(description=description))
+
+
+def show_schedules(deployment: DeploymentResponse) -> None:
+    """After a change. That deletes the coming ticks, and the server would take some seconds to make new ones."""
+    describe_schedules()
+    if not deployment.paused:
+        with _client() as client:
+            client.request("POST", "/deployments/{id}/schedule", path_params={"id": deployment.id})
+    name_ticks()
+
+
+def _title(parameters: Mapping[str, Any]) -> str:
+    """As the flow will name itself. Empty if only a recipe names the run, or if no run can have that name."""
+    is_advance = "run" in parameters and "start" not in parameters
+    run = str(parameters.get("run" if is_advance else "name") or "").strip()
+    if not re.fullmatch(r"[\w.-]+", run):
+        return ""
+    iterations = parameters.get("iterations", 1)
+    return f"{run} +{iterations}" if is_advance and isinstance(iterations, int) else run
+
+
+def _description(deployment: DeploymentResponse) -> str:
+    lines = [
+        f"\n- `{title}`: {_when(each)}"
+        for each in deployment.schedules
+        if (title := _title(deployment.parameters | each.parameters))
+    ]
+    own = _LIST.sub("", deployment.description or "")
+    return f"{own.rstrip()}\n\n{_HEADING}\n{''.join(sorted(lines))}" if lines else own
+
+
+def _when(each: DeploymentSchedule) -> str:
+    if isinstance(when := each.schedule, CronSchedule):
+        return f"at `{' '.join(when.cron.split())}` ({when.timezone or 'UTC'})"
+    if not isinstance(when, IntervalSchedule):
+        return "by a recurrence rule"
+    seconds = when.interval.total_seconds()
+    unit, size = next((each for each in [("d", 86400), ("h", 3600), ("m", 60)] if not seconds % each[1]), ("s", 1))
+    return f"every {seconds / size:g}{unit}"
+
+
+@contextmanager
+def _client() -> Iterator[SyncPrefectClient]:
+    """Names are no reason to hold up a run, or to fail one."""
+    try:
+        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 2}), get_client(sync_client=True) as client:
+            yield client
+    except (httpx.HTTPError, ObjectNotFound) as error:
+        log.debug("The schedules keep their names for now: %s.", first_line(error))

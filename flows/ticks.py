@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas import filters
 from prefect.client.schemas.actions import DeploymentUpdate
@@ -17,12 +16,8 @@ from prefect.client.schemas.objects import DeploymentSchedule, StateType
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
 from prefect.client.schemas.sorting import FlowRunSort
-from prefect.exceptions import ObjectNotFound
-from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
-from ratchet.errors import first_line
-
-log = logging.getLogger(__name__)
+from ratchet.tasks.optional import optional, with_retries
 
 TICKS_NAMED = 30
 _OURS = filters.FlowFilter(name=filters.FlowFilterName(any_=["ratchet", "ratchet-advance", "ratchet-rerun"]))
@@ -38,17 +33,18 @@ def name_ticks() -> None:
     )
     with _client() as client:
         soonest = FlowRunSort.EXPECTED_START_TIME_ASC
-        for tick in client.read_flow_runs(flow_filter=_OURS, flow_run_filter=coming, sort=soonest, limit=TICKS_NAMED):
+        read = with_retries(client.read_flow_runs)
+        for tick in read(flow_filter=_OURS, flow_run_filter=coming, sort=soonest, limit=TICKS_NAMED):
             if (title := _title(tick.parameters)) and title != tick.name:
-                client.set_flow_run_name(tick.id, title)
+                with_retries(client.set_flow_run_name)(tick.id, title)
 
 
 def describe_schedules() -> None:
     """At the end of each deployment's description, the rest of which is the user's."""
     with _client() as client:
-        for each in client.read_deployments(flow_filter=_OURS):
+        for each in with_retries(client.read_deployments)(flow_filter=_OURS):
             if (description := _description(each)) != (each.description or ""):
-                client.update_deployment(each.id, DeploymentUpdate(description=description))
+                with_retries(client.update_deployment)(each.id, DeploymentUpdate(description=description))
 
 
 def show_schedules(deployment: DeploymentResponse) -> None:
@@ -56,7 +52,7 @@ def show_schedules(deployment: DeploymentResponse) -> None:
     describe_schedules()
     if not deployment.paused:
         with _client() as client:
-            client.request("POST", "/deployments/{id}/schedule", path_params={"id": deployment.id})
+            with_retries(client.request)("POST", "/deployments/{id}/schedule", path_params={"id": deployment.id})
     name_ticks()
 
 
@@ -92,9 +88,5 @@ def _when(each: DeploymentSchedule) -> str:
 
 @contextmanager
 def _client() -> Iterator[SyncPrefectClient]:
-    """Names are no reason to hold up a run, or to fail one."""
-    try:
-        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 2}), get_client(sync_client=True) as client:
-            yield client
-    except (httpx.HTTPError, ObjectNotFound) as error:
-        log.debug("The schedules keep their names for now: %s.", first_line(error))
+    with optional(logging.DEBUG), get_client(sync_client=True) as client:
+        yield client

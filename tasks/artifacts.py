@@ -4,7 +4,6 @@ The UI lists a flow run's artifacts in no order, and at most 200. So each replac
 goes when its task ends. Markdown there renders HTML, so users' and models' text is escaped or goes into table cells.
 """
 
-import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +15,9 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId, ArtifactFilterKey
 from prefect.events import emit_event
 from prefect.runtime import flow_run, task_run
-from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from rich.cells import cell_len, chop_cells
 
 from ratchet import progress
-from ratchet.errors import first_line
 from ratchet.loop.driver import Driver
 from ratchet.loop.shards import read
 from ratchet.records import Sample
@@ -28,9 +25,9 @@ from ratchet.report import outcome, words
 from ratchet.report.falls import fall_on_test
 from ratchet.report.overview import Results
 from ratchet.report.status import Status, figure, run_status, with_gain
+from ratchet.tasks.optional import optional, with_retries
 from ratchet.terminal import printable
-
-log = logging.getLogger(__name__)
+from ratchet.urls import BLOCK
 
 SAMPLES_SHOWN = 5
 CHECKPOINTS_SHOWN = 100
@@ -45,7 +42,7 @@ def publish(driver: Driver, iteration: int, stage: str) -> None:
 
     status = run_status(driver.recipe.name or "", driver.state, alive=True)
     entry, store = driver.state.evaluated["eval", iteration], driver.folder.parent.url
-    with _optional():
+    with optional():
         if stage == "evaluate" and entry.verdict and not entry.again:
             _emit(status, status["iterations"][iteration - 1], store)
         status = with_gain(status, driver.folder, driver.state)
@@ -53,7 +50,7 @@ def publish(driver: Driver, iteration: int, stage: str) -> None:
         samples = read(driver, driver.state.shards(shown, "eval_scores")[:1])
         samples = [sample for sample in samples if sample.k == 0][:SAMPLES_SHOWN]
 
-        page = verdict.markdown(Results(status, driver.state), store, shown, samples)
+        page = verdict.markdown(Results(status, driver.state), _as_given(store), shown, samples)
         about = f"**The result.** {outcome.headline(status)}"
         _replace(artifacts.create_markdown_artifact, page, _key(status, "verdict"), about)
         about = f"Responses of {words.model(shown)}, in short. `{_key(status, 'verdict')}` has them in full."
@@ -74,7 +71,7 @@ def progress_shown() -> Iterator[None]:
         is_due = time.monotonic() - last >= progress.SECONDS_BETWEEN_LINES or (share == 1 and label in shown)
         if is_due and task_run.id == task:  # another task may be at work in another thread
             last = time.monotonic() + SECONDS_AFTER_A_FAILURE
-            with _optional():
+            with optional():
                 if label in shown:
                     artifacts.update_progress_artifact(shown[label], 100 * share)
                 else:
@@ -87,21 +84,27 @@ def progress_shown() -> Iterator[None]:
     finally:
         progress.watchers.remove(show)
         if shown:
-            with _optional(), get_client(sync_client=True) as client:
+            with optional(), get_client(sync_client=True) as client:
                 for each in shown.values():
-                    client.delete_artifact(each)
+                    with_retries(client.delete_artifact)(each)
+
+
+def _as_given(store: str) -> str:
+    """A block also has the keys to its store."""
+    given = str(flow_run.parameters.get("store") or "").strip()
+    return given if given.startswith(BLOCK) else store
 
 
 def _replace(create: Callable[..., Any], data: Any, key: str, description: str) -> None:
     """Those of other flow runs stay. It is made anew and not updated, since automations may wait for that event."""
-    new = create(data, key, description)
+    new = with_retries(create)(data, key, description)
     if not flow_run.id:
         return
     ours = ArtifactFilter(key=ArtifactFilterKey(any_=[key]), flow_run_id=ArtifactFilterFlowRunId(any_=[flow_run.id]))
     with get_client(sync_client=True) as client:
-        for each in client.read_artifacts(artifact_filter=ours):
+        for each in with_retries(client.read_artifacts)(artifact_filter=ours):
             if each.id != new:
-                client.delete_artifact(each.id)
+                with_retries(client.delete_artifact)(each.id)
 
 
 def _emit(status: Status, iteration: Status, store: str) -> None:
@@ -161,14 +164,3 @@ def _fitted(text: str, width: int) -> str:
 
 def _key(status: Status, what: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", f"{status['run']}-{what}".lower()).strip("-")
-
-
-@contextmanager
-def _optional() -> Iterator[None]:
-    """The journal has it all, so a server that is down for a while costs the run nothing."""
-    try:
-        # With Prefect's defaults each update would hold up the work for a minute or more.
-        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
-            yield
-    except Exception as error:
-        log.warning("Prefect's UI misses an update: %s.", first_line(error))

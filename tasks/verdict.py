@@ -1,10 +1,10 @@
 """A run's current result as one Markdown page: the outcome, the last verdict, the curve and some responses."""
 
+import shlex
 from collections.abc import Sequence
 
 from ratchet.records import Sample
 from ratchet.report import charts, outcome, page, words
-from ratchet.report.commands import command
 from ratchet.report.overview import Results
 from ratchet.report.status import Status
 from ratchet.report.text import one_line
@@ -32,7 +32,9 @@ def markdown(run: Results, store: str, iteration: int, samples: Sequence[Sample]
 
 def _to_export(store: str, arguments: Sequence[str]) -> str:
     """Indented, it is a block of code whatever the store's name holds."""
-    return f"To export it:\n\n    {one_line(command(store, *arguments))}" if arguments else ""
+    return (
+        f"To export it:\n\n    {one_line(shlex.join(['ratchet', *arguments, '--store', store]))}" if arguments else ""
+    )
 
 
 def _last_verdict(run: Results, iteration: Status) -> list[str]:

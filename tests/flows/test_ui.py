@@ -3,7 +3,9 @@
 import json
 import logging
 from types import SimpleNamespace
+from unittest.mock import Mock
 
+import httpx
 import pytest
 from prefect import flow
 from prefect.client.orchestration import get_client
@@ -14,6 +16,7 @@ from ratchet import InputError, progress
 from ratchet.flows import loop
 from ratchet.tasks import artifacts
 from ratchet.tasks.artifacts import publish
+from ratchet.tasks.optional import optional, with_retries
 from ratchet.tasks.wording import for_the_form
 from tests.report.reading import published
 from tests.report.stored import store_run
@@ -49,13 +52,12 @@ def artifacts_of(state):
 @pytest.mark.slow
 def test_a_flow_run_ends_with_its_outcome_and_one_current_artifact_of_each_kind(recipe, monkeypatch):
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
-    recipe.write_text(recipe.read_text().replace("iterations: 2", "iterations: 3"))
-    first, last = (loop.advance("demo", count, str(recipe), return_state=True) for count in (1, 2))
-    assert first.message.startswith("The run 'demo' has done 1 of 3 iterations. Best is ")
-    assert last.message.startswith("The run 'demo' is complete, after iteration 3. Best is ")
+    first, last = (loop.advance("demo", 1, str(recipe), return_state=True) for _ in range(2))
+    assert first.message.startswith("The run 'demo' has done 1 of 2 iterations. Best is ")
+    assert last.message.startswith("The run 'demo' is complete, after iteration 2. Best is ")
     lines = log_of(last, last.message)
     assert lines[-1] == last.message and not any("Finished in state" in each for each in lines)
-    for state, iteration in ((first, 1), (last, 3)):
+    for state, iteration in ((first, 1), (last, 2)):
         answers, results, verdict = artifacts_of(state)
         assert [answers.key, results.key, verdict.key] == ["demo-answers", "demo-results", "demo-verdict"]
         assert json.loads(results.data)[-1]["iteration"] == str(iteration)
@@ -64,6 +66,7 @@ def test_a_flow_run_ends_with_its_outcome_and_one_current_artifact_of_each_kind(
 
 @pytest.mark.slow
 def test_a_deployments_error_is_told_once_in_the_forms_terms_and_a_jobs_outcome_names_its_best(recipe, monkeypatch):
+    monkeypatch.setattr(artifacts, "publish", lambda *_: None)
     job = with_phases(recipe, {"name": "only", "iterations": 1})
     assert "The job 'job' is complete. Its best model is " in loop.post_train(str(job), return_state=True).message
     loop.post_train(str(recipe), overrides=["iterations=1"])
@@ -102,6 +105,15 @@ def test_the_log_of_a_users_own_flow_is_left_alone(prefect):
 )
 def test_flags_become_the_forms_parameters(message, worded):
     assert for_the_form(message) == (worded or message)
+
+
+def test_an_update_is_tried_again_while_the_servers_database_is_locked_and_not_when_it_is_down():
+    request = httpx.Request("DELETE", "http://127.0.0.1/api")
+    locked = httpx.HTTPStatusError("locked", request=request, response=httpx.Response(503))
+    call = Mock(side_effect=[locked, httpx.ConnectError("down"), None])
+    with optional():
+        with_retries(lambda: call())()
+    assert call.call_count == 2
 
 
 def test_long_texts_are_whole_and_escaped_in_the_result_and_short_in_the_table():

@@ -1,4 +1,4 @@
-"""Calls to Prefect's API that only improve the UI. The journal has it all, so they may not hold up a run or fail one."""
+"""Calls to Prefect's API that only improve the UI, and so may not hold up a run or fail one."""
 
 import logging
 from collections.abc import Iterator

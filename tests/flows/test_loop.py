@@ -20,7 +20,7 @@ from ratchet.store.location import open_store
 from tests.support import models
 from tests.support.data import ONLINE, read_rows, snapshot, write_rows
 from tests.support.processes import wait_for
-from tests.support.runs import stop_after_each_commit, weights
+from tests.support.runs import stop_after_each_commit, stops, weights
 from tests.support.service import ask_prefect
 
 pytestmark = pytest.mark.usefixtures("prefect", "inline")
@@ -154,7 +154,7 @@ def test_stopped_after_any_commit_a_run_ends_as_an_unbroken_one_and_redoes_nothi
     options = {"overrides": ["iterations=3", f"evaluate.gate={gate}", "generate.shard_size=32", "train.warmup_steps=4"]}
     unbroken = run_recipe(recipe, name="unbroken", **options)
     asked = stop_after_each_commit(monkeypatch)
-    for _ in entries("unbroken")[2:]:
+    for _ in stops("unbroken"):
         with pytest.raises(RatchetError, match="Stopped"):
             run_recipe(recipe, **options)
     resumed = run_recipe(recipe, **options)

@@ -10,7 +10,7 @@ from ratchet.roles.trainer import SamplingTrainer
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from tests.support.data import ONLINE, write_rows
-from tests.support.runs import stop_after_each_commit, weights
+from tests.support.runs import stop_after_each_commit, stops, weights
 
 pytestmark = pytest.mark.usefixtures("bare")
 
@@ -144,7 +144,7 @@ def test_stopped_after_any_commit_an_online_run_ends_as_an_unbroken_one(recipe, 
     overrides = [*ONLINE, "iterations=4", "generate.shard_size=64", *more]
     unbroken = run_recipe(recipe, name="unbroken", overrides=overrides)
     asked = stop_after_each_commit(monkeypatch)
-    for _ in Journal(open_store("runs") / "unbroken").entries[2:]:
+    for _ in stops("unbroken"):
         with pytest.raises(RatchetError, match="Stopped"):
             run_recipe(recipe, overrides=overrides)
     assert result(run_recipe(recipe, overrides=overrides)) == result(unbroken)

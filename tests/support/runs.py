@@ -5,10 +5,17 @@ from collections import Counter
 from ratchet import RatchetError
 from ratchet.roles.trainer import SamplingTrainer
 from ratchet.store.journal import Journal
+from ratchet.store.location import open_store
 
 
 def weights(run):
     return [iteration["weights"] for iteration in run.status()["iterations"]]
+
+
+def stops(name):
+    """The entries of a run after which `stop_after_each_commit` stops it. It commits a resume state as it stops."""
+    entries = Journal(open_store("runs") / name).entries
+    return [entry for entry in entries if entry.kind not in ("opened", "state_stored", "closed")]
 
 
 def stop_after_each_commit(monkeypatch):

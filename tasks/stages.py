@@ -29,7 +29,9 @@ _failures: WeakKeyDictionary[Driver, Counter[int]] = WeakKeyDictionary()
 def _is_worth_retrying(task: Any, task_run: Any, state: State[Any]) -> bool:
     """A long stage may meet many faults. It gives up only when several in a row come with nothing committed between."""
     error, driver = state.data, this_task.parameters["driver"]
-    if not isinstance(error, TransientError) or preemption.is_noticed() or driver.run.is_stopping:
+    if preemption.is_noticed() or driver.run.is_stopping:  # the error may be only an effect of that
+        return False
+    if not isinstance(error, TransientError):
         tell(error)
         return False
     failures = _failures.setdefault(driver, Counter())

@@ -69,7 +69,8 @@ def test_a_long_run_is_drawn_as_shares_of_time_with_its_end_enlarged():
     assert shares([(0.5, 1.25), (1.5, 1.75)], [0, 1, 2, 3]) == pytest.approx([0.5, 0.5, 0])
     steps = [("a", 2 * at + 2, Skipped, ("trainer", "step", 2 * at, 2 * at + 1)) for at in range(2000)]
     drawn = images(state_of(("a", 0, Opened), *steps), "#0b6bb5")
-    assert list(drawn) == ["The whole run", "The last 8 iterations"] and max(map(len, drawn.values())) < 60_000
+    assert list(drawn) == ["The whole run", "The last 8 iterations"]
+    assert max(len(each.widest) for each in drawn.values()) < 60_000
 
 
 def test_a_run_shows_its_own_time_and_one_without_spans_shows_none(stand_in_recipe, cli, monkeypatch):

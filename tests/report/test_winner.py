@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from ratchet import open_run
-from ratchet.report.winner import rank
+from ratchet.report.run import rank_runs
 from tests.report.stored import store_run
 from tests.support.data import flip_a_bit
 
@@ -22,7 +22,7 @@ def right_on(name, count, checkpoints=1, **more):
 
 
 def ranked(*names):
-    return rank({name: open_run(name)._measured() for name in names})
+    return rank_runs({name: open_run(name) for name in names})
 
 
 def test_a_leader_wins_only_if_it_is_proven_better_than_every_other():

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ratchet.cli import doctor, dropin, init, inside, runs, service, stages, upkeep
+from ratchet.cli import doctor, dropin, init, inside, runs, service, stages, sweep, upkeep
 from ratchet.errors import Preempted, RatchetError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.add_typer(init.app)
 app.add_typer(runs.app)
+app.add_typer(sweep.app)
 app.add_typer(inside.app)
 app.add_typer(upkeep.app)
 app.add_typer(doctor.app)

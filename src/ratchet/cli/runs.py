@@ -45,7 +45,8 @@ def rerun(
         typer.Option(
             "--from",
             metavar="N:STAGE",
-            help="What to do first, such as 2:select. In a job: rl or rl:2:select.",
+            help="What to do first, such as 2:select, or best to go on from the best checkpoint. In a job, also rl, "
+            "rl:2:select or rl:best.",
         ),
     ],
     name: Annotated[str, typer.Option(metavar="NEW", help="The new run's name.")],

@@ -48,7 +48,7 @@ def shared_until(before: Recipe, after: Recipe) -> Stage | None:
     stages = [first_stage(key) for key in keys]
     if (
         None in stages
-        or under(keys, *HELD_OUT_KEYS)
+        or under(keys, "seed", *HELD_OUT_KEYS)
         or (_holds_out_its_own(before, after) and under(keys, "data"))
         or under(keys, *_SHAPE_BATCHES)
         or any(changes_the_kind_of_run(key, before, after) for key in keys)

@@ -1,7 +1,7 @@
 """A stored run, opened for reading."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from ratchet.report.prompts import overlap
 from ratchet.report.query import Query
 from ratchet.report.samples import SCHEMA, Samples
 from ratchet.report.status import Status, current_status, with_gain
+from ratchet.report.winner import Ranking, rank
 from ratchet.runtime.adapters import copy_whole
 from ratchet.store.entries import File
 from ratchet.store.jobs import JobRecord, read_job
@@ -216,6 +217,11 @@ def open_run(name: str, store: str | os.PathLike[str] | None = None) -> Run:
     """Open a run, or a `Job` with phases, in a store: the one given, else RATCHET_STORE, else ./runs."""
     folder = run_folder(root := open_store(store), name)
     return Job(folder, record) if (record := read_job(folder)) else Run(name, existing_journal(root, name))
+
+
+def rank_runs(runs: Mapping[str, Run]) -> Ranking:
+    """By label. A job must have begun its last phase."""
+    return rank({label: run._measured() for label, run in runs.items()})
 
 
 def _lineage(folder: Store, state: State, iteration: int) -> dict[str, Any]:

@@ -114,3 +114,22 @@ def gap_to_the_trainer(model, chat, samples):
         found = outputs(AutoModelForCausalLM.from_pretrained(model), examples, torch.device("cpu"), packed=True)
     pairs = zip(found, samples, strict=True)
     return max((own.logprobs - torch.tensor(sample.logprobs)).abs().max().item() for own, sample in pairs)
+
+
+ADDS = '''
+def add(a: int, b: int) -> int:
+    """Add two numbers.
+
+    Args:
+        a: One.
+        b: The other.
+    """
+    return a + b
+'''
+
+
+def with_scripted_sampler(monkeypatch, script):
+    """From now on samplers in this process reply with `script(text)`, whatever their weights."""
+    for name in ("load", "park", "unpark", "close"):
+        monkeypatch.setattr(Replies, name, lambda *_: None, raising=False)
+    monkeypatch.setattr("ratchet.roles.sampler.build_engine", lambda chat, *_: Replies(chat, script))

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ratchet.cli import doctor, dropin, init, inside, runs, service, stages, sweep, upkeep
+from ratchet.cli import chat, doctor, dropin, export, init, inside, runs, service, stages, sweep, upkeep
 from ratchet.errors import Preempted, RatchetError
 
 app = typer.Typer(
@@ -21,6 +21,8 @@ app.add_typer(init.app)
 app.add_typer(runs.app)
 app.add_typer(sweep.app)
 app.add_typer(inside.app)
+app.add_typer(chat.app)
+app.add_typer(export.app)
 app.add_typer(upkeep.app)
 app.add_typer(doctor.app)
 app.add_typer(service.app)

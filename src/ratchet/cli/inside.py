@@ -2,15 +2,22 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from ratchet.cli.options import AsJson, RunName, Store
 from ratchet.errors import InputError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from ratchet.report.query import Query
 
 app = typer.Typer()
 
@@ -36,29 +43,29 @@ def samples(
     reason: Annotated[str | None, Option(metavar="WHY", help="Only those dropped as cut_off, tied and so on.")] = None,
     limit: Annotated[
         int | None,
-        Option(metavar="N", min=0, help=f"At most this many; 0 is all. Default: {A_SCREENFUL}, or all JSON."),
+        Option(
+            metavar="N",
+            min=0,
+            help=f"At most this many; 0 is all. Default: {A_SCREENFUL}, or all with --json or --follow.",
+        ),
     ] = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Print responses as they come, until the run ends.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON Lines.")] = False,
     store: Store = None,
 ) -> None:
     """Show a run's responses, their rewards, and why each was kept or dropped."""
     from ratchet.cli import show_inside
+    from ratchet.report.query import Query
     from ratchet.report.run import open_run
 
     if kept and dropped:
         raise InputError("No response is both kept and dropped. Give one of --kept and --dropped, or neither for all.")
-    batches = open_run(name, store).samples(
-        split=split,
-        iteration=iteration,
-        source=source,
-        prompt_id=prompt_id,
-        min_reward=min_reward,
-        max_reward=max_reward,
-        kept=kept if kept or dropped else None,
-        reason=reason,
+    query = Query(
+        split, iteration, source, prompt_id, min_reward, max_reward, kept if kept or dropped else None, reason
     )
+    batches = _followed(name, store, query, as_json) if follow else open_run(name, store).samples(**asdict(query))
     rows = chain.from_iterable(batch.to_pylist() for batch in batches)
-    limit = A_SCREENFUL if limit is None and not as_json else limit
+    limit = A_SCREENFUL if limit is None and not (as_json or follow) else limit
     shown = 0
     for row in islice(rows, limit or None):
         if as_json:
@@ -69,7 +76,7 @@ def samples(
     sys.stdout.flush()  # now, while Typer is there to take a closed pipe quietly
     if not shown:
         print("No response matches.", file=sys.stderr)
-    elif not as_json and next(rows, None):
+    elif not (as_json or follow) and next(rows, None):
         print("More responses match. For all of them, add --limit 0.", file=sys.stderr)
 
 
@@ -109,6 +116,24 @@ def report(
     first, *others = (open_run(name, store) for name in names)
     first.report(output, *others)
     print(one_line(f"Wrote {output}"))
+
+
+def _followed(name: str, store: str | None, query: "Query", as_json: bool) -> "Iterator[pa.Table]":
+    """People want to see what is going on now, and programs want it all."""
+    from ratchet.report.follow import follow
+    from ratchet.report.live import LiveRun
+    from ratchet.store.journal import existing_journal
+    from ratchet.store.location import open_store
+    from ratchet.store.tables import SPLITS
+
+    run, first = LiveRun(existing_journal(open_store(store), name)), 0
+    if run.look() and not as_json and query.iteration is None and query.split in ("train", "eval", "fixed"):
+        table = SPLITS[query.split][0]
+        first = max((each for each in range(run.state.started + 1) if run.state.shards(each, table)), default=0)
+        print(f"Following from iteration {first}. Ctrl-C stops only this command.", file=sys.stderr)
+    for batch in follow(run, query, first):
+        yield batch
+        sys.stdout.flush()
 
 
 def _parsed(text: str | None) -> object:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ratchet.cli.blocks import with_endpoint
-from ratchet.cli.options import AsJson, Overrides, RecipeName, RunName, Store, StoreAsGiven
-from ratchet.errors import DamagedError, RatchetError, TransientError
+from ratchet.cli.options import AsJson, Overrides, RecipeName, Store, StoreAsGiven
+from ratchet.errors import DamagedError, InputError, RatchetError, TransientError
 from ratchet.flows.stores import store_from
 
 if TYPE_CHECKING:
@@ -129,19 +129,21 @@ def check(
 def status(
     name: Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's name. Default: list all.")] = None,
     store: StoreAsGiven = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", help="Show each stage as it ends, until the run does.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List the store's runs, or show one run's iterations and stages."""
+    """List the store's runs and how they differ, or show one run's iterations and stages."""
+    if watch:
+        _watch(name, store, as_json)
+        return
     with _no_collecting():
         from ratchet.cli import show, show_job
-        from ratchet.store.journal import job_names, run_names
         from ratchet.store.location import open_store
 
         root = open_store(store_from(store))
-        if name is None:
-            statuses = [each for run in sorted({*run_names(root), *job_names(root)}) for each in _listed(root, run)]
-        else:
-            statuses = [_status(root, name, gain=True)]
+        statuses = _list(root) if name is None else [_status(root, name, gain=True)[0]]
     if as_json:
         print(json.dumps(statuses if name is None else statuses[0], indent=2))
     elif name is None:
@@ -152,50 +154,54 @@ def status(
         show.run(statuses[0], store, stages=True)
 
 
-@app.command()
-def export(
-    name: RunName,
-    to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
-    iteration: Annotated[int | None, typer.Option(metavar="N", help="Default: the best. 0 is the start.")] = None,
-    store: StoreAsGiven = None,
-) -> None:
-    """Write a run's best model as a plain Hugging Face folder."""
-    from ratchet.cli import show
-    from ratchet.report.run import open_run
-
-    opened = open_run(name, store_from(store))
-    exported = opened.export(to, iteration)
-    status, of = opened.status(), ""
-    if "phases" in status:
-        status = next(each for each in status["phases"] if each["run"] == status["best"]["run"])
-        of = f" of {status['run']}"
-    print(f"Wrote {f'the model of iteration {exported}' if exported else 'the starting model'}{of} to {to}")
-    if exported and (condition := status["condition"]):
-        print(f"It was trained with rewards in its prompts. Write each as {condition!r}.")
-    if iteration is None:
-        show.leader(status, store)
-
-
 def _sources(recipes: "Iterable[Recipe]") -> "list[Source]":
     lists = ((each.data.sources, each.select.fixed, each.evaluate.sources, each.evaluate.test) for each in recipes)
     return [source for of_one in lists for sources in of_one for source in sources]
 
 
-def _status(root: "ObjectStore", name: str, gain: bool = False) -> dict[str, Any]:
+def _watch(name: str | None, store: str | None, as_json: bool) -> None:
+    from ratchet.cli import show, show_job, watch
+    from ratchet.report.live import statuses
+    from ratchet.store.location import open_store
+
+    if name is None:
+        raise InputError("--watch needs a run's name. `ratchet status` lists them.")
+    changes = statuses(open_store(store_from(store)), name)
+    if as_json:
+        watch.as_json(changes)
+    else:
+        watch.as_text(changes, lambda status: (show_job.job if "phases" in status else show.run)(status, store))
+
+
+def _list(root: "ObjectStore") -> list[dict[str, Any]]:
+    """Jobs are told from jobs, and runs from runs."""
+    from ratchet.report.distinctions import distinctions
+    from ratchet.store.journal import job_names, run_names
+
+    listed = [each for run in sorted({*run_names(root), *job_names(root)}) for each in _listed(root, run)]
+    differs = {}
+    for kind in ("phases", "iterations"):
+        differs |= distinctions({status["run"]: settings for status, settings in listed if kind in status})
+    return [status | {"differs": differs.get(status["run"], {})} for status, _ in listed]
+
+
+def _status(root: "ObjectStore", name: str, gain: bool = False) -> tuple[dict[str, Any], dict[str, str]]:
+    """With its settings."""
     from ratchet.history.state import State
+    from ratchet.report import distinctions
     from ratchet.report.job import begun_phases, job_status
     from ratchet.report.status import current_status, with_gain
     from ratchet.store.jobs import read_job
     from ratchet.store.journal import existing_journal, run_folder
 
     if record := read_job(folder := run_folder(root, name)):
-        return job_status(folder, record, begun_phases(record, root), gain)
+        return job_status(folder, record, begun_phases(record, root), gain), distinctions.of_job(record)
     journal = existing_journal(root, name)
     status = current_status(journal.folder, state := State().apply(journal.entries))
-    return with_gain(status, journal.folder, state) if gain else status
+    return with_gain(status, journal.folder, state) if gain else status, distinctions.of_run(state)
 
 
-def _listed(root: "ObjectStore", name: str) -> Iterator[dict[str, Any]]:
+def _listed(root: "ObjectStore", name: str) -> Iterator[tuple[dict[str, Any], dict[str, str]]]:
     """A run that cannot be read must not hide the others."""
     from ratchet.store.journal import NoSuchRun
 
@@ -206,11 +212,8 @@ def _listed(root: "ObjectStore", name: str) -> Iterator[dict[str, Any]]:
     except TransientError:
         raise
     except RatchetError as error:
-        yield {
-            "run": name,
-            "state": "damaged" if isinstance(error, DamagedError) else "unreadable",
-            "message": str(error),
-        }
+        state = "damaged" if isinstance(error, DamagedError) else "unreadable"
+        yield {"run": name, "state": state, "message": str(error)}, {}
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from ratchet.terminal import printable
 
 _MOST_ITERATIONS, _LATEST = 100, 20
 _NAMES_IN_A_TABLE = 5
+_MOST_DIFFERENCES = 3
 
 
 def line(text: str = "") -> None:
@@ -49,7 +50,11 @@ def runs(statuses: Sequence[Status], store: str) -> None:
     for row, status in zip(rows, statuses, strict=True):
         if name == "figure" and "iterations" in status:
             row[4:] = [f"{status['measure']} {cell}" for cell in row[4:]]
-    print_table(["run", "state", "iterations", "best", f"{name} at start", f"best {name}"], rows)
+    headers = ["run", "state", "iterations", "best", f"{name} at start", f"best {name}"]
+    if any(each.get("differs") for each in statuses):
+        headers.append("differs in")
+        rows = [[*row, _differences(each["differs"])] for row, each in zip(rows, statuses, strict=True)]
+    print_table(headers, rows)
     if any({0, status["best"]} & set(status["outdated"]) for status in readable):
         line(words.OUTDATED)
     if len(readable) > 1:
@@ -57,6 +62,14 @@ def runs(statuses: Sequence[Status], store: str) -> None:
     for status in statuses:
         if "iterations" not in status and "phases" not in status:
             line(f"{status['run']}: {status['message']}")
+
+
+def _differences(settings: Mapping[str, str | None]) -> str:
+    shown = [
+        f"no {key}" if value is None else one_line(f"{key}={value if len(value) <= 40 else value[:39] + '…'}")
+        for key, value in list(settings.items())[:_MOST_DIFFERENCES]
+    ]
+    return ", ".join([*shown, *[f"{len(settings) - len(shown)} more"] * (len(settings) > len(shown))])
 
 
 def run(status: Status, store: str | None = None, stages: bool = False) -> None:

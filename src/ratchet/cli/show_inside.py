@@ -1,6 +1,7 @@
 """Samples and lineage on standard output, for people to read."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from ratchet.cli.show import print_table
@@ -20,11 +21,14 @@ def sample(row: Row) -> None:
     texts = [("prompt", row["prompt"]), ("images", images or None), *said, ("expected", row["answer"])]
     votes = [f"{name}: {vote}" for name, each in json.loads(row["reasoning"] or "{}").items() for vote in each]
     texts += [("score", _score(row)), ("outcome", _outcome(row)), ("reasons", "\n".join(votes) or None)]
-    width = 9 if said[1:] else 8
+    labelled(texts, width=9 if said[1:] else 8)
+    print()
+
+
+def labelled(texts: Iterable[tuple[str, str | None]], width: int) -> None:
     for label, content in texts:
         for index, line in enumerate(printable(content).split("\n") if content is not None else ()):
             print(f"  {'' if index else one_line(label):{width}.{width}} | {line}")
-    print()
 
 
 def lineage(found: dict[str, Any]) -> None:

@@ -173,14 +173,18 @@ def _from_its_environment(line: Line) -> Row:
 
 def answer_fields(line: Line, source: Source, side: str | None = None, with_reasoning: bool = True) -> dict[str, Any]:
     """What a sample takes from a row's response, or from the `chosen` or `rejected` side of its pair."""
-    response, prefix = find_response(line, source.columns, side, with_reasoning), f"{side}_" if side else ""
+    prefix, transcript = f"{side}_" if side else "", own_transcript(line, side)
+    if transcript and cell(line, side or "completion") == cell(line, f"{prefix}transcript"):  # an exported episode
+        response = transcript[-1]["content"]
+    else:
+        response = find_response(line, source.columns, side, with_reasoning)
     if with_reasoning and not (side or has(line, "finish_reason")):  # once sampled, the column is another response's
         response = after_reasoning([cell(line, "reasoning_content")], response, line)
     ids = {"prompt_token_ids": cell(line, "prompt_token_ids"), "token_ids": cell(line, f"{prefix}token_ids")}
     if not all(isinstance(value, list) and value and all(type(id) is int for id in value) for value in ids.values()):
         ids = {}
     episode = {"calls": _calls(line, prefix)} if ids and cell(line, f"{prefix}calls") else {}
-    if transcript := own_transcript(line, side):
+    if transcript:
         is_whole = episode or sum(each["role"] == "assistant" for each in transcript) == 1
         return {"response": response, "finish_reason": finish_reason(line, side), "transcript": transcript} | (
             ids | episode if is_whole else {}

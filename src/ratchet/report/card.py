@@ -30,6 +30,7 @@ def model_card(
     overlap: Overlap | None = None,
     earlier: Sequence[Link] = (),
     job: Status | None = None,
+    is_adapter: bool = False,
 ) -> str:
     """Without an `overlap`, it does not say whether the gate saw the test prompts.
 
@@ -53,7 +54,8 @@ def model_card(
         (split, each, state.evaluated.get((split, each))) for split in ("eval", "test") for each in {0, iteration}
     ]
     return environment.get_template("card.md.jinja").render(
-        metadata=_metadata(first_model(state), iteration, task),
+        metadata=_metadata(first_model(state), iteration, task, is_adapter),
+        is_adapter=is_adapter,
         is_reward_model=is_reward_model,
         status=status,
         state=state,
@@ -69,9 +71,13 @@ def model_card(
     )
 
 
-def _metadata(model: str, iteration: int, task: str) -> _Markdown:
+def _metadata(model: str, iteration: int, task: str, is_adapter: bool) -> _Markdown:
     """What the Hugging Face hub reads. It refuses a `base_model` that is not on it."""
-    fields: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": task, "tags": ["ratchet"]}
+    fields: dict[str, Any] = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": task,
+        "tags": ["ratchet"],
+    }
     if iteration and origin.shareable(model) == model:
         fields["base_model"] = model
     return _Markdown(yaml.safe_dump(fields).rstrip())

@@ -14,8 +14,10 @@ from ratchet.history.references import start_of
 from ratchet.history.state import State
 from ratchet.models.locate import locate_model
 from ratchet.recipe import Recipe
+from ratchet.report.adapter import require_adapter, write_adapter
 from ratchet.report.card import model_card
 from ratchet.report.chain import Link, earlier_runs
+from ratchet.report.dataset import Exported, export_examples
 from ratchet.report.job import begun_phases, job_status, result_of, setbacks
 from ratchet.report.lineage import Lineage
 from ratchet.report.overview import MeasuredRun, Overview
@@ -114,26 +116,39 @@ class Run:
             raise InputError(f"A report has room for {page.MOST_RUNS} runs, not {len(runs)}. Write several.")
         _write_page(path, lambda: page.render([run._overview() for run in runs]))
 
-    def export(self, to: str | os.PathLike[str], iteration: int | None = None) -> int:
-        """Write the best model, or an iteration's, as a Hugging Face folder with a card. Returns the iteration."""
-        return self._export(Path(to), iteration)
+    def export(self, to: str | os.PathLike[str], iteration: int | None = None, *, adapter: bool = False) -> int:
+        """Write the best model, or an iteration's, as a Hugging Face folder with a card. Returns the iteration.
 
-    def _export(self, to: Path, iteration: int | None, job: Status | None = None) -> int:
+        With `adapter`, the folder holds its LoRA adapter, for PEFT.
+        """
+        return self._export(Path(to), iteration, adapter)
+
+    def export_examples(self, to: str | os.PathLike[str], iteration: int | None = None) -> Exported:
+        """Write the kept examples, of all iterations or of one, to a .jsonl or .parquet file or a new folder."""
+        return export_examples(self._state, self._folder, Path(to), iteration)
+
+    def _export(self, to: Path, iteration: int | None, adapter: bool, job: Status | None = None) -> int:
         iteration = self._checkpoint(iteration)
+        if adapter:
+            require_adapter(self._state, self.name, iteration)
         if iteration in self._state.pruned:
             left = ", ".join(map(str, [0, *sorted(self._state.trained.keys() - self._state.pruned)]))
             raise InputError(
                 f"The checkpoint of iteration {iteration} has been pruned. '{self.name}' still has: {left}."
             )
         with new_folder(to) as draft:
-            if iteration:
+            if adapter:
+                write_adapter(self._state, self._folder, iteration, draft, to, self._copy_starting_model)
+            elif iteration:
                 self._folder.download_folder(self._state.trained[iteration].model, draft)
             else:
                 self._copy_starting_model(draft)
             shared = None
             with suppress(DamagedError):  # a sound model is worth having, whatever has become of the tables
                 shared = overlap(self._state, self._folder)
-            card = model_card(self._status(iteration), self._state, iteration, shared, self._earlier_runs(), job)
+            card = model_card(
+                self._status(iteration), self._state, iteration, shared, self._earlier_runs(), job, adapter
+            )
             (draft / "README.md").write_text(card, encoding="utf-8")
         return iteration
 
@@ -192,14 +207,14 @@ class Job(Run):
             raise self.not_one_run()
         _write_page(Path(to), lambda: job_page.render(self.status(), [run._overview() for run in self.phases.values()]))
 
-    def export(self, to: str | os.PathLike[str], iteration: int | None = None) -> int:
+    def export(self, to: str | os.PathLike[str], iteration: int | None = None, *, adapter: bool = False) -> int:
         """Write the job's best model, or an iteration of the phase that made it. Returns the iteration."""
         if not (last := result_of(self._record, self._begun)):
             raise InputError(f"No phase of the job '{self.name}' that trains the policy has begun.")
         if iteration is None and (found := setbacks(self._record, self._begun, self._folder.parent)):
             best = self._begun[last][1].best
             raise InputError(f"{' '.join(found)} To export it all the same, give --iteration {best}.")
-        return self.phases[last]._export(Path(to), iteration, self.status())
+        return self.phases[last]._export(Path(to), iteration, adapter, self.status())
 
     def _measured(self) -> MeasuredRun:
         """Its last phase, whose best model is the job's."""

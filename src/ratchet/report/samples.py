@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
@@ -63,14 +63,20 @@ class Samples:
         iterations = range(self._state.started + 1) if query.iteration is None else [query.iteration]
         return (query.apply(table) for iteration in iterations for table in self.read(query.split, iteration))
 
-    def read(self, split: str, iteration: int, columns: Collection[str] = SCHEMA.names) -> Iterator[pa.Table]:
-        """A table for each shard, as far as it has got. An answer that was never sampled has a row with no response."""
+    def read(
+        self, split: str, iteration: int, columns: Collection[str] = SCHEMA.names, only: Container[int] | None = None
+    ) -> Iterator[pa.Table]:
+        """A table for each shard, as far as it has got, or `only` for the shards of these entry numbers.
+
+        An answer that was never sampled has a row with no response.
+        """
         schema = pa.schema(field for field in SCHEMA if field.name in {*columns, "draw", "k"})
         sampled, scored = SPLITS[split]
         scores = {(shard.first_k, shard.start): shard for shard in self._state.shards(iteration, scored)}
         examples = {shard.start: shard for shard in self._state.shards(iteration, "examples")}
         prompts = cache(partial(self._prompts, iteration, schema.names))
-        for shard in (each for each in self._state.shards(iteration, sampled) if not each.first_k):
+        firsts = (each for each in self._state.shards(iteration, sampled) if not each.first_k)
+        for shard in (each for each in firsts if only is None or each.number in only):
             with self._on_damage():
                 rounds = [
                     scores.get((each.first_k, each.start), each) for each in (shard, *self._state.later_rounds(shard))

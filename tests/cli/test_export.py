@@ -122,3 +122,9 @@ def test_a_pair_of_episodes_is_read_back_with_all_of_its_turns(cli):
     chosen, rejected, *_ = read_samples(recipe, recipe.data.sources[0], Counter(), None)
     assert (chosen.transcript, chosen.beats) == (played(1, 0, 2)["transcript"], [rejected.k])
     assert rejected.turns == 2
+
+
+def test_the_card_gives_the_instruction_that_the_model_was_trained_with(cli):
+    store_run(overrides=["data.instruction=Solve: {prompt}"], entropy=[1.0])
+    cli("export", "demo", "--to=best")
+    assert "```text\nSolve: {prompt}\n```" in Path("best/README.md").read_text()

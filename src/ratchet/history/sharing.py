@@ -48,7 +48,6 @@ def shared_until(before: Recipe, after: Recipe) -> Stage | None:
     stages = [first_stage(key) for key in keys]
     if (
         None in stages
-        or after.generate.ahead  # a rerun starts without lag
         or under(keys, "seed", *HELD_OUT_KEYS)
         or (_holds_out_its_own(before, after) and under(keys, "data"))
         or under(keys, *_SHAPE_BATCHES)

@@ -15,6 +15,7 @@ from ratchet.report.lineage import Lineage
 from ratchet.report.prompts import Overlap
 from ratchet.report.status import Status
 from ratchet.terminal import printable
+from ratchet.urls import RUN
 
 MOST_ROWS = 40
 
@@ -54,8 +55,9 @@ def model_card(
         (split, each, state.evaluated.get((split, each))) for split in ("eval", "test") for each in {0, iteration}
     ]
     return environment.get_template("card.md.jinja").render(
-        metadata=_metadata(first_model(state), iteration, task, is_adapter),
+        metadata=_metadata(recipe.model if is_adapter else first_model(state), iteration, task, is_adapter),
         is_adapter=is_adapter,
+        instructions=list(dict.fromkeys(source.wrapper for source in recipe.data.sources if source.wrapper)),
         is_reward_model=is_reward_model,
         status=status,
         state=state,
@@ -78,7 +80,7 @@ def _metadata(model: str, iteration: int, task: str, is_adapter: bool) -> _Markd
         "pipeline_tag": task,
         "tags": ["ratchet"],
     }
-    if iteration and origin.shareable(model) == model:
+    if iteration and origin.shareable(model) == model and not model.startswith(RUN):
         fields["base_model"] = model
     return _Markdown(yaml.safe_dump(fields).rstrip())
 

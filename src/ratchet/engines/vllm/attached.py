@@ -92,7 +92,8 @@ class AttachedServer(Server):
                 raise RatchetError(f"{self.name} did not come back within generate.vllm.start_timeout.")
             time.sleep(1)
         # A server that was restarted answers from the weights that it was started with.
-        if self.weights and self._gets_weights and (not self._last_seen or self._identity() != self._last_seen):
+        is_unsure = self._has_lost_adapter or not self._last_seen
+        if self.weights and self._gets_weights and (is_unsure or self._identity() != self._last_seen):
             if isinstance(self.weights, Sent):
                 raise self._lost()
             self.load(self.weights)

@@ -138,7 +138,8 @@ class ManagedServer(Server):
             self.use_adapter(None)
             self._reloader.replace(whole)
             self._holds = whole
-        if (self._adapter and self._adapter[1]) != (adapter := weights if weights.base else None):
+        adapter = weights if weights.base else None
+        if self._has_lost_adapter or (self._adapter and self._adapter[1]) != adapter:
             self.use_adapter(adapter)
 
     def recover(self) -> None:

@@ -51,6 +51,7 @@ class Server(ABC):
         """Changes when it is restarted."""
         self._adapter: tuple[str, ModelFolder] | None = None
         """The one that requests name, with that name."""
+        self._has_lost_adapter = False
         self._socket = socket
         self._key = key
         self._http = HttpClient(url, key, ssl.create_default_context(), socket)
@@ -88,7 +89,8 @@ class Server(ABC):
         if reply.status_code in (401, 403):
             raise InputError(f"{self.name} refuses the key. Put the right one in {self.settings.api_key_variable}.")
         text = reply.text.replace(self._key, "***") if self._key else reply.text
-        lacks_adapter = reply.status_code == 404 and self._adapter and self._adapter[0] in text  # it was restarted
+        lacks_adapter = bool(reply.status_code == 404 and self._adapter and self._adapter[0] in text)
+        self._has_lost_adapter |= lacks_adapter
         kind = ServerFault if reply.status_code in (408, 429) or reply.is_server_error or lacks_adapter else InputError
         raise kind(f"{self.name} answered {route} with {reply.status_code}: {text.strip():.400}")
 
@@ -176,7 +178,7 @@ class Server(ABC):
 
     def use_adapter(self, adapter: ModelFolder | None, path: str | None = None) -> None:
         """Or none. Each gets a name that no other has had, because the prefix cache goes by the name."""
-        before, self._adapter = self._adapter, None
+        before, self._adapter, self._has_lost_adapter = self._adapter, None, False
         if before:
             with suppress(InputError):  # a restart has lost it
                 self.request("POST", "/v1/unload_lora_adapter", {"lora_name": before[0]})

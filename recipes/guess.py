@@ -8,8 +8,9 @@ class Guess:
         self.secret, self.guesses_left = secret, 3
 
     def step(self, reply: str) -> tuple[str, float, bool]:
-        if not reply.strip().isdecimal():
-            return "That is no number.", 0, True
+        # Nothing may follow the digit, not even a space. Otherwise a reply that never ends would earn as much.
+        if len(reply) != 1 or not reply.isdecimal():
+            return "That is no digit.", 0, True
         guess = int(reply)
         self.guesses_left -= 1
         if guess == self.secret:

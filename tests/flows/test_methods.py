@@ -1,5 +1,6 @@
 """The shipped recipes and their options, on a tiny model."""
 
+import runpy
 from pathlib import Path
 
 import pytest
@@ -198,3 +199,10 @@ def test_check_warns_of_settings_that_do_nothing(cli, recipe):
         "Warning: select.top_k is ignored with the method groups.",
         "Warning: train.dpo is ignored with the loss grpo.",
     ]
+
+
+@pytest.mark.parametrize(("reply", "reward"), [("4", 1), ("4 ", 0), ("4\n", 0), ("04", 0)])
+def test_the_guessing_game_pays_only_for_a_reply_that_ends_after_its_digit(reply, reward):
+    game = runpy.run_path(str(Path(__file__).parents[2] / "recipes" / "guess.py"))["Guess"]()
+    game.reset(secret=4)
+    assert game.step(reply)[1:] == (reward, True)

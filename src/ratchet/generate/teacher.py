@@ -13,7 +13,8 @@ from ratchet.models.parts import in_parts
 from ratchet.models.pixels import data_url
 from ratchet.recipe import Recipe
 from ratchet.recipe.generate import Sampling
-from ratchet.records import REASONING_KEYS, THINK, THINK_END, Draw, Drop, Message, Outcome, Row, Sample
+from ratchet.recipe.teacher import Teacher
+from ratchet.records import IMAGE_MARK, REASONING_KEYS, THINK, THINK_END, Draw, Drop, Message, Outcome, Row, Sample
 from ratchet.seeds import derive_seed
 
 _OF_SAMPLING = {"temperature", "top_p", "top_k", "repetition_penalty", "max_new_tokens", "stop", "skip_special_tokens"}
@@ -53,16 +54,25 @@ def questions(draws: Iterable[Draw], ks: range, recipe: Recipe, identity: str) -
     conditions = json.dumps([identity, settings, teachers_sampling(recipe).model_dump(include=_OF_SAMPLING)])
     return [
         Question(shown, k, derive_seed(recipe.seed, "sample", shown.iteration, shown.draw, k), conditions)
-        for shown in (as_shown(draw, teacher.system) for draw in draws)
+        for shown in (as_shown(draw, teacher) for draw in draws)
         for k in ks
     ]
 
 
-def as_shown(draw: Draw, system: str | None) -> Draw:
-    if system is None:
+def as_shown(draw: Draw, teacher: Teacher) -> Draw:
+    if teacher.system is None and not teacher.examples:
         return replace(draw, row={})
-    messages = draw.messages[draw.messages[0]["role"] == "system" :]
-    return replace(draw, row={}, prompt=[{"role": "system", "content": system}] * bool(system) + messages)
+    start = int(draw.messages[0]["role"] == "system")
+    opening, turns = draw.messages[:start], draw.messages[start:]
+    if teacher.system is not None:
+        opening = [{"role": "system", "content": teacher.system}] * bool(teacher.system)
+    for each in teacher.examples:
+        opening += [{"role": "user", "content": each.prompt}, {"role": "assistant", "content": each.response}]
+    if teacher.examples and draw.images and not any(IMAGE_MARK.search(each["content"]) for each in draw.messages):
+        # Images without marks go to the first user turn, which is now an example's.
+        first = [each["role"] for each in turns].index("user")
+        turns[first] = turns[first] | {"content": "<image>" * len(draw.images) + turns[first]["content"]}
+    return replace(draw, row={}, prompt=opening + turns)
 
 
 def chat_request(question: Question) -> ChatRequest:

@@ -216,7 +216,7 @@ def _of_teacher(recipe: Recipe, command: Command) -> Iterator[Rule]:
         return
     in_worker = not teacher.is_remote and teacher.engine == "transformers"
     if distils(recipe):
-        why, writing = f"with the loss {recipe.train.loss}", "system temperature max_new_tokens keep_reasoning"
+        why, writing = f"with the loss {recipe.train.loss}", "system examples temperature max_new_tokens keep_reasoning"
         yield True, " ".join(f"teacher.{name}" for name in f"{writing} chat_template_args extra_body".split()), why
         yield True, "select.min_reward select.top_k select.keep_duplicates select.keep_cut_off select.max_cut_off", why
         yield True, "generate.adaptive select.refill select.accumulate select.fixed", why  # refused, unless inherited

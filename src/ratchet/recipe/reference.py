@@ -13,6 +13,7 @@ from ratchet.recipe.rewards import AnyReward, BaseReward
 from ratchet.recipe.sections import Recipe
 from ratchet.recipe.select import Refill
 from ratchet.recipe.sources import Source
+from ratchet.recipe.teacher import TeacherExample
 from ratchet.recipe.train import Lora
 
 _INTRODUCTION = """\
@@ -30,6 +31,7 @@ _LINKS = {
     "Lora": "[LoRA](#lora)",
     "Teacher": "[teacher](#teacher)",
     "Tool": "[tools](#a-tool)",
+    "TeacherExample": "[examples](#a-teachers-example)",
     "Guard": "[guards](#a-guard)",
     "Refill": "[refill](#refill)",
     "Adaptive": "[adaptive](#adaptive)",
@@ -50,6 +52,7 @@ def reference_page() -> str:
     for name, declared in Recipe.model_fields.items():
         parts += [_table(f"`{name}`", section) for section in sections_in(declared.annotation)]
     parts += [_table("Adaptive", Adaptive), _table("Refill", Refill), _table("LoRA", Lora), _table("A source", Source)]
+    parts.append(_table("A teacher's example", TeacherExample))
     parts += [_table("A tool", Tool), _table("A guard", Guard), _table("Every reward", BaseReward, skip={"kind"})]
     for reward in sections_in(AnyReward):
         kind = reward.model_json_schema()["properties"]["kind"]["const"]

@@ -4,9 +4,18 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Arguments, Keywords
+from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Arguments, Keywords, Section
 from ratchet.recipe.chat_model import ChatModel
 from ratchet.recipe.hardware import Variable, VllmArguments
+
+
+class TeacherExample(Section):
+    """An item of `teacher.examples`."""
+
+    prompt: Annotated[str, Field(min_length=1)]
+    """The user's turn."""
+    response: Annotated[str, Field(min_length=1)]
+    """What the teacher seems to have replied."""
 
 
 class Teacher(ChatModel):
@@ -29,6 +38,8 @@ class Teacher(ChatModel):
     """Seconds for one request to a server, after which it is sent again."""
     system: str | None = None
     """A system message that only the teacher sees when it writes, in place of the prompt's own."""
+    examples: list[TeacherExample] = []
+    """Turns that only the teacher sees when it writes, before the prompt's own. They show it how to reply."""
     temperature: Annotated[float, Field(ge=0)] | Literal["omit"] | None = None
     """Defaults to `generate.temperature`. `omit` sends an endpoint none, as reasoning models require."""
     max_new_tokens: PositiveInt | None = None

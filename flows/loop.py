@@ -41,15 +41,16 @@ def loop(driver: Driver) -> None:
     for iteration in driver.unevaluated():
         evaluate(driver, iteration)
     for iteration in driver.iterations():
-        for upcoming in driver.upcoming():  # this one and, under generate.ahead, the next ones in the background
-            if driver.lacks_weights(upcoming):
-                share_weights(driver, upcoming)
-            driver.rollouts.start(upcoming, partial(roll_out, driver, upcoming))
-        driver.rollouts.wait(through=iteration)
-        train(driver, iteration)
-        if driver.has_checkpoint(iteration):
-            driver.rollouts.wait()  # the sampler finishes with older weights before it takes the checkpoint's
-            evaluate(driver, iteration)
+        with driver.again_if_weights_are_lost():
+            for upcoming in driver.upcoming():  # this one and, under generate.ahead, the next ones in the background
+                if driver.lacks_weights(upcoming):
+                    share_weights(driver, upcoming)
+                driver.rollouts.start(upcoming, partial(roll_out, driver, upcoming))
+            driver.rollouts.wait(through=iteration)
+            train(driver, iteration)
+            if driver.has_checkpoint(iteration):
+                driver.rollouts.wait()  # the sampler finishes with older weights before it takes the checkpoint's
+                evaluate(driver, iteration)
     for iteration in driver.untested():
         test(driver, iteration)
 

@@ -11,6 +11,13 @@ RECIPES = {
         "select={method: groups, refill: {groups: 6}}",
         "train={loss: grpo, grpo: {kl_weight: 0.01}, learning_rate: 1e-4, batch_size: 8, snapshot_minutes: 0}",
     ],
+    "ahead": [
+        "iterations=6",
+        "checkpoint_every=3",
+        "generate.ahead=1",
+        "select={method: groups}",
+        "train={loss: grpo, learning_rate: 1e-4, batch_size: 16, snapshot_minutes: 0}",
+    ],
     "ranks": ["iterations=4", "train.backend=fsdp", "train.processes=2", *SNAPSHOTS],
     "vllm": ["iterations=4", "generate.engine=vllm", "generate.vllm.concurrency=4", *SNAPSHOTS],
     "short": ["iterations=4", *SNAPSHOTS],
@@ -45,6 +52,8 @@ SCENARIOS = [
         "kills-online-s3", "online", _kills(flow=9, trainer=8, reward=10, prefect=2), on_s3=True, errors=NO_SERVER
     ),
     Scenario("kills-offline-s3", "offline", _kills(flow=6, trainer=6, reward=15), on_s3=True),
+    # Its sampler is a worker of its own, which cannot be told from the trainer, so "trainer" is either.
+    Scenario("kills-ahead", "ahead", _kills(flow=2, trainer=3, reward=1)),
     Scenario("kills-ranks", "ranks", _kills(flow=1, trainer=3, reward=2), on_s3=True),
     Scenario("kills-vllm", "vllm", _kills(flow=1, trainer=1, reward=2, vllm=2)),
     Scenario("kills-own-prefect", "short", _kills(prefect=1), own_server=True),

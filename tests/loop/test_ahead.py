@@ -4,18 +4,21 @@ import os
 import signal
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from ratchet import InputError, RatchetError, load_recipe, open_run, run_recipe
-from ratchet.errors import Preempted
+from ratchet.errors import Preempted, WeightsLost
 from ratchet.flows import loop
 from ratchet.history.gate import Gate
 from ratchet.history.state import State
 from ratchet.preflight.check import lag_warnings
 from ratchet.preflight.unused import unused_settings
+from ratchet.report import words
 from ratchet.report.drop_counts import DropCounts
 from ratchet.runtime.gpus import ROLES, assign_gpus
+from ratchet.runtime.weights import WeightSync
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
 from tests.support import stand_in
@@ -49,11 +52,15 @@ def before(monkeypatch, owner, method, action):
     monkeypatch.setattr(owner, method, lambda *arguments: (action(*arguments[1:]), original(*arguments))[1])
 
 
+@pytest.mark.slow
 def test_the_lag_is_fixed_across_checkpoints_and_is_shown(apart, cli):
     run_recipe(apart, overrides=[*KEEP_ALL, "generate.ahead=2", "iterations=7", "checkpoint_every=2"])
     assert sampled_by() == [0, 0, 0, 1, 2, 3, 4]
     assert "by the weights of iteration 2" in cli("samples", "demo", "--iteration", 5).out
     assert [step["sampled_by"] for step in open_run("demo").lineage(7)["training"]][:2] == [[4], [3]]
+    assert "responses by iteration 4," in words.stage_line(open_run("demo").status()["iterations"][6], "generate")
+    cli("report", "demo", "-o", "report.html")
+    assert "<tr><td>7</td><td>iteration 4</td></tr>" in Path("report.html").read_text()
 
 
 def test_an_iteration_is_sampled_while_the_one_before_is_scored_and_trained_on(apart, monkeypatch):
@@ -125,6 +132,26 @@ def test_a_later_iteration_that_fails_lets_the_earlier_one_be_trained_on(apart, 
     with pytest.raises(RatchetError, match="Out of memory"):
         run_recipe(apart, overrides=[*KEEP_ALL, "generate.ahead=2", "iterations=4", "checkpoint_every=4"])
     assert [each["state"] for each in stages("train")] == ["complete", "pending"]
+
+
+@pytest.mark.parametrize("losses", [1, 99])
+def test_weights_that_the_sampler_has_lost_are_made_again_but_not_for_ever(apart, monkeypatch, losses):
+    overrides, load, left = [*KEEP_ALL, "iterations=4", "checkpoint_every=4"], WeightSync.load_sampler, [None] * losses
+
+    def lose(sync, weights):
+        if weights.iteration == 1 and left:
+            left.pop()
+            sync._kept.pop(1)
+            raise WeightsLost("The sampler has lost them.")
+        return load(sync, weights)
+
+    unbroken = weights(run_recipe(apart, name="unbroken", overrides=overrides))
+    monkeypatch.setattr(WeightSync, "load_sampler", lose)
+    if losses > 1:
+        with pytest.raises(WeightsLost):
+            run_recipe(apart, overrides=overrides)
+        left.clear()
+    assert weights(run_recipe(apart, overrides=overrides)) == unbroken
 
 
 def test_when_training_fails_the_sampler_is_stopped_and_commits_no_more(apart, monkeypatch):

@@ -147,6 +147,23 @@ def test_grpo_in_a_worked_example():
     assert gradient == pytest.approx([-2 * 2 / 3, 0, -2 * 0.5 * 0.5 / 3])
 
 
+@pytest.mark.parametrize("name", ["grpo", "dr_grpo", "gspo", "cispo", "distill"])
+def test_under_a_lag_the_expected_gradient_is_the_on_policy_one(name):
+    loss = built_in_loss(Train(loss=name, grpo={"kl_weight": 0.5}))
+    logits, older = torch.tensor([0.0, 0.5, -0.3], requires_grad=True), torch.tensor([0.3, 0.1, 0.0]).log_softmax(0)
+
+    def expected_gradient(sampler):
+        own, total = logits.log_softmax(0), 0
+        for token, advantage in enumerate([1.0, -2.0, 0.5]):
+            example = Example([0], [token], advantage=advantage, sampler_logprobs=[sampler[token].item()])
+            example.reference_logprobs, example.teacher_logprobs = [-0.4 * (token + 1)], [-1.0]
+            response = Response(example, Needs.model_validate(loss), own[[token]], torch.zeros(1))
+            total += sampler[token].exp() * loss.compute([response], Batch(1, 1, 1, 1, lags=True))
+        return torch.autograd.grad(total, logits)
+
+    torch.testing.assert_close(expected_gradient(older), expected_gradient(logits.detach().log_softmax(0)))
+
+
 @pytest.mark.parametrize("tokens", [2048, 50])
 def test_group_dpo_takes_one_backward_pass_through_each_answer(three, tmp_path, tokens):
     trainer = Trainer(

@@ -1,6 +1,7 @@
 """Starts, resumes and closes a run, and connects its stages to its workers."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -8,7 +9,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 
-from ratchet.errors import DamagedError, InputError, Preempted, RatchetError, first_line
+from ratchet.errors import DamagedError, InputError, Preempted, RatchetError, WeightsLost, first_line
 from ratchet.history import lag, pins, plan
 from ratchet.history.branch import Branch
 from ratchet.history.damage import require_sound
@@ -45,6 +46,7 @@ from ratchet.store.entries import (
     Phase,
     Pruned,
     Reference,
+    Shard,
     Split,
 )
 from ratchet.store.journal import Journal, known_length, require_no_job, run_folder
@@ -55,6 +57,8 @@ from ratchet.workers.worker import NodeLost, WorkerDied, WorkerStuck
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
+
+_TRIES_WITH_LOST_WEIGHTS = 3
 
 
 class Stalled(RatchetError):
@@ -72,6 +76,8 @@ class Driver:
         self.run, self.inputs, self.workers = run, inputs, workers
         self.recipe, self.folder, self.entries = run.recipe, run.folder, run.entries
         self._lag = self.recipe.generate.lag
+        self._losses = Counter[int]()
+        """Of the sampler's weights, by how many shards there were."""
         overlaps = self._lag and not workers.gpus.sharing_with("trainer")
         self.rollouts = Rollouts(threads=self._lag + 2 if overlaps else 0)
 
@@ -90,7 +96,20 @@ class Driver:
             yield self.state.finished + 1
             if self.rollouts.is_idle:  # or their uploads would pass for leftovers
                 self.run.prune()
-        self.rollouts.wait()
+        with suppress(WeightsLost):  # whoever goes on rebuilds them
+            self.rollouts.wait()
+
+    @contextmanager
+    def again_if_weights_are_lost(self) -> Iterator[None]:
+        """A rollout cannot retry that, since it takes the trainer. `iterations` gives an unfinished one again."""
+        try:
+            yield
+        except WeightsLost as error:
+            self._losses[shards := sum(isinstance(entry, Shard) for entry in self.entries)] += 1
+            if self._losses[shards] > _TRIES_WITH_LOST_WEIGHTS:
+                raise
+            log.warning("%s Trying again.", error)
+            self.rollouts.forget_failures()
 
     def upcoming(self) -> range:
         return lag.upcoming(self.state, self.recipe)

@@ -61,8 +61,13 @@ class Rollouts:
             _raise_any([self._started[iteration].ended])
             del self._started[iteration]
 
+    def forget_failures(self) -> None:
+        """So that those iterations can be started again."""
+        self.let_end()
+        self._started.clear()
+
     def let_end(self, seconds: float | None = None) -> None:
-        """When the run is stopping, so that their errors no longer matter."""
+        """Without raising their errors."""
         wait([each.ended for each in self._started.values()], seconds)
 
     def close(self) -> None:

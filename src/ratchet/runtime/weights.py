@@ -90,7 +90,8 @@ class WeightSync:
         if self._lags and not (has_folder or weights.store):  # the trainer has gone on, and is another thread's
             self._kept.pop(iteration, None)
             raise WeightsLost(f"The sampler has lost the weights of iteration {iteration}.")
-        if self._direct and iteration and not self._lags and self._is_quickest_from_trainer(weights, has_folder):
+        # Under a lag, only a checkpoint that is being evaluated is not kept, and the trainer waits for its verdict.
+        if self._direct and iteration and not kept and self._is_quickest_from_trainer(weights, has_folder):
             return self._send(self._direct, weights)
         folder = kept or self._folder(weights)
         self._turns.take("sampler", sampler)

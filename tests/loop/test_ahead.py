@@ -115,6 +115,11 @@ def test_an_extension_and_a_rerun_start_without_lag(apart):
     assert sampled_by("branch") == [0, 0, 2, 2, 4]
 
 
+def test_each_phase_starts_without_lag(apart):
+    run_recipe(apart, overrides=[*KEEP_ALL, "phases=[{name: first}, {name: second, iterations: 3}]"])
+    assert (sampled_by("demo.first"), sampled_by("demo.second")) == ([0, 0], [0, 0, 1])
+
+
 def test_ticks_keep_the_lag_and_add_up_to_the_unbroken_run(apart):
     text = load_recipe(apart, [*KEEP_ALL, "iterations=3"]).model_dump_json(exclude_unset=True, indent=1)
     for _ in range(3):

@@ -162,7 +162,8 @@ class Overview(MeasuredRun):
     def _read_curves(self, folder: Store) -> dict[str, tuple["array[float]", "array[float]"]]:
         curves = defaultdict[str, tuple["array[float]", "array[float]"]](lambda: (array("d"), array("d")))
         # A run that died in training has its steps in a snapshot, and they are the ones worth seeing.
-        unfinished = self.state.snapshots(self.state.started) if self.state.started not in self.state.updates else []
+        current = self.state.finished + 1
+        unfinished = self.state.snapshots(current) if current not in self.state.updates else []
         files = [each.steps_file for each in (*self.state.updates.values(), *unfinished[:1])]
 
         def steps() -> Iterator[Row]:

@@ -19,6 +19,8 @@ from ratchet.store.objects import Store
 from ratchet.store.tables import from_parquet
 from ratchet.track.tracker import Point
 
+_NO_METRICS = ("sampled_by", "ahead")
+
 
 class History:
     def __init__(self, folder: Store) -> None:
@@ -36,6 +38,7 @@ class History:
             if isinstance(entry, Update | Skipped):
                 stages = iteration_status(self._state, entry.iteration)["stages"]
                 del stages["evaluate"]  # it comes later, as a point of its own
+                stages["generate"] = {key: each for key, each in stages["generate"].items() if key not in _NO_METRICS}
                 self._add(entry, stages)
             elif isinstance(entry, Evaluated):
                 self._add(entry, self._evaluation(entry))

@@ -48,11 +48,8 @@ def _fields(arguments: str) -> str:
 
 
 def _prose(text: str, name: str) -> str:
-    def in_place(match: re.Match[str], words: str) -> str:
-        begins_a_sentence = match.start() == 0 or match.string[: match.start()].endswith(". ")
-        return words[0].upper() + words[1:] if begins_a_sentence else words
-
     flags = {rf"{flag}(?![\w-])": f"`{parameter}`" for flag, parameter in (_PARAMETERS | {"--name": name}).items()}
     for pattern, words in (_PHRASES | flags).items():
-        text = re.sub(rf"(?<!\S){pattern}", lambda match, words=words: in_place(match, words), text)  # type: ignore[misc]
+        text = re.sub(rf"(?:^|(?<=\. )){pattern}", words[0].upper() + words[1:], text)
+        text = re.sub(rf"(?<= ){pattern}", words, text)
     return text

@@ -45,15 +45,21 @@ def describe_schedules() -> None:
         for each in with_retries(client.read_deployments)(flow_filter=_OURS):
             if (description := _description(each)) != (each.description or ""):
                 with_retries(client.update_deployment)(each.id, DeploymentUpdate(description=description))
+                _make_ticks(client, each)
 
 
 def show_schedules(deployment: DeploymentResponse) -> None:
-    """After a change. That deletes the coming ticks, and the server would take some seconds to make new ones."""
+    """After they have been changed."""
     describe_schedules()
-    if not deployment.paused:
-        with _client() as client:
-            with_retries(client.request)("POST", "/deployments/{id}/schedule", path_params={"id": deployment.id})
+    with _client() as client:
+        _make_ticks(client, deployment)
     name_ticks()
+
+
+def _make_ticks(client: SyncPrefectClient, deployment: DeploymentResponse) -> None:
+    """Any change to a deployment deletes its coming ticks, and the server takes some seconds to make new ones."""
+    if not deployment.paused:
+        with_retries(client.request)("POST", "/deployments/{id}/schedule", path_params={"id": deployment.id})
 
 
 def _title(parameters: Mapping[str, Any]) -> str:

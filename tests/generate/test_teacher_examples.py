@@ -5,6 +5,7 @@ import pytest
 from ratchet.generate.teacher import as_shown, questions
 from ratchet.models.parts import in_parts
 from ratchet.recipe import load_settings
+from ratchet.recipe.changes import changed_settings
 from ratchet.recipe.teacher import Teacher
 from ratchet.records import Draw, Image
 
@@ -34,3 +35,13 @@ def test_images_stay_with_the_prompt(prompt):
 def test_a_stored_reply_is_not_reused_under_other_examples():
     recipes = (load_settings({"teacher": {"model": "big", "examples": each}}, ()) for each in ([], EXAMPLES))
     assert len({questions([draw("2 + 2")], range(1), recipe, "")[0].key for recipe in recipes}) == 2
+
+
+def test_a_resume_notices_changed_examples():
+    def recipe(examples):
+        return load_settings({"teacher": {"model": "big", "examples": examples}}, ())
+
+    before = recipe(EXAMPLES)
+    assert not changed_settings(before, recipe(EXAMPLES))
+    assert list(changed_settings(before, recipe(EXAMPLES * 2))) == ["teacher.examples"]
+    assert list(changed_settings(before, recipe([EXAMPLES[0] | {"response": "2"}]))) == ["teacher.examples.0.response"]

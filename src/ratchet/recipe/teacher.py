@@ -17,6 +17,10 @@ class TeacherExample(Section):
     response: Annotated[str, Field(min_length=1)]
     """What the teacher seems to have replied."""
 
+    @property
+    def name(self) -> str:
+        return self.prompt
+
 
 class Teacher(ChatModel):
     """A stronger model. It writes the responses under `generate.by: teacher`, and `train.loss: distill` learns from

@@ -155,7 +155,7 @@ class _Rehearser:
             examples = iterations * in_an_iteration * ((iterations + 1) / 2 if recipe.select.accumulate else 1)
         gate, test = (sum(len(pool.prompts) for pool in inputs.held_out[split]) for split in ("eval", "test"))
         evaluated = (-(-iterations // recipe.checkpoint_every) + 1) * gate + 2 * test
-        seconds = {stage: responses * each[stage] for stage in ("generate", "score") if stage in each}
+        seconds = {stage: responses * pace for stage, pace in each.items() if stage in ("generate", "score")}
         if "train" in each:
             seconds["train"] = examples * (each["train"] * recipe.epochs_in_an_iteration + each["measure"])
         if "evaluate" in each:

@@ -66,9 +66,12 @@ def test_a_path_that_the_gpus_do_not_allow_names_one_that_they_do(path, gpus, ad
 
 
 @pytest.mark.parametrize("path", ["nccl", "ipc"])
-def test_without_a_gpu_check_says_what_to_set(tmp_path, path):
+def test_without_a_gpu_the_error_says_what_to_set(tmp_path, path):
     with pytest.raises(InputError, match=r"needs CUDA GPUs\. Set it to files"):
-        trainer_of(tmp_path, path).check(False)
+        trainer_of(tmp_path, path).connect({}, [])
+    recipe = settings(generate={"engine": "vllm", "vllm": {"weight_sync": path}})
+    with pytest.raises(InputError, match=r"needs CUDA GPUs\. Set it to files"):
+        require_gpus_to_fit(recipe, assign_gpus(recipe, ["sampler", "trainer"], []))
 
 
 class Receiver:

@@ -93,10 +93,12 @@ class Recipe(Section):
     @property
     def direct_sync(self) -> str | None:
         """The path on which whole weights go straight from the trainer to vLLM, if any."""
-        path, lag = self.generate.vllm.weight_sync, self.generate.ahead
+        if not self._updates_vllm or self.train.lora or (path := self.generate.vllm.weight_sync) == "files":
+            return None
+        lag = self.generate.ahead
         # Weights that wait for a lagging sampler must be in a folder, as a checkpoint's are.
         can_wait = not lag or (lag == 1 and path == "nccl" and self.checkpoint_every > 1)
-        return path if self._updates_vllm and can_wait and not self.train.lora and path != "files" else None
+        return path if can_wait else None
 
     @property
     def sends_adapters(self) -> bool:

@@ -80,8 +80,6 @@ class Trainer:
     def check(self, given_gpus: bool) -> None:
         self._placement.warn_if_unplanned(given_gpus)
         warn_of_missing_kernels(self._start.name, self._chat.config)
-        if self._recipe.direct_sync:
-            send.SENDERS[self._recipe.direct_sync].require_device(self._placement.device)
         if isinstance(self._loss, UserLoss):
             self._loss.try_out(self._placement.device)
         if self._recipe.train.lora:
@@ -261,6 +259,7 @@ class Trainer:
         """Opens the recipe's direct path to vLLM. See `Sender.connect`."""
         self.disconnect()
         self._sender = send.SENDERS[self._recipe.generate.vllm.weight_sync](self._backend)
+        self._sender.require_device(self._placement.device)
         return self._sender.connect(servers, beside)
 
     def begin_sending(self, perturbed: bool) -> None:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 def require_gpus_to_fit(recipe: Recipe, gpus: GpuAssignment) -> None:
     sampler, trainer = set(gpus.gpus["sampler"]), set(gpus.gpus["trainer"])
+    if recipe.direct_sync and not trainer:
+        raise InputError(f"generate.vllm.weight_sync is {recipe.direct_sync}, which needs CUDA GPUs. Set it to files.")
     if recipe.direct_sync == "nccl" and sampler & trainer:
         raise InputError(
             "generate.vllm.weight_sync is nccl, which cannot join two processes on one GPU. Give the sampler GPUs "

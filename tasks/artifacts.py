@@ -32,8 +32,8 @@ from ratchet.urls import BLOCK
 SAMPLES_SHOWN = 5
 CHECKPOINTS_SHOWN = 100
 SECONDS_AFTER_A_FAILURE = 300
-_WIDTHS = {"prompt": 44, "response": 56, "reference": 16}
-"""In characters. Cells do not wrap, and together these fit a laptop's screen."""
+_WIDTHS = {"prompt": 24, "response": 34, "reference": 10}
+"""In characters. Cells do not wrap, and on a laptop the table has about 600 pixels."""
 
 
 def publish(driver: Driver, iteration: int, stage: str) -> None:

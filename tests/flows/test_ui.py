@@ -123,8 +123,8 @@ def test_long_texts_are_whole_and_escaped_in_the_result_and_short_in_the_table()
     fields = {"reward": 1.0, "prompt": prompt, "response": "漢" * 99, "transcript": transcript}
     prefect = published(store_run(held_out=lambda *_: dict(fields), entropy=(1,)), 1)
     [row, *_] = prefect.create_table_artifact.call_args_list[0].args[0]
-    assert row["prompt"].startswith("It begins and goes on … ")
-    assert row["prompt"].endswith("its question?") and len(row["prompt"]) <= 44 and len(row["response"]) <= 30
+    assert row["prompt"].startswith("It begins")
+    assert row["prompt"].endswith("question?") and len(row["prompt"]) <= 24 and len(row["response"]) <= 19
     html = prefect.create_markdown_artifact.call_args.args[0].splitlines()[-1]
     for whole in (prompt, "&lt;b&gt;Hm&lt;/b&gt;<br><br># [a](b)", '<div dir="rtl">שלום', "漢" * 99):
         assert html.startswith("<table>") and whole in html

@@ -1,5 +1,7 @@
 """The real pool and weight sync, over workers with no models."""
 
+import threading
+
 import pytest
 
 from ratchet.errors import TransientError
@@ -10,6 +12,7 @@ from ratchet.runtime.sampler_client import SamplingJob
 from ratchet.runtime.weights import Weights
 from tests.support import stand_in
 from tests.support.data import settings
+from tests.support.processes import wait_for
 
 RECIPE = settings(model="org/model")
 SHARDS = [[Draw(prompt_id="train:0", source="train", prompt="Pick")]]
@@ -61,3 +64,22 @@ def test_a_trainer_that_replaces_a_dead_one_is_not_believed_to_hold_its_updates(
     workers.weights.trained(1)
     with pytest.raises(TransientError, match="The trainer was lost"):
         responses(workers)
+
+
+def test_the_trainers_turn_can_begin_in_the_background_and_the_next_turn_waits_for_it(tmp_path, monkeypatch):
+    workers = stand_in.workers(RECIPE, {"org/model": ModelFolder("org/model", tmp_path)}, ROLES)
+    workers.gpus.gpus.update(scorer=[], teacher=[])
+    train(workers, seed=1)
+    sampled, may_park, park = responses(workers), threading.Event(), stand_in.Sampler.park
+    monkeypatch.setattr(stand_in.Sampler, "park", lambda sampler: may_park.wait(60) and park(sampler))
+    workers.hand_gpus_to_trainer()
+    assert workers.pool.trainer.role.is_parked
+    may_park.set()
+    wait_for(lambda: not workers.pool.trainer.role.is_parked)
+    assert responses(workers) == sampled and workers.pool.trainer.role.is_parked
+
+    workers.pool.trainer.is_doomed = True
+    workers.hand_gpus_to_trainer()
+    with pytest.raises(TransientError, match="killed"):
+        workers.weights.load_trainer(Weights())
+    train(workers, seed=1)

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ratchet import progress
-from ratchet.engines.protocol import Request, TokenEngine
+from ratchet.engines.protocol import Completion, Request, TokenEngine
 from ratchet.engines.shards import run_shards
 from ratchet.errors import InputError
 from ratchet.models.chat import ChatFormat, Rendered
@@ -43,7 +43,14 @@ def generate(
     ks = range(first_k, first_k + sampling.n)
     prepared, for_engine = tee(_prepare(shard, chat, sampling, seed, ks, same_seeds) for shard in shards)
     requests = ([each.request for each in asked] for asked, _ in for_engine)
-    with closing(run_shards(engine, requests, progress.advance)) as results:
+    texts: dict[int, str] = {}
+
+    def decode(request: Request, completion: Completion) -> None:
+        """As each one ends. Shards wait for their longest responses, and then the GPUs would wait for all of this."""
+        stop, skips = sampling.stop, sampling.skip_special_tokens
+        texts[id(request)] = chat.response(request.token_ids, completion.token_ids, stop, skips)
+
+    with closing(run_shards(engine, requests, progress.advance, decode)) as results:
         for (asked, dropped), completions in zip(prepared, results, strict=True):
             chat.model.require_unchanged()
             progress.advance(len(dropped))
@@ -57,9 +64,7 @@ def generate(
                     rendered=text,
                     prompt_truncated=truncated,
                     prompt_token_ids=request.token_ids,
-                    response=chat.response(
-                        request.token_ids, completion.token_ids, sampling.stop, sampling.skip_special_tokens
-                    ),
+                    response=texts.pop(id(request)),
                 )
                 for (draw, k, request, text, truncated), completion in zip(asked, completions, strict=True)
             ]

@@ -146,6 +146,8 @@ class Driver:
         may_need_more = self.recipe.generate.adaptive or self.recipe.select.refill
         if not (may_need_more or self.workers.gpus.sharing_with("sampler")):
             self.rollouts.sampled(iteration)
+        elif not (may_need_more or self._lag) and self.recipe.generate.by == "model":
+            self.workers.hand_gpus_to_trainer()
 
     def score(self, iteration: int) -> None:
         score(self.run, self.workers.scorer, self.workers.pool.select, iteration)

@@ -31,12 +31,17 @@ class Workers:
         self, recipe: Recipe, models: Mapping[str, ModelFolder], roles: Collection[Role], launcher: LocalLauncher
     ) -> None:
         self.gpus, turns = launcher.gpus, GpuTurns(launcher.gpus)
-        self.busy = launcher.busy
+        self.busy, self._turns = launcher.busy, turns
         self.pool = WorkerPool(recipe, models, roles, launcher)
         self.weights = WeightSync(self.pool, turns, launcher)
         self.sampler = SamplerClient(self.pool, self.weights)
         self.teacher = TeacherClient(recipe, self.pool, turns)
         self.scorer = ScorerClient(self.pool, turns, launcher.gpus)
+
+    def hand_gpus_to_trainer(self) -> None:
+        """Once sampling is over. It takes seconds, which then pass while the responses are scored and selected."""
+        if self.gpus.sharing_with("trainer") == ["sampler"] and not self.pool.trainer_samples:
+            self._turns.take_soon("trainer", self.pool.trainer)
 
     def prepare(self, rewards: Sequence[AnyReward], weights: bool) -> None:
         """Start every worker at once, so that their imports overlap, and have each refuse what cannot work."""

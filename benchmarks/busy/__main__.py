@@ -4,7 +4,8 @@ A simulation. Real are the flow with Prefect, the journal and tables on SeaweedF
 servers, turns, weight sync, the math reward and the planner of micro-batches. vLLM and the trainer only wait, for the
 times in assumptions.py. A GPU does model work while it decodes any answer, or trains and waits for no other rank.
 
-It measures from the end of the second step, for one checkpoint's cycle: so many steps, and one evaluation.
+Of six steps, two warm up, two are plain, and two follow a checkpoint with its evaluation. The figure for a whole cycle
+weights the last four.
 """
 
 import asyncio
@@ -28,11 +29,11 @@ from ratchet.workers.lifetime import OwnedProcess, scratch_folder
 from tests.support import s3
 
 Gpus = StrEnum("Gpus", ["shared", "own"])
-WARM_UP = 2
+WARM_UP, CHECKPOINT, DISTURBED = 2, 4, 2
 
 
-async def simulate(folder, store_url, gpus, overrides, steps, checkpoint_every):
-    recipe, ranks = write_job(folder, gpus == "shared", checkpoint_every)
+async def simulate(folder, store_url, gpus, overrides, checkpoint_every):
+    recipe, ranks = write_job(folder, gpus == "shared", CHECKPOINT)
     machine = Machine(Answers(Tokenizer.from_file(str(folder / "model/tokenizer.json"))), store_url, ranks)
     environment = os.environ | {
         "AWS_ENDPOINT_URL": await machine.start(socket := str(folder / "machine.sock")),
@@ -46,30 +47,39 @@ async def simulate(folder, store_url, gpus, overrides, steps, checkpoint_every):
     command = [sys.executable, "-m", "benchmarks.busy.flow", str(recipe), f"s3://{s3.BUCKET}/busy", *overrides]
     flow, marks = OwnedProcess(command, env=environment, stderr=subprocess.PIPE), []
     loop = asyncio.get_running_loop()
-    if clock := getattr(loop, "clock", None):
-        clock.flow = flow.process.pid
+    loop.clock.flow = flow.process.pid
     await loop.connect_read_pipe(partial(_Log, machine), flow.process.stderr)
     try:
-        while len(marks) < WARM_UP + steps:
+        while len(marks) < CHECKPOINT + DISTURBED:
             if (ended := await machine.steps.get()) is None:
                 raise SystemExit("The run has failed.")
-            marks.append((ended, machine.requests.total(), clock.computed if clock else 0))
+            marks.append({"seconds": ended, "requests": machine.requests, "computed": loop.clock.computed})
             if marks[1:]:
-                print(profile(machine.ledger, *marks[-2:], 1), file=sys.stderr)
+                print(profile(f"Step {len(marks)}", mean_step(machine.ledger, marks[-2:])), file=sys.stderr)
     finally:
         flow.stop()
         await machine.stop()
-    print(profile(machine.ledger, marks[WARM_UP - 1], marks[-1], steps))
+    plain, disturbed = marks[WARM_UP - 1 : CHECKPOINT], marks[CHECKPOINT - 1 :]
+    plain, disturbed = (mean_step(machine.ledger, each) for each in (plain, disturbed))
+    share = DISTURBED / checkpoint_every
+    cycle = {name: share * disturbed[name] + (1 - share) * plain[name] for name in plain | disturbed}
+    print(profile("Between checkpoints", plain))
+    print(profile(f"With a checkpoint every {checkpoint_every} steps", cycle))
 
 
-def profile(ledger, first, last, steps):
-    seconds, requests, computed = ((end - start) / steps for start, end in zip(first, last, strict=True))
-    spent = Counter({what: each / steps for what, each in ledger.between(first[0], last[0]).items()})
+def mean_step(ledger, marks):
+    steps, first, last = len(marks) - 1, marks[0], marks[-1]
+    totals = ledger.between(first["seconds"], last["seconds"]) | Counter({key: last[key] - first[key] for key in last})
+    return Counter({name: total / steps for name, total in totals.items()})
+
+
+def profile(title, step):
+    spent = Counter(step)
+    seconds, requests, computed = (spent.pop(name, 0) for name in ("seconds", "requests", "computed"))
     spent["waiting for the driver or another role"] = seconds - spent.total()
     lines = [
-        f"Model work: {sum(spent[what] for what in MODEL_WORK) / seconds:.1%} of GPU time",
-        f"A step: {seconds:.1f} s, {requests:.0f} requests to the store"
-        + f", {computed:.1f} s of CPU" * bool(computed),
+        f"{title}: {sum(spent[what] for what in MODEL_WORK) / seconds:.1%} of GPU time is model work",
+        f"  A step takes {seconds:.1f} s, {computed:.1f} s of CPU and {requests:.0f} requests to the store",
         *(f"  {each:5.1f} s {each / seconds:6.1%}  {what}" for what, each in spent.most_common()),
     ]
     return "\n".join(lines)
@@ -92,18 +102,10 @@ class _Log(asyncio.Protocol):
 def main(
     gpus: Annotated[Gpus, typer.Argument(help="Whether sampler and trainer take turns on all, or have their own.")],
     overrides: Annotated[list[str] | None, typer.Option("--set", help="Changes to the recipe.")] = None,
-    checkpoint_every: int = 10,
-    steps: Annotated[int | None, typer.Option(help="Measure so many, and not a checkpoint's cycle.")] = None,
-    real_time: Annotated[
-        bool, typer.Option(help="Skip no waiting, which checks the clock on a quiet machine.")
-    ] = False,
+    checkpoint_every: Annotated[int, typer.Option(min=CHECKPOINT)] = 10,
 ):
-    with (
-        scratch_folder() as folder,
-        s3.seaweedfs() as store_url,
-        asyncio.Runner(loop_factory=None if real_time else Loop) as runner,
-    ):
-        runner.run(simulate(folder, store_url, gpus, overrides or [], steps or checkpoint_every, checkpoint_every))
+    with scratch_folder() as folder, s3.seaweedfs() as store_url, asyncio.Runner(loop_factory=Loop) as runner:
+        runner.run(simulate(folder, store_url, gpus, overrides or [], checkpoint_every))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """All that is simulated, in one event loop: the GPUs, and the distance to the S3 server."""
 
 import asyncio
-from collections import Counter
 
 import aiohttp
 from aiohttp import web
@@ -15,12 +14,12 @@ _HOP_BY_HOP = ("expect", "connection", "transfer-encoding")
 
 class Machine:
     def __init__(self, answers, store_url, ranks):
-        self.ledger, self.requests = Ledger(), Counter()
+        self.ledger, self.requests = Ledger(), 0
         self.steps = asyncio.Queue()
         """When each optimizer step ends."""
         self._answers, self._store_url, self._ranks = answers, store_url, ranks
         self._link = asyncio.Lock()
-        self._clock = getattr(asyncio.get_running_loop(), "clock", None)
+        self._clock = asyncio.get_running_loop().clock
 
     async def start(self, socket):
         """Workers reach it at `socket`. Returns the URL of the distant S3 server."""
@@ -53,7 +52,7 @@ class Machine:
 
     async def _to_the_store(self, request):
         """A small file of weights or of resume state takes as long as the large one that it stands for."""
-        self.requests[request.method] += 1
+        self.requests += 1
         if "Expect" in request.headers:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         body = await request.content.read()
@@ -63,15 +62,13 @@ class Machine:
             for _ in range(50):  # transfers share the link
                 async with self._link:
                     await asyncio.sleep(size / 50 / given.LINK)
-        if self._clock:
-            self._clock.requests_to_store += 1
+        self._clock.requests_to_store += 1
         try:
             url = URL(self._store_url + request.raw_path, encoded=True)
             async with self._client.request(request.method, url, headers=_passed(request), data=body or None) as reply:
                 content = await reply.read()
         finally:
-            if self._clock:
-                self._clock.requests_to_store -= 1
+            self._clock.requests_to_store -= 1
         await asyncio.sleep(len(content) / given.CONNECTION)
         return web.Response(status=reply.status, headers=_passed(reply), body=content)
 

@@ -157,8 +157,7 @@ class Trial:
             "both writers, or neither, wrote": scenario.writers == 1 or len(self._errors) == 1,
         }
         problems += [problem for problem, is_fine in checks.items() if not is_fine]
-        # Sorted, since after a fault of a reward its shards come later.
-        pairs = zip_longest(sorted(each[:3] for each in pieces), sorted(each[:3] for each in self._expected))
+        pairs = zip_longest(work.comparable(pieces), work.comparable(self._expected))
         if self._unbroken and (first := next((pair for pair in pairs if pair[0] != pair[1]), None)):
             problems.append(f"its work is not the unbroken run's: {json.dumps(first)}")
         replays = re.findall(r"Training again on the examples of iteration ([\d, ]+), which", logs)

@@ -34,6 +34,17 @@ def pieces(folder: Store, entries: list[Entry], exact: bool) -> list[Piece]:
     ]
 
 
+def comparable(pieces: list[Piece]) -> list[tuple[str, str, str]]:
+    """Sorted, since after a fault of a reward its shards come later. On vLLM, shards' bounds depend on timing."""
+    found = []
+    for stage, name, content, _ in pieces:
+        if " shard " in name:
+            found += [(stage, name.rpartition(" ")[0], each) for each in content.split()]
+        else:
+            found.append((stage, name, content))
+    return sorted(found)
+
+
 def scored_again(entries: list[Entry], calls: list[float]) -> list[int]:
     """For each shard of scores, how many more calls of the reward function went before it than it has rows."""
     shards = [entry for entry in entries if entry.kind == "shard" and entry.table.endswith("scores")]
@@ -57,7 +68,8 @@ def _content(folder: Store, entry: Entry, exact: bool) -> str:
     match entry.kind:
         case "shard" if not exact:
             rows = tables.from_parquet(folder.read_checked(entry.file)).to_pylist()
-            return hashlib.sha256(json.dumps([row | {"logprobs": None} for row in rows]).encode()).hexdigest()
+            hashes = (hashlib.sha256(json.dumps(row | {"logprobs": None}).encode()) for row in rows)
+            return " ".join(each.hexdigest()[:16] for each in hashes)
         case "shard" | "measured":
             return entry.file.sha256
         case "trained":

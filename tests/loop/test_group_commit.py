@@ -12,6 +12,7 @@ from ratchet.records import Outcome
 from ratchet.runtime.read_ahead import ReadAhead
 from ratchet.store.journal import Journal
 from ratchet.store.location import open_store
+from ratchet.store.objects import Store
 from tests.support import stand_in
 from tests.support.processes import wait_for
 from tests.support.workers import InlineWorker
@@ -91,3 +92,19 @@ def test_reading_ahead_is_bounded_and_closing_frees_the_worker():
         wait_for(lambda: len(made) == len(first) + 4)  # three wait, and it holds one
     worker.remote.clear()
     assert first == list(range(len(first))) and len(first) <= 3 and len(made) <= len(first) + 5
+
+
+def test_a_distant_store_gets_the_examples_of_many_shards_at_once(stand_in_recipe, monkeypatch):
+    near, write, together = run_recipe(stand_in_recipe, name="near", overrides=JOB), Store.write, threading.Barrier(12)
+
+    def waiting_for_the_others(store, key, content):
+        if "/examples/" in key:
+            together.wait(60)
+        return write(store, key, content)
+
+    monkeypatch.setattr(Store, "is_remote", True)
+    monkeypatch.setattr(Store, "write", waiting_for_the_others)
+    far = run_recipe(stand_in_recipe, name="far", overrides=JOB)
+    assert far.table("examples") == near.table("examples")
+    assert far.status()["iterations"][0]["stages"]["select"]["dropped"]
+    assert far.status()["iterations"][0]["weights"] == near.status()["iterations"][0]["weights"]

@@ -7,10 +7,11 @@ from functools import cache
 from ratchet import progress
 from ratchet.history import plan
 from ratchet.history.sums import rows
+from ratchet.loop.group_commit import MOST_RESPONSES
 from ratchet.loop.rounds import whole_groups
 from ratchet.loop.shards import Draft, JournalTable, StoredRun, numbers, read
 from ratchet.loop.writer import RunWriter
-from ratchet.runtime.shards import run_shards
+from ratchet.records import batched
 from ratchet.select.distilled import select_to_distil
 from ratchet.select.normalize import Normalizer
 from ratchet.select.rows import select_rows
@@ -25,7 +26,11 @@ def select(run: RunWriter, select_samples: SelectSamples, iteration: int) -> Non
         return
     table = JournalTable(run, iteration, "examples")
     drafts = selected(run, select_samples, iteration, [each for each in todo if not each.first_k])
-    run_shards(table, drafts, table.label, rows(todo), rows(todo))
+    # The trainer waits for these, and they are quick to make again. So a distant store gets many at once.
+    together = MOST_RESPONSES // max([1, *(each.rows for each in todo)]) if run.folder.is_remote else 1
+    with progress.track(table.label, rows(todo)):
+        for some in batched(drafts, max(together, 1)):
+            table.commit_all(some)
 
 
 def selected(run: StoredRun, select_samples: SelectSamples, iteration: int, scores: Sequence[Shard]) -> Iterator[Draft]:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any, Protocol
 
@@ -14,7 +15,7 @@ from ratchet.loop.writer import RunWriter
 from ratchet.recipe import Recipe
 from ratchet.records import Outcome, Sample, scores_by_name
 from ratchet.store import tables
-from ratchet.store.entries import Group, Shard, Table
+from ratchet.store.entries import File, Group, Shard, Table
 from ratchet.store.objects import Store
 from ratchet.store.tables import image_reader
 
@@ -72,12 +73,25 @@ class JournalTable:
 
     def commit(self, draft: Draft) -> None:
         """Its seconds count from the commit before, or from when this object was made."""
-        run, iteration, table = self._run, self._iteration, self._table
-        kept, dropped = draft.outcome.kept, draft.outcome.dropped
+        self.commit_all([draft])
+
+    def commit_all(self, drafts: Sequence[Draft]) -> None:
+        """Their files are uploaded at once, which leaves only their entries to wait for each other."""
+        contents = [self._contents(draft) for draft in drafts]
+        written = iter(self._run.folder.write_all([each for own in contents for each in own]))
+        for draft, own in zip(drafts, contents, strict=True):
+            self._enter(draft, *islice(written, len(own)))
+
+    def _contents(self, draft: Draft) -> list[tuple[str, bytes]]:
+        table, outcome = self._table, draft.outcome
+        found: dict[str, bytes] = {table: tables.encode(table, outcome.kept)}
+        if outcome.dropped:
+            found[f"{table}_dropped"] = tables.encode_drops(outcome.dropped)
         stage, name = tables.TABLE_SPECS[table].stage, f"{draft.draws.start:06d}"
-        file = run.folder.write(f"{fresh_key(iteration, stage, table, name)}.parquet", tables.encode(table, kept))
-        dropped_key = f"{fresh_key(iteration, stage, f'{table}_dropped', name)}.parquet"
-        dropped_file = run.folder.write(dropped_key, tables.encode_drops(dropped)) if dropped else None
+        return [(f"{fresh_key(self._iteration, stage, folder, name)}.parquet", each) for folder, each in found.items()]
+
+    def _enter(self, draft: Draft, file: File, dropped_file: File | None = None) -> None:
+        run, iteration, table, kept = self._run, self._iteration, self._table, draft.outcome.kept
         shard = Shard(
             iteration=iteration,
             table=table,

@@ -21,7 +21,7 @@ from ratchet.store.faults import explaining_disk, is_absence, unless_absent, wri
 from ratchet.store.retries import with_retries
 
 _LARGE_FOLDER = 64 * 2**20
-_READS_AT_ONCE = 32
+_REQUESTS_AT_ONCE = 32
 _BLOCK = 8 * 2**20
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -105,7 +105,7 @@ class Store(ABC):
     def read_all_checked(self, files: Iterable[File]) -> Iterator[bytes]:
         """In order. On S3 several are fetched at once."""
         for _, of_one_run in groupby(files, key=lambda file: file.run):
-            while some := list(islice(of_one_run, _READS_AT_ONCE if self.is_remote else 1)):
+            while some := list(islice(of_one_run, _REQUESTS_AT_ONCE if self.is_remote else 1)):
                 yield from map(self._checked, some, self._home(some[0]).read([file.key for file in some]))
 
     @_repeatable
@@ -123,6 +123,11 @@ class Store(ABC):
         with self._writing(key):
             self._write(key, content, exclusive=False)
         return File(key=key, size=len(content), sha256=hashlib.sha256(content).hexdigest())
+
+    def write_all(self, contents: Sequence[tuple[str, bytes]]) -> list[File]:
+        """Keys and what they are to hold. On S3 several are sent at once."""
+        threads = min(len(contents), _REQUESTS_AT_ONCE) if self.is_remote else 1
+        return _at_once(lambda each: self.write(*each), contents, threads)
 
     def create(self, key: str, content: bytes) -> bool:
         """Write only if the key is free, and say whether it now holds this content. A race has one winner."""
@@ -255,9 +260,13 @@ class Store(ABC):
 
 def _transfer(move: Callable[[Item], Result], files: Sequence[Item], size: int) -> list[Result]:
     """Large folders go four files at a time, so that hashing and waiting overlap."""
-    if size < _LARGE_FOLDER:
+    return _at_once(move, files, 1 if size < _LARGE_FOLDER else 4)
+
+
+def _at_once(move: Callable[[Item], Result], files: Sequence[Item], threads: int) -> list[Result]:
+    if threads <= 1:
         return list(map(move, files))
-    with ThreadPool(4) as pool:  # unlike an executor's, its threads do not hold up a run that is interrupted
+    with ThreadPool(threads) as pool:  # unlike an executor's, its threads do not hold up a run that is interrupted
         jobs = [(copy_context(), move, file) for file in files]  # by the context a log line finds its flow run
         return pool.starmap(Context.run, jobs, chunksize=1)
 

@@ -23,6 +23,7 @@ from prefect.logging.handlers import APILogWorker
 from ratchet.blocks.api import require_reachable
 from ratchet.errors import InputError, Preempted, RatchetError, TransientError, first_line
 from ratchet.flows.database import migrated_once
+from ratchet.tasks.optional import has_ui
 from ratchet.workers.lifetime import OwnedProcess, scratch_folder
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,8 @@ def prefect_api() -> Iterator[None]:
         if is_own := not settings.get_current_settings().api.url:
             log.info("No Prefect server is configured, so this run starts its own.")
             password = f"ratchet:{secrets.token_urlsafe()}"  # loopback is open to every account on the machine
-            stack.enter_context(using(stack.enter_context(local_server(password)), password))
+            stack.enter_context(using(stack.enter_context(local_server(password, services=False)), password))
+            stack.callback(has_ui.reset, has_ui.set(False))
             # Nobody will start it again if it dies, and by default the flow's end would wait four minutes for it.
             stack.enter_context(settings.temporary_settings({settings.PREFECT_CLIENT_MAX_RETRIES: 2}))
         else:
@@ -74,7 +76,7 @@ def loss_explained(is_over: Callable[[], bool]) -> Iterator[None]:
 
 
 @contextmanager
-def local_server(password: str | None = None) -> Iterator[str]:
+def local_server(password: str | None = None, services: bool = True) -> Iterator[str]:
     """A server on loopback, and its API's URL.
 
     Its database is temporary. A run needs nothing from it, and so neither a kill nor a second run can harm the user's.
@@ -83,11 +85,11 @@ def local_server(password: str | None = None) -> Iterator[str]:
         port = probe.getsockname()[1]
     with scratch_folder() as home, ExitStack() as stack:
         with migrated_once(home):
-            stack.callback(start_server(home, port, ui=False, password=password).stop)
+            stack.callback(start_server(home, port, ui=False, password=password, services=services).stop)
         yield f"http://127.0.0.1:{port}/api"
 
 
-def start_server(home: Path, port: int, ui: bool, password: str | None = None) -> OwnedProcess:
+def start_server(home: Path, port: int, ui: bool, password: str | None = None, services: bool = True) -> OwnedProcess:
     """A server on loopback that keeps its database and log in `home`. It is ready when this returns."""
     environment = prefect_environment(home, port) | {
         "PREFECT_SERVER_UI_ENABLED": str(ui),
@@ -99,7 +101,7 @@ def start_server(home: Path, port: int, ui: bool, password: str | None = None) -
     environment["PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE"] = "prefect.server.concurrency.lease_storage.filesystem"
     if password:
         environment["PREFECT_SERVER_API_AUTH_STRING"] = password
-    application = ["--factory", "ratchet.flows.application:create_app"]
+    application = ["--factory", f"ratchet.flows.application:{'create_app' if services else 'create_api_alone'}"]
     command = [sys.executable, "-m", "uvicorn", *application, "--host", "127.0.0.1", "--port", str(port)]
     with (home / "server.log").open("ab") as output:
         server = OwnedProcess([*command, "--no-access-log"], env=environment, cwd=home, stdout=output, stderr=output)

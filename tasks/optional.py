@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import httpx
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
@@ -11,6 +12,9 @@ from tenacity import retry, retry_if_exception, stop_after_delay, wait_random
 from ratchet.errors import first_line
 
 log = logging.getLogger(__name__)
+
+has_ui = ContextVar("has_ui", default=True)
+"""False on a run's own temporary server, where nobody could see what these calls make."""
 
 
 def _is_locked(error: BaseException) -> bool:

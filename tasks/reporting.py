@@ -20,6 +20,7 @@ from ratchet.report import words
 from ratchet.report.status import iteration_status
 from ratchet.tasks import artifacts
 from ratchet.tasks.log import Worded
+from ratchet.tasks.optional import has_ui
 from ratchet.terminal import show_log
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ def reported(driver: Driver, iteration: int, stage: str) -> Iterator[None]:
         level = logging.WARNING if stage == "train" and iteration in driver.state.skipped else logging.INFO
         result = _result(driver.state, iteration, stage)
         log.log(level, "iteration %d %-8s  %s  [%.1f s]", iteration, stage, result, time.monotonic() - started)
-        if stage in ("evaluate", "test"):
+        if stage in ("evaluate", "test") and has_ui.get():
             artifacts.publish(driver, iteration, stage)
 
 

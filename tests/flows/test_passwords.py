@@ -11,7 +11,7 @@ from prefect import settings
 from prefect.client.orchestration import get_client
 from prefect.events.worker import EventsWorker
 
-from ratchet.flows.server import prefect_api
+from ratchet.flows.server import local_server, prefect_api
 from ratchet.workers.worker import Worker
 from tests.support.data import snapshot
 from tests.support.processes import wait_for
@@ -20,6 +20,8 @@ from tests.support.processes import wait_for
 @pytest.mark.slow
 def test_a_runs_own_server_has_a_password_that_is_kept_nowhere(inline, recipe, cli, monkeypatch):
     monkeypatch.setattr("ratchet.tasks.artifacts.publish", lambda *_: None)
+    # With its services it stores all that it is sent, so that all of it can be searched.
+    monkeypatch.setattr("ratchet.flows.server.local_server", lambda password, services: local_server(password))
     EventsWorker.drain_all(timeout=5, at_exit=False)  # an earlier test's would send this run's events elsewhere
     with prefect_api():
         api = settings.get_current_settings().api

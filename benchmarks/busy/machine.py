@@ -9,6 +9,8 @@ from yarl import URL
 from benchmarks.busy import assumptions as given
 from benchmarks.busy.gpus import Ledger, Replica
 
+_TURN = 1e8
+"""Bytes of a file that cross the link before the next file's."""
 _HOP_BY_HOP = ("expect", "connection", "transfer-encoding")
 
 
@@ -58,10 +60,11 @@ class Machine:
         body = await request.content.read()
         await asyncio.sleep(given.LATENCY[request.method] + len(body) / given.CONNECTION)
         if request.path.endswith(".safetensors") and request.method in ("GET", "PUT"):
-            size = given.STATE_BYTES / self._ranks if "/state/" in request.path else given.MODEL_BYTES
-            for _ in range(50):  # transfers share the link
+            # Files share the link equally. A rank sends one at a time, and a model goes four at a time.
+            size, files = (given.STATE_BYTES / self._ranks, 1) if "/state/" in request.path else (given.MODEL_BYTES, 4)
+            for _ in range(round(size / files / _TURN)):
                 async with self._link:
-                    await asyncio.sleep(size / 50 / given.LINK)
+                    await asyncio.sleep(files * _TURN / given.LINK)
         self._clock.requests_to_store += 1
         try:
             url = URL(self._store_url + request.raw_path, encoded=True)

@@ -30,7 +30,8 @@ class ReadAhead(Generic[Item]):
 
     def __iter__(self) -> Iterator[list[Item]]:
         with progress.handed_on():
-            reading, last = self._worker.submit(lambda _: self._read()), None
+            reading = self._worker.submit(lambda _: self._read())
+        last: list[Item] | None = None
         while last != []:
             items = list(last := self._wait())
             while last and len(items) < self._most and self.has_more_ready:

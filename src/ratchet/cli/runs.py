@@ -179,7 +179,7 @@ def _list(root: "ObjectStore") -> list[dict[str, Any]]:
     from ratchet.store.journal import job_names, run_names
 
     listed = [each for run in sorted({*run_names(root), *job_names(root)}) for each in _listed(root, run)]
-    differs = {}
+    differs: dict[str, dict[str, str | None]] = {}
     for kind in ("phases", "iterations"):
         differs |= distinctions({status["run"]: settings for status, settings in listed if kind in status})
     return [status | {"differs": differs.get(status["run"], {})} for status, _ in listed]

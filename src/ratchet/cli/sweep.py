@@ -60,7 +60,7 @@ def _results(trials: "list[Trial]", store: str) -> "tuple[list[dict[str, Any]], 
 
     rows, ended = [], {}
     for trial in trials:
-        row = {"label": trial.point.label, "values": trial.point.values, "run": trial.name}
+        row: dict[str, Any] = {"label": trial.point.label, "values": trial.point.values, "run": trial.name}
         try:
             status = (run := open_run(trial.name, store)).status()
         except (InputError, DamagedError) as error:
@@ -88,7 +88,8 @@ def _show(rows: list[dict[str, Any]], ranking: "Ranking", store: str | None, are
         behind = "leads" if ranking.prompts else "-"
         if best["behind"] is not None:
             proof = "proven" if best["proven"] else "not proven"
-            behind = "{:z.3f} ({:z.2f} to {:z.2f}), {}".format(best["behind"], *best["interval"], proof)
+            interval = " to ".join(number(end, "z.2f") for end in best["interval"])
+            behind = f"{number(best['behind'], 'z.3f')} ({interval}), {proof}"
         return [str(best["iteration"]), number(best["figure"]), behind]
 
     headers = [*rows[0]["values"], "state", "best", f"held-out {ranking.measure}", "behind the leader (95% interval)"]

@@ -25,7 +25,7 @@ def differing_keys(before: Recipe, after: Recipe) -> list[str]:
 
 def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """By dotted key."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in settings.items():
         found |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {prefix + name: value}
     return found

@@ -20,7 +20,7 @@ class Worded(logging.Formatter):
         return as_started(super().format(record))
 
 
-def tell(error: BaseException) -> None:
+def tell(error: object) -> None:
     """In the log of the current task or flow run, and not on the terminal. A bug is left to Prefect."""
     if isinstance(error, RatchetError):
         with suppress(MissingContextError):

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -165,3 +166,18 @@ def test_a_process_that_was_started_early_is_used_only_if_it_is_as_a_new_one_wou
         assert len(set(workers(psutil.Process())) - before) == 1
     finally:
         worker.stop()
+
+
+def test_calls_from_two_threads_each_get_their_own_reply(worker):
+    """A checkpoint's evaluation calls the trainer from the sampler's thread, and SIGTERM may come meanwhile."""
+    sent, send, second_has_begun = [], worker._processes.send, threading.Event()
+    worker._processes.send = lambda message: (sent.append(message[0]), send(message))
+    with ThreadPoolExecutor(2) as threads:
+        first = threads.submit(worker.remote.meet, "a", "b")
+        wait_for(Path("a").exists)
+        second = threads.submit(lambda: second_has_begun.set() or worker.remote.whom())
+        second_has_begun.wait(60)
+        time.sleep(0.05)
+        sent_meanwhile = list(sent)
+        Path("b").touch()
+    assert (sent_meanwhile, first.result(), second.result()) == (["meet"], None, "b")

@@ -63,7 +63,7 @@ class Worker(Handle[Remote]):
     ) -> None:
         super().__init__()
         self._stopped = False
-        self._stopping = threading.Lock()
+        self._stopping, self._calling = threading.Lock(), threading.Lock()
         self._failure: Exception | None = None
         self._role = role
         self._item_timeout = item_timeout
@@ -98,6 +98,10 @@ class Worker(Handle[Remote]):
             self._processes.stop()
 
     def call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        with self._calling:  # or two threads would take each other's replies
+            return self._call(method, arguments, keywords)
+
+    def _call(self, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if self._failure:  # of a call whose future nobody has looked at yet
             raise self._failure
         self._method = method

@@ -172,9 +172,10 @@ class Driver:
 
     @contextmanager
     def rolling_out(self) -> Iterator[None]:
-        """Around the loop. No rollout commits anything after it."""
+        """Around the loop. No rollout commits anything after it, or holds up the run's end to wait for the store."""
         try:
-            yield
+            with impatience(once=lambda: self.run.is_stopping):
+                yield
         finally:
             if not self.rollouts.is_idle:
                 self.run.is_stopping = True
@@ -322,7 +323,7 @@ def _writing(run: RunWriter, opening: Opened, branch: Branch | None) -> Iterator
             try:
                 yield
             except DamagedError:
-                run.catch_up()  # whoever has taken the run over may have deleted the file, and rightly
+                run.catch_up(to_retry=False)  # whoever has taken the run over may have deleted the file, and rightly
                 raise
             run.release_unneeded()  # a stage that was tried again may have found its work done
             run.prune()

@@ -87,10 +87,10 @@ class RunWriter:
         if is_work:
             preemption.stop_if_noticed()
 
-    def catch_up(self) -> None:
+    def catch_up(self, to_retry: bool = True) -> None:
         """Before a stage is tried again: a commit that reported an error may have gone through."""
         with self._lock:
-            if self.is_stopping:
+            if self.is_stopping and to_retry:
                 raise Stopping
             self._has_leftovers = True
             self._journal.catch_up(self.writer.id)

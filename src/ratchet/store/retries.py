@@ -20,16 +20,15 @@ SECONDS_OF_PATIENCE = 600
 SECONDS_TO_FIRST_RETRY = 0.5
 LONGEST_WAIT = 10
 
-_is_patient = ContextVar("is_patient", default=True)
+_is_impatient: ContextVar[Callable[[], bool]] = ContextVar("is_impatient", default=lambda: False)
 
 
 def with_retries(call: Callable[[], Result]) -> Result:
     """Make a request that may be repeated, and again with back-off while it raises `TransientError`."""
     first_failure = cache(time.monotonic)  # not the first try's start: a large upload may fail after an hour
-    patience = SECONDS_OF_PATIENCE if _is_patient.get() else 0
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(TransientError),
-        stop=lambda _: first_failure() + patience <= time.monotonic(),
+        stop=lambda _: _is_impatient.get()() or first_failure() + SECONDS_OF_PATIENCE <= time.monotonic(),
         wait=tenacity.wait_exponential(SECONDS_TO_FIRST_RETRY, LONGEST_WAIT)
         + tenacity.wait_random(0, SECONDS_TO_FIRST_RETRY),
         before_sleep=_tell,
@@ -39,13 +38,13 @@ def with_retries(call: Callable[[], Result]) -> Result:
 
 
 @contextmanager
-def impatience() -> Iterator[None]:
-    """One try for each request of this thread, for a write that nobody should have to wait for."""
-    token = _is_patient.set(False)
+def impatience(once: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    """For requests that nobody should have to wait for: in this context none is tried again, `once` that is true."""
+    token = _is_impatient.set(once)
     try:
         yield
     finally:
-        _is_patient.reset(token)
+        _is_impatient.reset(token)
 
 
 def _tell(attempt: tenacity.RetryCallState) -> None:

@@ -139,20 +139,30 @@ def back_to_a_resume_state(state: State) -> list[int]:
     return checkpoints
 
 
+def still_awaited(state: State) -> list[int]:
+    """The checkpoints whose resume state is not stored yet, and may be needed."""
+    return [each for each in (*back_to_a_resume_state(state), state.finished + 1) if each in state.awaited]
+
+
+def snapshots_behind(state: State, checkpoint: int) -> list[Snapshot]:
+    """Those from which the resume state of an awaited checkpoint can be rebuilt, the newest first."""
+    return [each for iteration in reversed(state.awaited[checkpoint][1]) for each in state.snapshots(iteration)]
+
+
 def replayable(state: State) -> list[int]:
     """The iterations that a crash may have trained again: no stored resume state holds their updates."""
-    awaited = [each for each in (*back_to_a_resume_state(state), state.finished + 1) if each in state.awaited]
-    return sorted({*state.unsaved, *(iteration for each in awaited for iteration in state.awaited[each][1])})
+    return sorted({*state.unsaved, *(each for awaited in still_awaited(state) for each in state.awaited[awaited][1])})
 
 
 def unneeded_resume_states(state: State) -> list[Trained | Snapshot]:
     """Training can go on from head, from a candidate with no verdict yet, or from an unfinished stage's snapshots.
 
-    Of those two are kept, in case the newer turns out to be damaged.
+    Of those two are kept, in case the newer turns out to be damaged. One stays until its checkpoint's state is stored.
     """
     current = state.finished + 1
     needed = [state.trained.get(each) for each in (*back_to_a_resume_state(state), current)]
     snapshots = [] if current in state.trained else [*state.snapshots(current)[:2], *snapshots_of_updates(state)[:1]]
+    snapshots += [each for awaited in still_awaited(state) for each in snapshots_behind(state, awaited)[:1]]
     return [each for each in state.resumable.values() if each not in [*needed, *snapshots, *snapshots_needed(state)]]
 
 

@@ -237,6 +237,8 @@ class State:
     def _apply_resume_state(self, entry: StateStored) -> None:
         checkpoint = self.numbered[entry.entry]
         assert isinstance(checkpoint, Trained)
+        if not checkpoint.state_follows:  # a run that was stopping sent it again, not knowing that it had arrived
+            return
         whole = checkpoint.model_copy(update={"resume_state": entry.resume_state, "state_follows": None})
         self.numbered[whole.number] = self.updates[whole.iteration] = self.trained[whole.iteration] = whole
         if entry.resume_state:

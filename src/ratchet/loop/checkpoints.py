@@ -70,11 +70,11 @@ def settle(run: RunWriter, weights: WeightSync, wait: bool = False) -> None:
     """
     if wait:
         weights.finish_saving_state()
-    for iteration in list(run.state.awaited):
-        files = receipts.uploaded(run.folder, run.state.trained[iteration].state_follows or "")
-        is_needed = iteration in (*plan.back_to_a_resume_state(run.state), run.state.finished + 1)
-        if files or (wait and not is_needed):
-            commit_state(run, iteration, files or [])
+    for checkpoint in [run.state.trained[each] for each in run.state.awaited]:
+        assert checkpoint.state_follows
+        files = receipts.uploaded(run.folder, checkpoint.state_follows)
+        if files or (wait and checkpoint.iteration not in plan.still_awaited(run.state)):
+            commit_state(run, checkpoint, files or [])
 
 
 @contextmanager
@@ -90,9 +90,9 @@ def settled_on_failure(run: RunWriter, weights: WeightSync) -> Iterator[None]:
         raise
 
 
-def commit_state(run: RunWriter, iteration: int, files: list[File]) -> None:
+def commit_state(run: RunWriter, checkpoint: Trained, files: list[File]) -> None:
     """Receipts, and the parts of an upload that broke off, are then deleted."""
-    checkpoint = run.state.trained[iteration]
+    assert checkpoint.state_follows  # an empty prefix would list the whole run
     run.commit(StateStored(entry=checkpoint.number, resume_state=files))
-    run.folder.remove(list(run.folder.sizes(checkpoint.state_follows or "").keys() - {file.key for file in files}))
+    run.folder.remove(list(run.folder.sizes(checkpoint.state_follows).keys() - {file.key for file in files}))
     run.release_unneeded()

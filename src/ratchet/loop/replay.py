@@ -58,20 +58,35 @@ def rebuild_states(run: RunWriter, weights: WeightSync) -> None:
     for checkpoint in reversed(plan.back_to_a_resume_state(run.state)[:-1]):
         base, replayed = run.state.awaited[checkpoint]
         log.info("The resume state of checkpoint %d was not stored, so its steps are taken again.", checkpoint)
-        _replay(run, weights, *((0, replayed[-1:]) if run.recipe.train.restart else (base, replayed)))
+        base, replayed = (0, replayed[-1:]) if run.recipe.train.restart else (base, replayed)
+        for snapshot in plan.snapshots_behind(run.state, checkpoint):
+            if snapshot.iteration in replayed and (loaded := load_snapshot(run, weights, snapshot)):
+                (trainer, steps), place = loaded, replayed.index(snapshot.iteration)
+                _take_steps_again(run, weights, trainer, snapshot.iteration, [base, *replayed][place], len(steps))
+                base, replayed = snapshot.iteration, replayed[place + 1 :]
+                break
+        _replay(run, weights, base, replayed)
         prefix = f"{fresh_key(checkpoint, 'train', 'checkpoint')}/state"
-        checkpoints.commit_state(run, checkpoint, weights.save_rebuilt_state(run.weights(checkpoint), prefix))
+        entry = run.state.trained[checkpoint]
+        checkpoints.commit_state(run, entry, weights.save_rebuilt_state(run.weights(checkpoint), prefix))
 
 
 def _replay(run: RunWriter, weights: WeightSync, base: int, iterations: list[int]) -> None:
     for iteration in iterations:
-        trainer = weights.load_trainer(run.weights(base), to_change=True)
-        work, _ = begin(run, trainer, iteration, base)
-        with progress.track(f"iteration {iteration} train", work.examples * run.recipe.epochs_in_an_iteration):
-            for index in range(work.steps):
-                trainer.step(index)
-                preemption.stop_if_noticed()
-        weights.trained(base := iteration)
+        _take_steps_again(run, weights, weights.load_trainer(run.weights(base), to_change=True), iteration, base)
+        base = iteration
+
+
+def _take_steps_again(
+    run: RunWriter, weights: WeightSync, trainer: "Trainer", iteration: int, base: int, first: int = 0
+) -> None:
+    work, _ = begin(run, trainer, iteration, base)
+    rows = work.examples * run.recipe.epochs_in_an_iteration
+    with progress.track(f"iteration {iteration} train", rows, rows * first // max(work.steps, 1)):
+        for index in range(first, work.steps):
+            trainer.step(index)
+            preemption.stop_if_noticed()
+    weights.trained(iteration)
 
 
 def save_updates(run: RunWriter, weights: WeightSync) -> None:

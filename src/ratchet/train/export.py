@@ -75,7 +75,7 @@ def seal(folder: Path) -> str:
     for name in ("config.json", "tokenizer_config.json"):
         if not (folder / name).is_file():
             raise RatchetError(f"The saved model has no {name}.")
-    digests = {}
+    digests: dict[str, str] = {}
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "pt") as file, ThreadPoolExecutor(_HASHES_AT_ONCE) as threads:
             names = file.keys()

@@ -70,7 +70,8 @@ def randomize(model: Any) -> None:
     from peft.tuners.lora import LoraLayer
 
     generator = torch.Generator().manual_seed(0)
-    for layer in (each for each in model.modules() if isinstance(each, LoraLayer)):
+    layers: list[Any] = [each for each in model.modules() if isinstance(each, LoraLayer)]
+    for layer in layers:
         factors = [each for name, each in layer.named_parameters() if name.startswith("lora_")]
         for factor in factors:
             factor.data = torch.randn(factor.shape, generator=generator)

@@ -143,6 +143,7 @@ class IpcSender(Sender):
     """Each rank packs a bucket into one buffer, which the worker on the same GPU maps and copies from."""
 
     _buffer: torch.Tensor | None = None
+    _handle: dict[str, tuple[Any, ...]]
     _capacity = 0
 
     @staticmethod

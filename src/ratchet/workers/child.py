@@ -22,7 +22,7 @@ _SECONDS_FOR_REAPER = 10
 _PID = os.getpid()
 
 
-class _Parent(Connection):  # type: ignore[type-arg]
+class _Parent(Connection):
     """Any thread may log, and its message must not land in the middle of a large reply."""
 
     _sending = threading.RLock()

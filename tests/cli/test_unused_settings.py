@@ -42,7 +42,7 @@ READ_TO_NO_EFFECT = {
     *("device", "ray.address", "train.processes", "score.rewards", "generate.engine"),  # to lay out absent roles
     *("generate.vllm.url", "generate.vllm.block", "teacher"),
     *("seed", "generate.n", "generate.temperature", "select.method", "evaluate.pass_reward"),  # handed on
-    "generate.max_new_tokens",  # handed to every loss
+    *("generate.max_new_tokens", "generate.by", "generate.ahead"),  # handed to every loss
     *("train.turns", "generate.agent"),  # handed to the reader, whatever the rows hold
     *("data.format", "data.sources.0.growing", "data.sources.0.columns.answer", "evaluate.sources.0.weight"),
 }

@@ -172,7 +172,8 @@ class Trainer(Sampler):
         return self.weights
 
     def upload_model(self, folder, store, prefix):
-        self._launcher.on_work("train", None)
+        if "/checkpoint-" in prefix:  # and not the weights of a sampler that lags
+            self._launcher.on_work("train", None)
         return [
             store.write(f"{prefix}/weights", self._launcher.disk[folder].encode()),
             store.write(f"{prefix}/config", b"{}"),

@@ -60,6 +60,7 @@ def train_file(
     require_free_folder(folder)
     validation = validation or Validation()
     samples, held_out = _read(recipe, overrides, validation, dropped := Counter[str]())
+    recipe.generate.ahead = 0  # a file's responses have no lag
     models = locate_models(recipe.model, [], {})
     code = [digest(Path(file_of(recipe.train.loss)))] if is_code(recipe.train.loss) else []
     snapshots = Snapshots(folder, job_key(recipe.model_copy(update={"evaluate": Evaluate()}), models, samples, code))

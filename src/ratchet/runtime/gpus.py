@@ -75,7 +75,7 @@ def assign_gpus(recipe: Recipe, roles: Collection[Role], visible: list[str]) -> 
     embedded = recipe.generate.engine == "transformers"
     managed = not embedded and not vllm.url
     copies = recipe.ray.samplers if embedded and recipe.ray.address else 1
-    runs_ahead = bool(recipe.generate.lag) and {"sampler", "trainer"} <= set(roles)
+    runs_ahead = {"sampler", "trainer"} <= set(roles) and bool(recipe.generate.lag)
     if recipe.device in ("cpu", "mps") or not visible:
         replicas = (vllm.replicas or 1) if managed else copies
         threads = _split_threads(replicas) if runs_ahead and (embedded or managed) else {}

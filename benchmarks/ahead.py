@@ -28,7 +28,7 @@ from ratchet.store.location import open_store
 SEEDS = range(3)
 SETTINGS = [
     "precision=bfloat16",
-    "iterations=8",
+    "iterations=14",
     "checkpoint_every=1000",
     "data.prompts_per_iteration=8",
     "generate.n=8",

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from ratchet.history.state import State
 from ratchet.recipe import Recipe
-from ratchet.store.entries import Shard, Snapshot, Update
+from ratchet.store.entries import Shard, Snapshot, Table, Update
 
 
 def upcoming(state: State, recipe: Recipe) -> range:
@@ -32,7 +32,7 @@ def weights_needed(state: State, recipe: Recipe) -> dict[int, int]:
             return True
         if recipe.select.refill:
             return False
-        last = "examples" if recipe.generate.adaptive else "samples"
+        last: Table = "examples" if recipe.generate.adaptive else "samples"
         return state.covered(iteration, last) >= recipe.data.prompts_per_iteration
 
     return {each: weights_for(state, recipe, each) for each in upcoming(state, recipe) if not is_sampled(each)}

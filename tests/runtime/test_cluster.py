@@ -177,16 +177,18 @@ class Echo:
 """
 
 
-def test_a_users_loss_and_selector_run_on_nodes_that_do_not_have_their_files(nodes, recipe, s3, prefect):
+def test_a_users_loss_and_selector_run_ahead_on_nodes_that_do_not_have_their_files(nodes, recipe, s3, prefect):
     extending.write_files()
     for name in ("losses.py", "selection.py"):
         extending.append(name, "from grading.digits import is_right")
     extending.append("selection.py", ON_A_NODE)
-    job = [*extending.OVERRIDES, "select.method=selection.py:OnANode", "iterations=1", "train.batch_size=8"]
+    job = [*extending.OVERRIDES, "select.method=selection.py:OnANode", "train.batch_size=8"]
+    job += ["iterations=3", "checkpoint_every=3", "generate.ahead=1"]
     job += [f"ray={{address: '{nodes.address}', reward_files: '*.json', variables: [OMP_NUM_THREADS]}}"]
-    job += ["device=auto", "ray.wait_minutes=1"]  # the trainer takes a GPU, and leaves the one CPU to the selector
+    job += ["device=auto", "ray.wait_minutes=1"]  # trainer and sampler take a GPU each, and leave the selector the CPU
     run = ratchet.run_recipe(recipe, overrides=job, store=s3)
     assert run.table("examples").num_rows and all(0 < each < 1 for each in run.table("steps")["gate"].to_pylist())
+    assert [each["stages"]["generate"]["sampled_by"] for each in run.status()["iterations"]] == [[0], [0], [1]]
 
 
 def test_a_phase_starts_from_the_one_before_on_nodes_that_see_only_the_store(nodes, recipe, s3, bare):

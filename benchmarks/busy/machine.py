@@ -65,6 +65,8 @@ class Machine:
             for _ in range(round(size / files / _TURN)):
                 async with self._link:
                     await asyncio.sleep(files * _TURN / given.LINK)
+        if self._client.closed:  # the simulation has ended meanwhile
+            return web.Response(status=503)
         self._clock.requests_to_store += 1
         try:
             url = URL(self._store_url + request.raw_path, encoded=True)

@@ -38,6 +38,8 @@ RIGHT = [
     "The heart pumps blood, and the small intestine absorbs food. So the answer is the liver.",
     "A) The heart pumps blood.\nB) The liver makes bile.\nC) The small intestine absorbs.\n\nAnswer: B",
     "A) The heart: incorrect\nB) The liver: correct\nC) The small intestine: not correct",
+    "In turn:\n\n- **A: The heart** pumps.\n- **B: The liver** makes it.\n\nAnswer: B",
+    "A: The heart\nIt pumps blood.\n\nB: The liver\nIt makes bile.\n\nAnswer: B",
     "A. No wait, it is B.",
     "Not A. The answer is B.",
     "<think>A or C?</think>B",
@@ -96,6 +98,9 @@ def test_lists_denials_hedges_and_reasoning_are_not_paid(response):
     ("question", "answer", "right", "wrong"),
     [
         ("2 + 3?\nA: 2\nB: 5\nC: 3", "B", "2 + 3 = 5", "C: 5"),
+        ("Which?\nA. x > 3\nB. x < 3", "B", "B. x < 3", "x > 3"),
+        ("Which?\nA. 5%\nB. $5", "A", "A. 5%", "$5"),
+        ("Is it?\nA. Yes\nB. No", "B", "No, it is even.", "I have no idea"),
         ("Drink?\nA. wine\nB. red wine", "B", "Red wine.", "Wine."),
         ("Colour? (a) red (b) green (c) blue", "(b)", "green", "(a)"),
         ("Colour?\n1. red\n2. green\n3. blue", "2", "2. green", "1 or 2"),

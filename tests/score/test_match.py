@@ -39,6 +39,7 @@ RIGHT = [
     "<think>Lyon or Paris? Not Lyon.</think>Paris",
     "Lyon. No wait, it is Paris.",
     "Not Lyon, but Paris.",
+    "Although many would name Lyon, the capital of France is Paris.",
     "It is not Lyon. It is Paris.",
     "Paris, not Lyon.",
     "Paris is the capital and largest city of France.",
@@ -53,12 +54,14 @@ NOT_PAID = [
     "Lyon",
     "Parisian",
     "Not Paris",
+    "Nothing like Paris",
     "It is not Paris.",
     "It isn't the city of Paris.",
     "The capital of France is definitely not Paris.",
     "Paris is not the capital of France.",
     "I don't think it is Paris.",
     "Anything but Paris",
+    "Although many would name Paris, the capital of France is Lyon.",
     "Ce n'est pas Paris.",
     "Non è Paris.",
     "Lyon or Paris",
@@ -133,6 +136,18 @@ def test_lists_denials_hedges_and_reasoning_are_not_paid(response):
         ("Which language?", "C++", "It is C++.", "C"),
         ("Which vitamin?", "vitamin A", "Vitamin A. It helps the eyes.", "Vitamin"),
         ("Which country?", "U.S.A.", "the USA", "US"),
+        ("Which values?", "x > 3", "It is x > 3.", "x < 3"),
+        ("Which sum?", "p+q", "p + q", "p-q"),
+        ("When was it signed?", "2020-01-10", "It was signed on 2020-01-10.", "2020-02-09"),
+        ("When did it end?", "1945", "It ended in 1945.", "It ended before 1945."),
+        ("Who is it named after?", "Pascal", "It is named after Pascal.", "Formerly Pascal"),
+        (
+            "Which is the largest planet?",
+            "Jupiter",
+            "Jupiter is the largest planet in our system.",
+            "Mars after Jupiter",
+        ),
+        ("Where is the old tower?", "town", "Hightop is the old tower in town.", "Hightop is the old tower."),
         ("Which operator?", "->", "->", "<-"),
         ("Is it prime?", "yes", "Yes, it has no divisors.", "Yes and no"),
         ("Is it prime?", "No", "No. It is even.", "No, wait. Yes."),
@@ -151,6 +166,26 @@ def test_lists_denials_hedges_and_reasoning_are_not_paid(response):
 )
 def test_names_numbers_and_other_scripts(question, answer, right, wrong):
     assert (score(right, answer, question).value, score(wrong, answer, question).value) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("response", "paid"),
+    [
+        ("top_up", ["top_up"]),
+        ("failed_top_up", ["failed_top_up"]),
+        ("The intent is card payment.", ["card payment"]),
+        ("card top_up", []),
+        ("card to top_up", []),
+        ("Not card, but top_up.", ["top_up"]),
+        ("Card. The customer lost one.", ["card"]),
+        ("The intent is card. There is no payment involved.", ["card"]),
+        ("Card. Top_up.", []),
+    ],
+)
+def test_of_the_classes_that_a_prompt_lists_one_at_most_is_paid(response, paid):
+    classes = ["card", "card payment", "failed_top_up", "payment", "top_up"]
+    question = f"Where is my payment?\n\nAnswer with one of: {', '.join(classes)}."
+    assert [each for each in classes if score(response, each, question).value] == paid
 
 
 def test_any_of_a_list_is_right():

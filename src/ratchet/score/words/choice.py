@@ -38,10 +38,9 @@ class _Reader:
 
     def chosen(self, said: str, question: str) -> set[str]:
         """It never sees which option is right."""
-        # "B. The liver" is one sentence. `normalise` would take "1." for the number of a step.
-        said = re.sub(
-            rf"(?<![\w.])([{self._labels or '#'}])\.(?:\*\*)? ?(?=\w)", self._joined, said, count=_MOST_LABELS
-        )
+        # "B. The liver" is one sentence. "1." would be read as the number of a step, and "A:" as "Answer:".
+        label = rf"(?<![\w.])([{self._labels or '#'}])(?:\.|(?<=A):)(?:\*\*)? ?(?=\w)"
+        said = re.sub(label, self._joined, said, count=_MOST_LABELS)
         said = _LISTED.sub(self._verdicts, said)
         text = prepared(re.sub(r"(?m)^(\d)\) ", r"(\1) ", said))
         named = self._named(text)
@@ -94,8 +93,12 @@ class _Reader:
     def _text_mentions(self, sentence: str) -> list[Mention]:
         """The longest first, so that "red wine" does not also name "wine". "A" or "2" alone is a label if it can be."""
         words, found = tokens(sentence), list[Mention]()
+        truths = labels.find_truths(sentence)
         for label, text in sorted(self._texts.items(), key=lambda each: -len(each[1])):
-            for first, last in () if text.upper() in set(self._labels) else occurrences(text, words):
+            is_shared = [*self._texts.values()].count(text) > 1  # by options that differ only in punctuation
+            for first, last in () if is_shared or text.upper() in set(self._labels) else occurrences(text, words):
+                if text == "no" and not any(each.start <= words[first].start < each.end for each in truths):
+                    continue  # "I have no idea"
                 article = re.search(r"\b(?:[Tt]he|an?|An) $", sentence[: words[first].start][-5:])
                 start = words[first].start - (len(article[0]) if article else 0)
                 mention = labels.mention(sentence, start, words[last].end, label)

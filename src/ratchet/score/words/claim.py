@@ -10,7 +10,7 @@ from ratchet.score.math.labels import find_phrases
 from ratchet.score.math.marks import MARK
 from ratchet.score.math.mentions import plain, sentences
 from ratchet.score.math.normalise import CLOSE, OPEN
-from ratchet.score.words.tokens import UNSPACED, Token, prepared, spelling, tokens
+from ratchet.score.words.tokens import UNSPACED, Token, occurrences, prepared, spelling, tokens
 
 _COPULAS = """
 is are was were be been s ist sind war lautet est sont était es son fue era é são foi è sono zijn är er jest to это
@@ -37,6 +37,8 @@ _IS_ONLY_TALK = re.compile(
 )
 _QUESTION = re.compile(r"[^.?!\n]*\?|^(?:who|what|when|where|which|how|name)\b.*", re.IGNORECASE | re.MULTILINE)
 _ALTERNATIVES = re.compile(rf"(?:[\w-]+, )*(?:[\w-]+,? ?){{1,2}}{hedges.OR.pattern}.*|[^,]*还是.*")
+_CLASSES = re.compile(r"\bone of(?: the following| these)?(?: \w+)?: ?(.{1,2000})", re.IGNORECASE)
+_CONCESSION = re.compile(r"(?:although|though|while|whereas) [^,]*, (?=the |it)")
 _SECOND_THOUGHT = re.compile(r"(?<=[.!?,] )(?:wait|hold on|on reflection|actually(?=,? (?:it's|it is|the answer)))\b")
 _COMPARISON = re.compile(r" (?:is|are|was|were) (?:\w+ ){1,2}than ")
 
@@ -48,14 +50,24 @@ class Question:
     restated: frozenset[str]
     """Those that a reply may repeat after its answer, as in "Paris is the capital of France"."""
     everything: frozenset[str]
+    classes: frozenset[str]
+    """The spellings of those that it lists, as in "Answer with one of: negative, positive"."""
 
     @classmethod
     def of(cls, text: str) -> "Question":
         lines = [part.text[-_LONGEST_SENTENCE:] for part in sentences(prepared(text), find_phrases)]
         asking = [each[0].lower() for line in lines if (each := _QUESTION.match(line) or _QUESTION.search(line[-300:]))]
         offered = [each[0] for line in asking if (each := _ALTERNATIVES.search(line[-300:]))]
+        listed = [prepared(each) for last in _CLASSES.findall(text)[-1:] for each in re.split(", | or ", last)]
         words, everything = _words(" ".join(asking)), _words(" ".join(lines))
-        return cls((words or everything) - FUNCTION_WORDS, words - _words(" ".join(offered)), everything)
+        classes = frozenset(spelling(tokens(each)) for each in listed) - {""}
+        return cls(
+            (words or everything) - FUNCTION_WORDS, words - _words(" ".join(offered + listed)), everything, classes
+        )
+
+    def classes_in(self, words: Sequence[Token]) -> list[int]:
+        """The first word of each."""
+        return [first for each in self.classes for first, _ in occurrences(each, words)]
 
 
 @dataclass(frozen=True)
@@ -109,8 +121,8 @@ def final_claim(said: str, question: Question) -> Claim | None:
         return None
     place = _chosen(claims, question)
     rest = "\n".join([claims[place].text[claims[place].words[claims[place].last].end :], *reply[place + 1 :]]).lower()
-    has_rival = any(_is_rival(other, claims[place], at > place) for at, other in claims.items() if at != place)
-    return None if has_rival or hedges.admits_ignorance(rest) else claims[place]
+    others = (_is_rival(other, claims[place], at > place, question) for at, other in claims.items() if at != place)
+    return None if any(others) or hedges.admits_ignorance(rest) else claims[place]
 
 
 def _after_corrections(text: str) -> str:
@@ -133,7 +145,8 @@ def _claim(text: str, question: Question, bold: Sequence[str]) -> Claim | None:
     marks, boxes = list(MARK.finditer(lower)), list(re.finditer(f"{OPEN}[^{CLOSE}]*{CLOSE}", text))
     if not (marks or boxes) and (hedges.COURTESY.search(lower) or _IS_ONLY_TALK.match(lower)):
         return None
-    start = boxes[-1].start() if boxes else marks[-1].end() if marks else 0
+    conceded = _CONCESSION.match(lower)
+    start = boxes[-1].start() if boxes else marks[-1].end() if marks else conceded.end() if conceded else 0
     words = tokens(text)
     own = [place for place, each in enumerate(words) if each.start >= start]
     if not own:
@@ -157,13 +170,19 @@ def _claim(text: str, question: Question, bold: Sequence[str]) -> Claim | None:
 
 
 def _name_as_subject(text: str, words: Sequence[Token], question: Question) -> int:
-    """How many words name the answer in "Mark Twain is the author of Tom Sawyer", which ends on the question's."""
-    known = FUNCTION_WORDS | question.restated
+    """How many words name the answer in "Mark Twain is the author of Tom Sawyer", which ends on the question's.
+
+    A place may follow those: "Jupiter is the largest planet in our solar system".
+    """
+    known, asked = FUNCTION_WORDS | question.restated, question.restated - FUNCTION_WORDS
     size = next((place for place, each in enumerate(words) if each.text in known), 0)
-    if not 0 < size <= 4 or words[-1].text not in question.restated - FUNCTION_WORDS:
+    rest = [each.text for each in words[size:]]
+    if "in" in rest and rest[0] in COPULAS and len(rest) - rest.index("in") <= 4 and "where" not in question.words:
+        rest = rest[: rest.index("in")]
+    if not 0 < size <= 4 or rest[-1] not in asked:
         return 0
     names = [place for place, each in enumerate(words) if text[each.start].isupper() and each.text not in known]
-    has_verb = words[size].text in COPULAS | (question.restated - FUNCTION_WORDS)
+    has_verb = words[size].text in COPULAS | asked
     return size * (names[-1:] == [size - 1] and has_verb and not re.search(r"\b(?:not|no|never)\b|n't", text))
 
 
@@ -180,12 +199,13 @@ def _chosen(claims: dict[int, Claim], question: Question) -> int:
             return 1, place
         on_topic = len(question.words & {each.text for each in claim.words})
         elaborates = place != opening and _ELABORATES.match(lower) and not claim.is_bare
-        return 0, claim.is_bare and (place == opening or not claim.lead), not elaborates, on_topic, place
+        stands_alone = claim.is_bare and (place == opening or not claim.lead)
+        return 0, claim.phrase.endswith(tuple(question.classes)), stands_alone, not elaborates, on_topic, place
 
     return max(claims, key=rank)
 
 
-def _is_rival(other: Claim, claim: Claim, is_later: bool) -> bool:
+def _is_rival(other: Claim, claim: Claim, is_later: bool, question: Question) -> bool:
     before, after = plain(other.text[: other.words[other.last].start]), plain(other.text[other.words[other.last].end :])
     if other.agrees(claim):
         lead = before[: other.words[len(other.lead)].start].strip()
@@ -196,6 +216,8 @@ def _is_rival(other: Claim, claim: Claim, is_later: bool) -> bool:
         return True
     if is_later and (hedges.is_offered(before.strip(), after) or re.match(rf"\W*{hedges.OR.pattern}", before)):
         return True
+    if question.classes_in(claim.words) and not question.classes_in(other.words):  # "Positive. They loved it."
+        return False
     return other.is_bare and (not other.lead if is_later else claim.is_bare and not claim.is_marked)
 
 

@@ -18,8 +18,10 @@ from ratchet.score.words.tokens import UNSPACED, occurrences, prepared, spelling
 _MODIFIERS = "north south east west northern southern eastern western central new non anti vice ex half minus post pre"
 _MAKE_IT_ANOTHER = frozenset(_MODIFIERS.split())
 """West Virginia is not Virginia."""
+_BESIDE_IT = frozenset(["before", "after", "until", "formerly", "less", "hardly", "barely"])
+"""Before 1945 is not 1945, unless the question has that word too."""
 _NEGATIONS = """
-not no never nicht kein keine pas non não niet inte nie не нет bukan tidak không δεν
+not no never nothing nicht kein keine pas non não niet inte nie не нет bukan tidak không δεν
 ليس ليست لا לא नहीं 不 非
 """
 _DENIALS = frozenset(_NEGATIONS.split())
@@ -94,7 +96,11 @@ def _stands(claim: Claim, first: int, last: int, question: Question) -> bool:
         return _OPENER.fullmatch(own) is not None
     if len(claim.lead) > 1 and clause.strip() and own.count(clause.strip()) > 1:  # "It is Lyon, it is Paris"
         return False
-    return _is_whole([each.text for each in tokens(clause)], words[first].text, question)
+    earlier = [each.text for each in tokens(clause)]
+    start = max(first - len(earlier), 0)
+    if any(start + place < first for place in question.classes_in(words[start : last + 1])):  # "very positive"
+        return False
+    return _is_whole(earlier, words[first].text, question)
 
 
 def _is_whole(earlier: list[str], word: str, question: Question) -> bool:
@@ -102,7 +108,9 @@ def _is_whole(earlier: list[str], word: str, question: Question) -> bool:
         return True
     if UNSPACED.match(word) and UNSPACED.match(earlier[-1]):  # nothing shows where a word begins
         return False
-    if earlier[-1] in _MAKE_IT_ANOTHER or (earlier[-1][-1].isdigit() and word[-1].isdigit()):
+    if earlier[-1] in _MAKE_IT_ANOTHER | (_BESIDE_IT - question.everything):
+        return False
+    if earlier[-1][-1].isdigit() and word[-1].isdigit():
         return False
     own = list(takewhile(lambda each: each not in FUNCTION_WORDS | question.restated, reversed(earlier)))
     is_another_option = own and question.restated.isdisjoint([word]) and {own[0], word} <= question.words

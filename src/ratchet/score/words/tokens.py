@@ -15,6 +15,7 @@ UNSPACED = re.compile(f"[{_UNSPACED}]")
 _TOKEN = re.compile(
     rf"[{_UNSPACED}][{_MARKS}]*|(?:(?<![\w.-])[-.])?\d+(?:[.:/]\d+)*"
     rf"|(?:[^\W\d_{_UNSPACED}]|[{_MARKS}])+(?:\+\+|[+#](?!\w)|(?<=\b[ABO])-(?!\w))?"
+    r"|(?:(?<=[\w)])|(?<=[\w)] ))(?<!<answer)[<>+](?= ?[\w(-])"  # x < 3 is not x > 3
 )
 _ARTICLES = ("a", "an", "the")
 _NOUN = re.compile(r" (?!(?:and|or|is|because)\b)\W?\w")

@@ -18,6 +18,10 @@ LAYOUTS = {
     "GSM8K": (lambda n: {"question": f"Q{n}", "answer": f"Add them all up, one by one.\n#### {n}"}, "math"),
     "MATH": (lambda n: {"problem": f"Q{n}", "solution": rf"So it is $\boxed{{\frac{{1}}{{{n + 2}}}}}$."}, "math"),
     "intervals": (lambda n: {"problem": f"Q{n}", "answer": f"[0, {n}]"}, "math"),
+    "dates": (lambda n: {"question": f"Q{n}", "answer": f"2020-01-{n + 1:02}"}, "match"),
+    "dates with slashes": (lambda n: {"question": f"Q{n}", "answer": f"1/{n + 1}/2020"}, "match"),
+    "codes": (lambda n: {"question": f"Q{n}", "answer": [f"INV-{n}", f"C{n}H6"][n % 2]}, "match"),
+    "fractions": (lambda n: {"question": f"Q{n}", "answer": f"-1/{n + 2}"}, "math"),
     "MMLU": (lambda n: {"question": f"Q{n}", "subject": "art", "choices": COLOURS, "answer": n % 4}, "choice"),
     "ARC": (
         lambda n: {

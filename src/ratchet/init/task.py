@@ -32,6 +32,8 @@ Kind = Literal["math", "match", "choice", "json", "code", "other", "responses", 
 _LOOKED_AT, _TESTS_READ = 1000, 20
 _MOST = 0.8
 _FEW_WORDS, _MOST_CLASSES = 8, 20
+_NAME_WITH_DIGITS = re.compile(r"\d+(?:-\d+)+|\d+([/.])\d+\1\d+|[A-Z]+-?\d[\w.-]*")
+"""A date, a version or a code. To `math`, 2020-01-10 and 2020-02-09 are both 2009."""
 
 
 @dataclass(frozen=True)
@@ -236,7 +238,9 @@ def _is_mathematics(prompt: Prompt) -> bool:
     """A sentence that ends in a number is not."""
     answer = prompt.answer or ""
     has_prose = sum(word.isalpha() and len(word) > 2 for word in answer.split()) > 3 and "\\boxed" not in answer
-    return not has_prose and read_reference(answer[-2000:]).find is find_expressions
+    if has_prose or _NAME_WITH_DIGITS.fullmatch(answer.strip()):
+        return False
+    return read_reference(answer[-2000:]).find is find_expressions
 
 
 def _is_short(prompt: Prompt) -> bool:

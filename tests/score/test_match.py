@@ -147,6 +147,7 @@ def test_lists_denials_hedges_and_reasoning_are_not_paid(response):
             "Jupiter is the largest planet in our system.",
             "Mars after Jupiter",
         ),
+        ("Which is the largest city in Spain?", "Madrid", "Madrid is the biggest in Spain.", "Madrid is in Peru."),
         ("Where is the old tower?", "town", "Hightop is the old tower in town.", "Hightop is the old tower."),
         ("Which operator?", "->", "->", "<-"),
         ("Is it prime?", "yes", "Yes, it has no divisors.", "Yes and no"),

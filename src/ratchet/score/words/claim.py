@@ -177,9 +177,8 @@ def _name_as_subject(text: str, words: Sequence[Token], question: Question) -> i
     known, asked = FUNCTION_WORDS | question.restated, question.restated - FUNCTION_WORDS
     size = next((place for place, each in enumerate(words) if each.text in known), 0)
     rest = [each.text for each in words[size:]]
-    if "in" in rest and rest[0] in COPULAS and len(rest) - rest.index("in") <= 4 and "where" not in question.words:
-        rest = rest[: rest.index("in")]
-    if not 0 < size <= 4 or rest[-1] not in asked:
+    has_place = "in" in rest[-4:] and rest[0] in COPULAS and "where" not in question.words
+    if not 0 < size <= 4 or not (rest[-1] in asked or (has_place and rest[rest.index("in") - 1] in asked)):
         return 0
     names = [place for place, each in enumerate(words) if text[each.start].isupper() and each.text not in known]
     has_verb = words[size].text in COPULAS | asked

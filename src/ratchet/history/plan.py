@@ -144,11 +144,6 @@ def still_awaited(state: State) -> list[int]:
     return [each for each in (*back_to_a_resume_state(state), state.finished + 1) if each in state.awaited]
 
 
-def snapshots_behind(state: State, checkpoint: int) -> list[Snapshot]:
-    """Those from which the resume state of an awaited checkpoint can be rebuilt, the newest first."""
-    return [each for iteration in reversed(state.awaited[checkpoint][1]) for each in state.snapshots(iteration)]
-
-
 def replayable(state: State) -> list[int]:
     """The iterations that a crash may have trained again: no stored resume state holds their updates."""
     return sorted({*state.unsaved, *(each for awaited in still_awaited(state) for each in state.awaited[awaited][1])})
@@ -162,13 +157,18 @@ def unneeded_resume_states(state: State) -> list[Trained | Snapshot]:
     current = state.finished + 1
     needed = [state.trained.get(each) for each in (*back_to_a_resume_state(state), current)]
     snapshots = [] if current in state.trained else [*state.snapshots(current)[:2], *snapshots_of_updates(state)[:1]]
-    snapshots += [each for awaited in still_awaited(state) for each in snapshots_behind(state, awaited)[:1]]
+    snapshots += [each for due in still_awaited(state) for each in snapshots_within(state, state.awaited[due][1])[:1]]
     return [each for each in state.resumable.values() if each not in [*needed, *snapshots, *snapshots_needed(state)]]
+
+
+def snapshots_within(state: State, iterations: list[int]) -> list[Snapshot]:
+    """The newest first."""
+    return [each for iteration in reversed(iterations) for each in state.snapshots(iteration)]
 
 
 def snapshots_of_updates(state: State) -> list[Snapshot]:
     """Those that hold the weights at the end of an iteration with no checkpoint, the newest first."""
-    snapshots = (each for iteration in reversed(state.unsaved) for each in state.snapshots(iteration))
+    snapshots = snapshots_within(state, state.unsaved)
     return [each for each in snapshots if each.steps == state.updates[each.iteration].steps]
 
 

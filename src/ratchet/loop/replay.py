@@ -27,7 +27,7 @@ def recover(run: RunWriter, weights: WeightSync, until: int | None = None) -> No
 
     It stops at the iteration `until`, if that is given.
     """
-    state, restart = run.state, run.recipe.train.restart
+    state = run.state
     if not (state.unsaved or state.head in state.awaited) or weights.trainer_holds(until or state.latest):
         return
     rebuild_states(run, weights)
@@ -36,15 +36,7 @@ def recover(run: RunWriter, weights: WeightSync, until: int | None = None) -> No
     replayed = [each for each in state.unsaved if each <= (until or state.latest)]
     # A sampler that lags may have had the trainer come part of the way.
     base = next((each for each in replayed if weights.trainer_holds(each)), state.head)
-    base, replayed = (0, replayed[-1:]) if restart else (base, [each for each in replayed if each > base])
-    for snapshot in plan.snapshots_of_updates(state):
-        if snapshot.iteration in replayed and load_snapshot(run, weights, snapshot):
-            weights.trained(snapshot.iteration)
-            base, replayed = (
-                0 if restart else snapshot.iteration,
-                [each for each in replayed if each > snapshot.iteration],
-            )
-            break
+    base, replayed = _from_a_snapshot(run, weights, base, [each for each in replayed if each > base])
     if replayed:
         log.info(
             "Training again on the examples of iteration %s, which had no checkpoint.", ", ".join(map(str, replayed))
@@ -56,37 +48,40 @@ def rebuild_states(run: RunWriter, weights: WeightSync) -> None:
     """Have head's resume state stored: wait for its upload and, if a crash has ended that, take its steps again."""
     checkpoints.settle(run, weights, wait=True)
     for checkpoint in reversed(plan.back_to_a_resume_state(run.state)[:-1]):
-        base, replayed = run.state.awaited[checkpoint]
         log.info("The resume state of checkpoint %d was not stored, so its steps are taken again.", checkpoint)
-        base, replayed = (0, replayed[-1:]) if run.recipe.train.restart else (base, replayed)
-        for snapshot in plan.snapshots_behind(run.state, checkpoint):
-            if snapshot.iteration in replayed and (loaded := load_snapshot(run, weights, snapshot)):
-                (trainer, steps), place = loaded, replayed.index(snapshot.iteration)
-                _take_steps_again(run, weights, trainer, snapshot.iteration, [base, *replayed][place], len(steps))
-                base, replayed = snapshot.iteration, replayed[place + 1 :]
-                break
-        _replay(run, weights, base, replayed)
+        _replay(run, weights, *_from_a_snapshot(run, weights, *run.state.awaited[checkpoint]))
         prefix = f"{fresh_key(checkpoint, 'train', 'checkpoint')}/state"
         entry = run.state.trained[checkpoint]
         checkpoints.commit_state(run, entry, weights.save_rebuilt_state(run.weights(checkpoint), prefix))
 
 
+def _from_a_snapshot(run: RunWriter, weights: WeightSync, base: int, iterations: list[int]) -> tuple[int, list[int]]:
+    """Take the trainer to the end of the last of these iterations that has a snapshot. Returns what is left to do."""
+    if run.recipe.train.restart:
+        base, iterations = 0, iterations[-1:]
+    for snapshot in plan.snapshots_within(run.state, iterations):
+        if loaded := load_snapshot(run, weights, snapshot):
+            (trainer, steps), place = loaded, iterations.index(snapshot.iteration)
+            if snapshot.steps < run.state.updates[snapshot.iteration].steps:
+                _take_steps_again(run, trainer, snapshot.iteration, [base, *iterations][place], len(steps))
+            weights.trained(snapshot.iteration)
+            return snapshot.iteration, iterations[place + 1 :]
+    return base, iterations
+
+
 def _replay(run: RunWriter, weights: WeightSync, base: int, iterations: list[int]) -> None:
     for iteration in iterations:
-        _take_steps_again(run, weights, weights.load_trainer(run.weights(base), to_change=True), iteration, base)
-        base = iteration
+        _take_steps_again(run, weights.load_trainer(run.weights(base), to_change=True), iteration, base)
+        weights.trained(base := iteration)
 
 
-def _take_steps_again(
-    run: RunWriter, weights: WeightSync, trainer: "Trainer", iteration: int, base: int, first: int = 0
-) -> None:
+def _take_steps_again(run: RunWriter, trainer: "Trainer", iteration: int, base: int, first: int = 0) -> None:
     work, _ = begin(run, trainer, iteration, base)
     rows = work.examples * run.recipe.epochs_in_an_iteration
     with progress.track(f"iteration {iteration} train", rows, rows * first // max(work.steps, 1)):
         for index in range(first, work.steps):
             trainer.step(index)
             preemption.stop_if_noticed()
-    weights.trained(iteration)
 
 
 def save_updates(run: RunWriter, weights: WeightSync) -> None:

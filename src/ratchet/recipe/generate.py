@@ -111,7 +111,8 @@ class Generate(Sampling):
     batch_size: Annotated[PositiveInt, HOW_TO_RUN] = 64
     """Responses that the `transformers` engine decodes at once."""
     shard_size: Annotated[PositiveInt, HOW_TO_RUN] = 64
-    """Responses in one committed shard, rounded to whole prompts: the most sampling that a crash can cost."""
+    """Responses in one committed shard, rounded to whole prompts. A crash costs the shards in progress: one on
+    `transformers`, and many on vLLM."""
 
     @property
     def lag(self) -> int:

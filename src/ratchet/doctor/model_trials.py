@@ -10,6 +10,7 @@ from rich.filesize import decimal
 
 from ratchet.doctor.bench import PROMPT_TOKENS, Bench, Passed
 from ratchet.errors import RatchetError
+from ratchet.recipe.weight_sync import sends_adapters
 from ratchet.records import Sample, Step
 from ratchet.runtime.sampler_client import SamplingJob
 from ratchet.runtime.weights import Weights
@@ -119,7 +120,7 @@ def weight_sync(bench: Bench) -> Passed:
     """Trains until old weights could not pass for new ones, hands those over as a run does, and compares."""
     weights, new, steps = bench.workers.weights, Weights(iteration=2), 1
     weights.prove(bench.recipe)
-    if bench.recipe.sends_adapters and not weights.sends_adapters:
+    if sends_adapters(bench.recipe) and not weights.sends_adapters:
         raise RatchetError("vLLM does not take the adapter alone, so a run sends it the merged model.")
     bench.workers.sampler.load(Weights())
     weights.load_trainer(Weights(), to_change=True)

@@ -6,6 +6,7 @@ from math import ceil
 from ratchet.estimate.trainer import TrainerMemory
 from ratchet.estimate.work import Facts, Work
 from ratchet.recipe import Recipe
+from ratchet.recipe.weight_sync import direct_sync, sends_adapters
 from ratchet.roles.teaching import distils
 from ratchet.train.sizes import PART_BYTES
 
@@ -35,7 +36,7 @@ def disk_of(recipe: Recipe, facts: Facts, work: Work, trainer: TrainerMemory, ha
     # Beside those that are kept there may be an older best, and the one that awaits its verdict.
     most_models, most_states = min(keep + 2, checkpoints), min(2, checkpoints) + _snapshots(recipe, work, trainer)
     # Two folders are remembered and a third is being written. A lagging sampler has more waiting for it.
-    most_folders, are_whole = 3 + max(recipe.generate.lag - 1, 0), not (recipe.direct_sync or recipe.sends_adapters)
+    most_folders, are_whole = 3 + max(recipe.generate.lag - 1, 0), not (direct_sync(recipe) or sends_adapters(recipe))
     folders = min(most_folders, work.iterations if hands_over and are_whole else checkpoints)
     is_converted = trainer.ranks > 1 and trainer.value_bytes == 2 and not facts.policy.is_bfloat16
     return Disk(

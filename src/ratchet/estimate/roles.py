@@ -12,6 +12,7 @@ from ratchet.models.machine import Shape
 from ratchet.recipe import Recipe
 from ratchet.recipe.hardware import Role
 from ratchet.recipe.rewards import JudgeReward, ModelReward
+from ratchet.recipe.weight_sync import sends_adapters
 from ratchet.roles.teaching import distils, teacher_of
 from ratchet.runtime.gpus import GpuAssignment
 from ratchet.train.losses import needs_of
@@ -53,7 +54,7 @@ def holders(recipe: Recipe, facts: Facts, work: Work, gpus: GpuAssignment, size:
         length = _max_model_length(arguments) or shape.context
         cache = size * length * 2 * shape.layers * shape.keys * bool(shape.vocabulary)
         in_use = _forward(shape, size, _VLLM_BATCH_TOKENS) + 16 * 256 * shape.vocabulary
-        weights, keeps_a_copy = size * shape.parameters / split, role != "sampler" or recipe.sends_adapters
+        weights, keeps_a_copy = size * shape.parameters / split, role != "sampler" or sends_adapters(recipe)
         return Holder(role, split * copies, weights + cache / split + in_use, weights, weights * keeps_a_copy, True)
 
     def embedded(role: Role, shape: Shape, in_use: float, split: int = 1, copies: int = 1) -> Holder:

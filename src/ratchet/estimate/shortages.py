@@ -19,6 +19,7 @@ from ratchet.estimate.total import CUDA_CONTEXT, Demand, demand_of
 from ratchet.estimate.work import Facts, work_of
 from ratchet.recipe import Recipe
 from ratchet.recipe.train import Lora
+from ratchet.recipe.weight_sync import direct_sync
 from ratchet.runtime.gpus import visible_gpus
 from ratchet.urls import is_url
 
@@ -130,7 +131,7 @@ def _remedies(recipe: Recipe, facts: Facts, capacity: Capacity) -> dict[str, lis
         length = -(-(work_of(recipe, facts).longest + (recipe.evaluate.max_new_tokens or 0)) // 1024) * 1024
         sampling = [{"generate.vllm.args": [*generate.vllm.args, f"--max-model-len={length}"]}]
     offload: Change = {"train.backend": backend, "train.offload": True}
-    files: list[Change] = [{"generate.vllm.weight_sync": "files"}] if recipe.direct_sync == "ipc" else []
+    files: list[Change] = [{"generate.vllm.weight_sync": "files"}] if direct_sync(recipe) == "ipc" else []
     fewer: list[Change] = [{"keep_checkpoints": keep} for keep in (2, 1) if keep < (recipe.keep_checkpoints or 3)]
     fewer = [] if recipe.keep_checkpoints == 0 else fewer
     in_teacher: list[Change] = [{"teacher.concurrency": 8}] if recipe.teacher and recipe.teacher.at_once > 8 else []

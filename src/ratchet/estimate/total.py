@@ -13,6 +13,7 @@ from ratchet.estimate.work import Facts, Work, work_of
 from ratchet.history.measure import roles_of
 from ratchet.recipe import Recipe
 from ratchet.recipe.hardware import Role
+from ratchet.recipe.weight_sync import direct_sync
 from ratchet.runtime.gpus import GpuAssignment, assign_gpus
 from ratchet.runtime.pool import trainer_samples
 from ratchet.train.sizes import BUCKET_BYTES, PART_BYTES
@@ -69,7 +70,7 @@ def demand_of(recipe: Recipe, facts: Facts, visible: list[str]) -> Demand:
         for each in others:
             beside = trainer.idle if each.role == "sampler" and is_one_worker else 0
             gpu_bytes[each.role] += each.peak + beside + CUDA_CONTEXT
-            if each.role == "sampler" and recipe.direct_sync == "ipc":  # its weights wake while the trainer is there
+            if each.role == "sampler" and direct_sync(recipe) == "ipc":  # its weights wake while the trainer is there
                 sending = trainer.idle - trainer.offloaded + each.weights + 4 * min(BUCKET_BYTES, each.weights)
                 gpu_bytes["trainer"] = max(gpu_bytes["trainer"], max(sending, each.weights) + CUDA_CONTEXT)
             served.setdefault(each.role, []).extend([each.peak + CUDA_CONTEXT] * each.is_vllm)

@@ -16,6 +16,7 @@ from ratchet.recipe.rewards import JudgeReward, ModelReward, NeuralReward, Pytho
 from ratchet.recipe.select import Select
 from ratchet.recipe.sources import Columns, Source
 from ratchet.recipe.text import key_steps
+from ratchet.recipe.weight_sync import direct_sync
 from ratchet.roles.teaching import distils, teacher_of
 from ratchet.runtime.gpus import visible_gpus
 from ratchet.select.distilled import adds_rewards
@@ -286,7 +287,7 @@ def _of_hardware(recipe: Recipe, command: Command) -> Iterator[Rule]:
         return " ".join(f"generate.vllm.{name}" for name in names if name not in shared)
 
     yield not on_vllm, of_vllm(type(vllm).model_fields), "with this engine"
-    if on_vllm and vllm.weight_sync != "files" and not recipe.direct_sync:
+    if on_vllm and vllm.weight_sync != "files" and not direct_sync(recipe):
         why = (
             "train.lora" if recipe.train.lora else "generate.by" if recipe.generate.by != "model" else "generate.ahead"
         )

@@ -91,25 +91,6 @@ class Recipe(Section):
         return self.train.turns or ("all" if self.generate.by == "data" else "last")
 
     @property
-    def direct_sync(self) -> str | None:
-        """The path on which whole weights go straight from the trainer to vLLM, if any."""
-        if not self._updates_vllm or self.train.lora or (path := self.generate.vllm.weight_sync) == "files":
-            return None
-        lag = self.generate.ahead
-        # Weights that wait for a lagging sampler must be in a folder, as a checkpoint's are.
-        can_wait = not lag or (lag == 1 and path == "nccl" and self.checkpoint_every > 1)
-        return path if can_wait else None
-
-    @property
-    def sends_adapters(self) -> bool:
-        """Checkpoints are evaluated merged, so only the weights between them go to vLLM as an adapter."""
-        return self._updates_vllm and bool(self.train.lora) and self.checkpoint_every > 1
-
-    @property
-    def _updates_vllm(self) -> bool:
-        return self.generate.engine == "vllm" and self.generate.by == "model"
-
-    @property
     def evaluation_rewards(self) -> list[AnyReward]:
         return self.evaluate.rewards or self.score.rewards
 

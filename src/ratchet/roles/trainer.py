@@ -29,6 +29,7 @@ from ratchet.models.unshown import unshown
 from ratchet.progress import tally
 from ratchet.recipe import Recipe
 from ratchet.recipe.base import is_code
+from ratchet.recipe.weight_sync import direct_sync
 from ratchet.records import Assessed, Draw, Drop, Example, Outcome, Place, Preview, Prompt, Row, Sample, Step, Workload
 from ratchet.roles.sampler import BaseSampler
 from ratchet.store.entries import File
@@ -263,7 +264,7 @@ class Trainer:
         return self._sender.connect(servers, beside)
 
     def begin_sending(self, perturbed: bool) -> None:
-        if self._recipe.direct_sync == "ipc":
+        if direct_sync(self._recipe) == "ipc":
             release_memory()  # vLLM's weights have just woken on the same GPU, and it needs room for a bucket
         self._buckets = send.buckets(self._backend, self._skeleton.copy(), perturbed)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ratchet.errors import InputError, RatchetError
 from ratchet.recipe import Recipe
+from ratchet.recipe.weight_sync import direct_sync
 from ratchet.runtime.gpus import GpuAssignment
 from ratchet.runtime.pool import WorkerPool
 from ratchet.runtime.turns import GpuTurns
@@ -19,14 +20,15 @@ if TYPE_CHECKING:
 
 def require_gpus_to_fit(recipe: Recipe, gpus: GpuAssignment) -> None:
     sampler, trainer = set(gpus.gpus["sampler"]), set(gpus.gpus["trainer"])
-    if recipe.direct_sync and not trainer:
-        raise InputError(f"generate.vllm.weight_sync is {recipe.direct_sync}, which needs CUDA GPUs. Set it to files.")
-    if recipe.direct_sync == "nccl" and sampler & trainer:
+    path = direct_sync(recipe)
+    if path and not trainer:
+        raise InputError(f"generate.vllm.weight_sync is {path}, which needs CUDA GPUs. Set it to files.")
+    if path == "nccl" and sampler & trainer:
         raise InputError(
             "generate.vllm.weight_sync is nccl, which cannot join two processes on one GPU. Give the sampler GPUs "
             f"of its own in gpus.sampler, or set it to {'ipc' if sampler <= trainer else 'files'}."
         )
-    if recipe.direct_sync == "ipc" and (recipe.generate.vllm.is_remote or sampler - trainer):
+    if path == "ipc" and (recipe.generate.vllm.is_remote or sampler - trainer):
         raise InputError(
             "generate.vllm.weight_sync is ipc, which needs a server that Ratchet starts on the trainer's GPUs. "
             f"Name those in gpus.sampler, or set it to {'files' if sampler & trainer else 'nccl'}."

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from ratchet.errors import TransientError, WeightsLost
 from ratchet.models.locate import ADAPTER_CONFIG, ModelFolder
 from ratchet.recipe import Recipe
+from ratchet.recipe.weight_sync import direct_sync, sends_adapters
 from ratchet.runtime.direct import DirectSync
 from ratchet.runtime.launcher import LocalLauncher
 from ratchet.runtime.pool import WorkerPool
@@ -62,7 +63,7 @@ class WeightSync:
 
     def prove(self, recipe: Recipe) -> None:
         """Try the quicker way that the recipe calls for, and from now on take it. Until then, weights go as files."""
-        if "sampler" not in self._pool.roles or not (recipe.direct_sync or recipe.sends_adapters):
+        if "sampler" not in self._pool.roles or not (direct_sync(recipe) or sends_adapters(recipe)):
             return
         self.load_trainer(Weights())
         proofs, self._lags = (
@@ -70,8 +71,8 @@ class WeightSync:
             recipe.generate.lag > 0,
         )
         self._holds[self._pool.sampler] = None
-        if recipe.direct_sync:
-            self._direct = proofs.direct(recipe.direct_sync)
+        if path := direct_sync(recipe):
+            self._direct = proofs.direct(path)
         else:
             self.sends_adapters = proofs.takes_adapters()
 

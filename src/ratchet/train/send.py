@@ -19,6 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from ratchet.errors import InputError
 from ratchet.models.device import LOOPBACK
 from ratchet.recipe import Recipe
+from ratchet.recipe.weight_sync import direct_sync
 from ratchet.records import Row
 from ratchet.train.backend import Backend
 from ratchet.train.nccl import NcclGroup
@@ -34,7 +35,7 @@ def interface_for_nccl(recipe: Recipe) -> Iterator[None]:
     """Around joining the ranks, which on one machine keeps NCCL on loopback. That choice holds for the servers too."""
     given = os.environ.get(name := "NCCL_SOCKET_IFNAME")
     yield
-    if recipe.direct_sync != "nccl":
+    if direct_sync(recipe) != "nccl":
         return
     if not (recipe.ray.address or recipe.generate.vllm.url):
         os.environ[name] = LOOPBACK[name]

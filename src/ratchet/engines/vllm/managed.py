@@ -24,6 +24,7 @@ from ratchet.models.device import LOOPBACK, Placement
 from ratchet.models.locate import ModelFolder
 from ratchet.progress import SECONDS_BETWEEN_LINES
 from ratchet.recipe import Recipe
+from ratchet.recipe.weight_sync import direct_sync, sends_adapters
 from ratchet.workers.lifetime import OwnedProcess, scratch_folder
 
 log = logging.getLogger(__name__)
@@ -62,8 +63,8 @@ class ManagedServer(Server):
         # Weights that are about to be replaced need no copy. A reload restores neither a draft model nor all that
         # quantised kernels keep beside their weights.
         is_plain = not any(re.match(r"--spec|--quantization|-q\b|-sc\b", word) for word in settings.args)
-        lora = recipe.train.lora if gets_weights and recipe.sends_adapters else None
-        direct = recipe.direct_sync if gets_weights else None
+        lora = recipe.train.lora if gets_weights and sends_adapters(recipe) else None
+        direct = direct_sync(recipe) if gets_weights else None
         self._for_adapters = options_for(lora.rank) if lora else []
         self._keeps_weights = bool(self._for_adapters) or not (gets_weights and is_plain)
         on_gpu = placement.device.type == "cuda"

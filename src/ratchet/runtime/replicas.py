@@ -80,8 +80,9 @@ class Replicas(Handle["Sampler"]):
         todo, given = list(range(len(shards))), 0
         finished: dict[int, Outcome[Sample]] = {}
         hands: dict[Future[Outcome[Sample]], _Hand] = {}
+        workers = self._living  # one that is lost while idle is still dealt a shard, whose failure gives the warning
         while given < len(shards):
-            idle = [each for each in self._living if all(hand.worker is not each for hand in hands.values())]
+            idle = [each for each in workers if all(hand.worker is not each for hand in hands.values())]
             dealt = todo[: len(idle)] if self._one_at_a_time or not idle else todo
             for start, worker in enumerate(idle[: len(dealt)]):
                 hand = _Hand(worker, dealt[start :: len(idle)], shards, arguments)
@@ -95,10 +96,10 @@ class Replicas(Handle["Sampler"]):
                 with self._surviving():
                     outcome = future.result()
                     finished[hand.left.popleft()] = outcome
-                if hand.left and not future.exception():
+                if future.exception():
+                    todo, workers = sorted([*todo, *hand.left]), self._living
+                elif hand.left:
                     hands[hand.next_outcome()] = hand
-                else:
-                    todo = sorted([*todo, *hand.left])
 
     def _any_of(self, futures: Iterable[Future[Outcome[Sample]]]) -> set[Future[Outcome[Sample]]]:
         try:

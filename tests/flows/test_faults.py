@@ -3,6 +3,7 @@
 import errno
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from prefect import settings
@@ -19,7 +20,7 @@ from tests.support.proxy import FaultyProxy
 
 class Driver:
     def __init__(self):
-        self.entries = []
+        self.entries, self.run = [], SimpleNamespace(is_stopping=False)
 
 
 @pytest.mark.filterwarnings("ignore:.*without a flow run id")

@@ -37,7 +37,7 @@ def reward_files():
 def test_a_reward_that_is_started_again_runs_the_code_that_it_began_with(reward_files):
     recipe = settings(REWARD)
     scorer = RewardWorker(recipe.score.rewards[0], recipe, {})
-    scorer.stop()
+    scorer._worker.stop()  # as a time-out does
     for name, text in reward_files.items():
         Path(name).write_text(text)
     try:

@@ -220,7 +220,7 @@ def test_in_the_browser_cancel_in_training_saves_a_snapshot_before_prefect_kills
     assert up.end_of(flow_run)["type"] == "CANCELLED"
     [closed], [saved] = up.until(lambda: entries(up, "endless", "closed")), entries(up, "endless", "snapshot")
     assert closed.state == "interrupted" and f"step {saved.steps:,}" in closed.message
-    up.until(lambda: closed.message in said(up, flow_run))
+    up.until(lambda: closed.message.replace("Run the same command", "Press Retry") in said(up, flow_run))
     up.until(lambda: not up.named("ratchet.workers.child"))
 
 

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("inline")
 
 
 @pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+@pytest.mark.slow
 def test_the_single_stages_chain_into_a_better_model(cli, tiny_model, ending):
     rows = [{"question": f"Pick {number}", "answer": "2", "mine": {"n": number}} for number in range(100, 124)]
     write_rows("in.jsonl", rows)

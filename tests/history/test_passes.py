@@ -32,6 +32,7 @@ def trained_on(done):
     return done.table("examples")["prompt_id"].to_pylist()
 
 
+@pytest.mark.slow
 def test_each_pass_has_every_row_once_in_an_order_of_its_own(stand_in_recipe, tmp_path):
     write_rows(tmp_path / "more.jsonl", [{"prompt": "The same", "response": f"{each}"} for each in range(8)])
     both = ["data.sources=[train.jsonl, more.jsonl]", "train.epochs=3", "data.deduplicate=true"]

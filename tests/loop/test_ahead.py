@@ -180,6 +180,7 @@ def test_when_training_fails_the_sampler_is_stopped_and_commits_no_more(apart, m
 
 
 @pytest.mark.parametrize("is_damaged", [False, True])
+@pytest.mark.slow
 def test_sigterm_saves_the_lagging_weights_so_no_step_is_taken_again(apart, monkeypatch, is_damaged):
     overrides = [*KEEP_ALL, "iterations=5", "checkpoint_every=5", "generate.shard_size=1", "train.batch_size=1"]
     steps, is_given = [], threading.Event()

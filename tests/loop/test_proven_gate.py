@@ -48,6 +48,7 @@ def run(stand_in_recipe, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_only_a_proven_gain_is_promoted_and_only_what_may_count_is_scored_in_full(run):
     status, (lead, worse, same, gain) = run(shuffled(0.02), right(0.3), right(0.5), shuffled(0.1))
     assert [lead[key] for key in ("best", "proven", "accepted", "leads", "prompts")] == [False, False, True, True, 1000]
@@ -146,6 +147,7 @@ def test_many_small_gains_cannot_hide_a_few_large_losses_behind_the_clipping(run
     assert verdict["more_prompts"] > 100_000  # for the interval of the unclipped gains to rise above zero
 
 
+@pytest.mark.slow
 def test_stopped_in_the_middle_of_a_wave_it_reaches_the_same_verdict_at_another_shard_size(run, monkeypatch):
     def stop_in_the_third_wave(journal, entry, writer, append=Journal.append):
         append(journal, entry, writer)

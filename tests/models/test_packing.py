@@ -63,6 +63,7 @@ def test_packed_logprobs_and_gradients_are_the_padded_ones(kind):
 @pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.slow
 def test_a_model_suited_to_the_cpu_adds_up_the_same_gradients_over_micro_batches(kind, tied):
     def gradients(packed):
         model = build(kind, tie_word_embeddings=tied)

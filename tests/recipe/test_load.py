@@ -122,8 +122,14 @@ def test_the_generated_docs_are_current():
     assert (ROOT / "docs/recipe.schema.json").read_text() == json_schema(), "run `make docs`"
 
 
+@pytest.fixture(scope="module")
+def validator():
+    jsonschema.Draft202012Validator.check_schema(schema := json.loads(json_schema()))
+    return jsonschema.Draft202012Validator(schema)
+
+
 @pytest.mark.parametrize("path", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
-def test_shipped_recipes_load_by_name_and_fit_the_schema(path):
+def test_shipped_recipes_load_by_name_and_fit_the_schema(path, validator):
     assert load_recipe(path.stem).name == path.stem
     content, schema = yaml.safe_load(path.read_text()), json.loads(json_schema())
     jsonschema.validate(content, schema)

@@ -74,6 +74,7 @@ def named_rerun(output):
 
 
 @pytest.mark.parametrize("harm", [lambda path: path.write_bytes(b""), flip_a_bit])
+@pytest.mark.slow
 def test_a_broken_last_entry_is_set_aside_and_the_run_ends_as_an_unbroken_one(run, run_until, cli, harm):
     run_until("2 trained")
     for path in files("journal/*")[-2:]:
@@ -143,6 +144,7 @@ def test_a_resume_finds_missing_scores_of_best_before_it_starts_a_worker(run, cl
     ],
 )
 @pytest.mark.parametrize("method", [["score.normalize=true", "select.min_reward=0"], ["generate.adaptive={step: 2}"]])
+@pytest.mark.slow
 def test_every_table_that_can_be_made_again_gets_the_same_bytes(run, cli, lost, method):
     write_rows("fixed.jsonl", [{"prompt": f"Say {number}", "response": "2"} for number in range(7)])
     run(2, "evaluate.test=[test.jsonl]", "select.fixed=[fixed.jsonl]", *method)

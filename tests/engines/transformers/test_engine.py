@@ -94,6 +94,7 @@ def test_answers_that_share_a_row_until_they_differ_are_those_sampled_alone(tmp_
 
 
 @pytest.mark.parametrize(("kind", "config"), ARCHITECTURES)
+@pytest.mark.slow
 def test_logprobs_are_the_trainers_while_rows_finish_and_the_cache_grows(tmp_path, kind, config):
     sampler = build(tmp_path, kind, {"eos_token_id": list(range(1, 4))}, **config)
     samples = sampler(n=8, temperature=2, top_k=200, top_p=0.99, max_new_tokens=140, batch_size=16)

@@ -131,7 +131,5 @@ def validator():
 @pytest.mark.parametrize("path", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_recipes_load_by_name_and_fit_the_schema(path, validator):
     assert load_recipe(path.stem).name == path.stem
-    content, schema = yaml.safe_load(path.read_text()), json.loads(json_schema())
-    jsonschema.validate(content, schema)
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(content | {"trian": {}}, schema)
+    validator.validate(content := yaml.safe_load(path.read_text()))
+    assert not validator.is_valid(content | {"trian": {}})

@@ -31,6 +31,8 @@ def serve(model):
         "--enforce-eager",
         "--no-enable-chunked-prefill",
         "--enable-lora",
+        # On a CPU, an adapter's slot in the output layer kills the engine when prompts' log-probs are batched.
+        *("--lora-target-modules", "qkv_proj", "o_proj", "gate_up_proj", "down_proj"),
         *transfer.SERVER_OPTIONS,
     ]
     variables = {

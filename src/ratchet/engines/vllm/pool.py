@@ -36,7 +36,7 @@ class ServerPool(HttpEngine[In, Out]):
         concurrency = connections_that_fit(servers[0].settings.concurrency, concurrency_setting, len(servers))
         self.lookahead = 2 * concurrency * len(servers)  # so that they stay full while a shard is being stored
         self._slots = {server: asyncio.Semaphore(concurrency) for server in servers}
-        self._any_slot = asyncio.Semaphore(concurrency * len(servers))
+        self._concurrency, self._queue, self._one_ended = concurrency, asyncio.Lock(), asyncio.Event()
         self._loads = Counter[Server]()
         """Only the event loop's thread uses it."""
         self._in_flight: set[Future[Out]] = set()
@@ -72,12 +72,17 @@ class ServerPool(HttpEngine[In, Out]):
 
     async def _place(self, request: In) -> Out:
         """All wait in one queue, and get a server only when one has room. So none is stuck behind long answers."""
-        async with self._any_slot:
+        async with self._queue:
+            # A group stays on one server and may overfill it, so the total does not tell whether another has room.
+            while all(self._loads[each] >= self._concurrency for each in self._servers):
+                self._one_ended.clear()
+                await self._one_ended.wait()
             self._loads[server := self._choose_server(request)] += 1
-            try:
-                return await self._attempt(server, request)
-            finally:
-                self._loads[server] -= 1
+        try:
+            return await self._attempt(server, request)
+        finally:
+            self._loads[server] -= 1
+            self._one_ended.set()
 
     async def _attempt(self, server: Server, request: In) -> Out:
         async with self._slots[server]:

@@ -77,7 +77,7 @@ def test_a_prefect_server_that_is_down_is_named(cli, recipe):
 
 
 def test_check_shows_a_prompt_as_text_and_the_size_of_the_job_without_loading_weights(cli, recipe, monkeypatch):
-    monkeypatch.delattr("ratchet.roles.trainer.load_weights")
+    monkeypatch.delattr("ratchet.roles.trainer_weights.load_weights")
     shown = cli("check", recipe, "--set", "data.system=[red]Hi\x1b[2J", "--set", "select.min_reward=null").out
     assert r"<s><turn>s:[red]Hi\x1b[2J<end><turn>u:Pick 100<end><turn>a:" in shown
     assert "samples 48 responses to 12 prompts" in shown and "Warning: With no select.min_reward" in shown

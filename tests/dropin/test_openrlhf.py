@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from ratchet.roles import trainer
+from ratchet.roles import trainer_setup
 from tests.support import models
 from tests.support.data import read_rows, write_rows
 
@@ -110,14 +110,14 @@ def test_each_post_processor_writes_its_worked_file(rm, flags, worked, summary):
 def test_generate_rm_and_train_chain_with_the_template_applied_once(
     shell, tiny_model, reward_model, monkeypatch, processor
 ):
-    trained, to_examples = [], trainer.to_examples
+    trained, to_examples = [], trainer_setup.to_examples
 
     def watched(*arguments):
         examples, dropped = to_examples(*arguments)
         trained.extend(models.tokenizer().decode(each.prompt_token_ids + each.token_ids) for each in examples)
         return examples, dropped
 
-    monkeypatch.setattr(trainer, "to_examples", watched)
+    monkeypatch.setattr(trainer_setup, "to_examples", watched)
     write_rows("picks.jsonl", [{"prompt": "Pick 100"}])
     sampling = "--apply_chat_template --best_of_n 16 --repetition_penalty 1 --max_new_tokens 4"
     shell(

@@ -11,7 +11,7 @@ import psutil
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from ratchet.roles import trainer
+from ratchet.roles import trainer, trainer_weights
 from ratchet.train import export, output_layer, send, state
 from ratchet.train.ranks import Ranks
 from ratchet.workers.worker import Worker
@@ -24,7 +24,7 @@ class Host:
         state.PART_BYTES = export.FILE_BYTES = file_bytes
         output_layer.MOST_LOGITS = 8000  # 30 tokens, so that ranks differ in their number of chunks
         if dist.is_initialized():
-            trainer.join_ranks = lambda *_: Ranks(dist.get_rank(), dist.get_world_size())
+            trainer_weights.join_ranks = lambda *_: Ranks(dist.get_rank(), dist.get_world_size())
         self._trainer = trainer.Trainer(recipe, start, scratch)
         self._trainer.reset(start)
 

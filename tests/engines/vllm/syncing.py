@@ -13,6 +13,7 @@ from ratchet.engines.vllm.server import Server
 from ratchet.errors import TransientError
 from ratchet.recipe.generate import Sampling
 from ratchet.roles.trainer import Trainer
+from ratchet.roles.trainer_weights import TrainerWeights
 from ratchet.runtime.sampler_client import SamplingJob
 from ratchet.runtime.weights import Weights
 from ratchet.runtime.workers import start_workers
@@ -80,7 +81,7 @@ class WeightSyncTests:
     @pytest.mark.parametrize("path", ["nccl", "ipc"])
     def test_weights_arrive_in_buckets_and_no_file_is_written(self, start, routes, monkeypatch, path):
         workers = start(path)
-        monkeypatch.delattr(Trainer, "save_model")
+        monkeypatch.delattr(TrainerWeights, "save_model")
         routes.asked.clear()
         assert_follows_the_trainer(workers)
         assert routes.asked.count("/update_weights") >= 3 * routes.asked.count("/finish_weight_update") == 6

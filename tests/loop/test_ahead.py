@@ -146,7 +146,7 @@ def test_weights_that_the_sampler_has_lost_are_made_again_but_not_for_ever(apart
     def lose(sync, weights):
         if weights.iteration == 1 and left:
             left.pop()
-            sync._kept.pop(1)
+            sync.folders.kept.pop(1)
             raise WeightsLost("The sampler has lost them.")
         return load(sync, weights)
 

@@ -117,7 +117,7 @@ class Driver:
     def lacks_weights(self, iteration: int) -> bool:
         """Whether the weights that sample an upcoming iteration have yet to be set aside for the sampler."""
         weights = lag.weights_needed(self.state, self.recipe).get(iteration) if self._lag else None
-        return bool(weights and not self.workers.weights.keeps(weights))
+        return bool(weights and weights not in self.workers.weights.folders.kept)
 
     def lacks_batch(self, iteration: int) -> bool:
         """Whether the next iteration cannot be drawn yet, since that depends on what this one leaves in the buffer."""

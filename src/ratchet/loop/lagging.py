@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def share_weights(run: RunWriter, weights: WeightSync, iteration: int, when_free: Callable[[], None] | None) -> None:
     """Those that sample an upcoming iteration. After a crash, the trainer makes them again on its way."""
     needed = lag.weights_needed(run.state, run.recipe)
-    weights.keep_only(needed.values())
+    weights.folders.keep_only(needed.values())
     wanted = needed[iteration]
     for snapshot in run.state.snapshots(wanted, for_sampler=True):
         try:
@@ -37,8 +37,9 @@ def share_weights(run: RunWriter, weights: WeightSync, iteration: int, when_free
 def save_lagging_weights(run: RunWriter, weights: WeightSync) -> None:
     """Before the run is stopped: those that the trainer has left behind, which only a replay would bring back."""
     state = run.state
-    for iteration in sorted(set(lag.weights_needed(state, run.recipe).values()) & set(state.unsaved)):
-        if not weights.keeps(iteration) or state.snapshots(iteration, True) or weights.trainer_holds(iteration):
+    needed = set(lag.weights_needed(state, run.recipe).values())
+    for iteration in sorted(needed.intersection(state.unsaved, weights.folders.kept)):
+        if state.snapshots(iteration, True) or weights.trainer_holds(iteration):
             continue
         update, prefix = state.updates[iteration], f"{fresh_key(iteration, 'train', 'snapshot')}/model"
         if not (files := weights.store_kept(iteration, run.folder, prefix)):

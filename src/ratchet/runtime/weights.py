@@ -1,7 +1,7 @@
 """Which weights each worker holds, and how they get from the trainer or the store to a worker that needs them."""
 
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from ratchet.runtime.launcher import LocalLauncher
 from ratchet.runtime.pool import WorkerPool
 from ratchet.runtime.proofs import Proofs
 from ratchet.runtime.turns import GpuTurns
+from ratchet.runtime.weight_folders import WeightFolders
 from ratchet.store.entries import File
 from ratchet.store.objects import Store
 from ratchet.workers.handle import Handle
@@ -49,27 +50,22 @@ class WeightSync:
         self._turns = turns
         self._holds: WeakKeyDictionary[Handle[Any], int | None] = WeakKeyDictionary()
         """The iteration whose weights a worker has loaded, if they are those of one."""
-        self._folders: dict[int, Path] = {}
-        self._kept: dict[int, ModelFolder | None] = {}
-        """For a sampler that lags. It is loaded from another thread, which therefore touches nothing else here.
-        None for weights that it was sent, and alone has."""
+        self.folders = WeightFolders(launcher)
         self._holds_lock = threading.Lock()
         self._lacks_optimizer: WeakSet[Handle[Any]] = WeakSet()
         self._uploader: Handle[Trainer] | None = None
         self._direct: DirectSync | None = None
-        self._lags = self._sampler_was_sent = self.sends_adapters = False
-        self._adapters: set[Path] = set()
-        """The folders that hold an adapter alone."""
+        self._lags = self.sends_adapters = False
+        self._sampler_was_sent = False
+        """Its weights came straight from the trainer, so it loses them if it sleeps."""
 
     def prove(self, recipe: Recipe) -> None:
         """Try the quicker way that the recipe calls for, and from now on take it. Until then, weights go as files."""
         if "sampler" not in self._pool.roles or not (direct_sync(recipe) or sends_adapters(recipe)):
             return
         self.load_trainer(Weights())
-        proofs, self._lags = (
-            Proofs(self._pool, self._turns, self.launcher, self._last_trainer),
-            recipe.generate.lag > 0,
-        )
+        self._lags = recipe.generate.lag > 0
+        proofs = Proofs(self._pool, self._turns, self.launcher, self._last_trainer)
         self._holds[self._pool.sampler] = None
         if path := direct_sync(recipe):
             self._direct = proofs.direct(path)
@@ -81,15 +77,15 @@ class WeightSync:
         if self._pool.trainer_samples:
             self.load_trainer(weights)
             return self._pool.sampler
-        kept = self._kept.get(iteration)
-        has_folder = bool(not iteration or kept or iteration in self._folders)
+        kept = self.folders.kept.get(iteration)
+        has_folder = not iteration or self.folders.find(iteration) is not None
         # A sampler that has slept, or is restarted, reads its weights again. So their folder must still be there.
         is_sure = self._turns.is_on_gpu("sampler", sampler) if self._sampler_was_sent else has_folder
         if self._holds.get(sampler) == iteration and is_sure:
             self._turns.take("sampler", sampler)
             return sampler
         if self._lags and not (has_folder or weights.store):  # the trainer has gone on, and is another thread's
-            self._kept.pop(iteration, None)
+            self.folders.kept.pop(iteration, None)
             raise WeightsLost(f"The sampler has lost the weights of iteration {iteration}.")
         # Under a lag, only a checkpoint that is being evaluated is not kept, and the trainer waits for its verdict.
         if self._direct and iteration and not kept and self._is_quickest_from_trainer(weights, has_folder):
@@ -98,7 +94,7 @@ class WeightSync:
         self._turns.take("sampler", sampler)
         with self._holds_lock:
             self._holds[sampler], self._sampler_was_sent = None, False
-        (sampler.remote.load_adapter if folder.path in self._adapters else sampler.remote.load)(folder)
+        (sampler.remote.load_adapter if folder.path in self.folders.adapters else sampler.remote.load)(folder)
         self._holds[sampler] = iteration
         return sampler
 
@@ -112,22 +108,14 @@ class WeightSync:
         if self._direct and when_free and not (may_sleep or weights.store):
             when_free()
             self._send(self._direct, weights)
-            self._kept[weights.iteration] = None
+            self.folders.kept[weights.iteration] = None
         else:
-            self._kept[weights.iteration] = self._folder(weights)
-
-    def keeps(self, iteration: int) -> bool:
-        return iteration in self._kept
+            self.folders.kept[weights.iteration] = self._folder(weights)
 
     def store_kept(self, iteration: int, store: Store, prefix: str) -> list[File]:
         """As the `model` of `Weights`, the files let a later writer `keep` them. Empty if no folder holds them."""
-        kept = self._kept[iteration]
+        kept = self.folders.kept[iteration]
         return self._last_trainer.remote.upload_model(kept.path, store, prefix) if kept else []
-
-    def keep_only(self, iterations: Collection[int]) -> None:
-        for iteration in self._kept.keys() - iterations:
-            if kept := self._kept.pop(iteration):
-                self._discard(kept.path)
 
     def load_trainer(self, weights: Weights, to_change: bool = False) -> "Trainer":
         """Once it is given them `to_change`, its weights are no iteration's until `trained` says so."""
@@ -173,13 +161,13 @@ class WeightSync:
         """The trainer now holds this iteration's weights, and has saved them in `folder` if they are a checkpoint."""
         # An earlier try at this iteration may have left other weights under its number.
         with self._holds_lock:
-            outdated = [worker for worker, held in self._holds.items() if held == iteration and held not in self._kept]
-        self._holds.update(dict.fromkeys(outdated))
-        if earlier := self._folders.pop(iteration, None):
-            self._discard(earlier)
+            outdated = [worker for worker, held in self._holds.items() if held == iteration]
+        if iteration not in self.folders.kept:
+            self._holds.update(dict.fromkeys(outdated))
+        self.folders.forget(iteration)
         self._holds[self._last_trainer] = iteration  # and not a successor, should it have died since
         if folder:
-            self._remember(iteration, folder)
+            self.folders.remember(iteration, folder)
 
     def _is_quickest_from_trainer(self, weights: Weights, has_folder: bool) -> bool:
         """Not if it would have to come back onto its GPUs for weights that a folder holds, or load them first."""
@@ -198,11 +186,10 @@ class WeightSync:
         iteration = weights.iteration
         if not iteration:
             return self._pool.start_model
-        if (folder := kept.path if (kept := self._kept.get(iteration)) else self._folders.get(iteration)) is None:
-            folder = self._new_folder(weights)
+        folder = self.folders.find(iteration) or self._new_folder(weights)
         if weights.store:
             self.launcher.fetch(folder, weights.store, weights.model)
-        self._remember(iteration, folder)
+        self.folders.remember(iteration, folder)
         return ModelFolder(f"the model of iteration {iteration}", folder)
 
     def _new_folder(self, weights: Weights) -> Path:
@@ -211,25 +198,13 @@ class WeightSync:
         if any(file.key.endswith(f"/model/{ADAPTER_CONFIG}") for file in weights.model):  # from `store_kept`
             if not self.sends_adapters:
                 raise WeightsLost("They were stored as an adapter, which this sampler does not take.")
-            self._adapters.add(folder)
+            self.folders.adapters.add(folder)
         elif not weights.store:
             trainer = self.load_trainer(weights)
             if self.sends_adapters:
                 trainer.save_adapter(folder)
-                self._adapters.add(folder)
+                self.folders.adapters.add(folder)
             else:
                 trainer.save_model(folder, seal=False)
             self.launcher.share(folder, trainer)
         return folder
-
-    def _remember(self, iteration: int, folder: Path) -> None:
-        """Keep the two models last used, so that a sampler can load its own again and a rejection needs no download."""
-        self._folders.pop(iteration, None)
-        self._folders[iteration] = folder
-        while len(self._folders) > 2:
-            self._discard(self._folders.pop(next(iter(self._folders))))
-
-    def _discard(self, folder: Path) -> None:
-        if folder not in [*self._folders.values(), *(each.path for each in self._kept.values() if each)]:
-            self._adapters.discard(folder)
-            self.launcher.discard(folder)

@@ -40,6 +40,14 @@ class Bench:
     data: Path
     folder: Path
     cpu_time: bool
+    precision: str
+
+    @property
+    def kernels(self):
+        """With `blas`, Ratchet's matrix products come from the same library as its peers'. Often they always do."""
+        from ratchet.models.products import USES_ONEDNN
+
+        return ["best", "blas"] if USES_ONEDNN and self.precision == "float32" else ["best"]
 
     def rows(self, file, count=None):
         with (self.data / file).open() as lines:
@@ -66,7 +74,7 @@ class Bench:
         They are kept in the folder, so a command that was stopped goes on where it was.
         """
         words = [contender.__module__.rpartition(".")[2], contender.__name__, *map(str, arguments)]
-        name = re.sub(r"[^\w.]+", "-", " ".join([*words, "cpu" if self.cpu_time else "wall"]))
+        name = re.sub(r"[^\w.]+", "-", " ".join([*words, self.precision, "cpu" if self.cpu_time else "wall"]))
         if not (kept := self.folder / f"{name}.json").exists():
             print(f"Running {name}", file=sys.stderr)
             os.environ.update(ALLOCATOR | NO_TELEMETRY | ({"OMP_NUM_THREADS": "1"} if self.cpu_time else {}))

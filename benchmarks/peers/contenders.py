@@ -2,7 +2,6 @@
 
 import tempfile
 
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers.bench import MODEL
@@ -16,12 +15,11 @@ from ratchet.recipe import Recipe
 from ratchet.records import Draw
 
 
-def plain_model():
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+def plain_model(precision="float32"):
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=precision)
 
 
 def multiply_with(kernel):
-    """With `blas`, Ratchet's matrix products come from the same library as its peers'."""
     products.USES_ONEDNN &= kernel != "blas"
 
 
@@ -30,11 +28,11 @@ def tokenizer():
 
 
 def trl_settings(bench):
-    """Both sides compute in float32. TRL's default of recomputed activations would cost it dearly."""
+    """Both sides update float32 weights. TRL's default of recomputed activations would cost it dearly."""
     return {
         "output_dir": tempfile.mkdtemp(dir=bench.folder),
         "use_cpu": True,
-        "bf16": False,
+        "bf16": bench.precision == "bfloat16",
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
         "lr_scheduler_type": "constant",
@@ -46,7 +44,8 @@ def trl_settings(bench):
 
 def embedded_sampler(model, **sampling):
     """A function from conversations to their samples, with Ratchet's embedded engine."""
-    recipe = Recipe.model_validate({"device": "cpu", "generate": sampling})
+    precision = str(model.dtype).removeprefix("torch.")
+    recipe = Recipe.model_validate({"device": "cpu", "precision": precision, "generate": sampling})
     chat = ChatFormat(locate_model(MODEL), recipe)
     engine = TransformersEngine(model, chat, choose_placement(recipe), recipe)
 

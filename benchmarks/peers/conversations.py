@@ -1,7 +1,6 @@
 """SFT on conversations, with loss on every assistant turn. Each is two to four graded GSM8K problems in a row.
 
 Both sides start from the same text, and Ratchet's time includes making the masks. The first step is not timed.
-TRL runs between Ratchet's two turns, so that a change in the machine's load meets both sides.
 """
 
 from itertools import cycle, islice
@@ -12,8 +11,9 @@ STEPS, CONVERSATIONS = 3, 4
 
 
 def rows(bench):
-    best, theirs, blas = bench.apart(ratchet, "best"), bench.apart(trl), bench.apart(ratchet, "blas")
-    for work, ours in [("SFT on conversations", best), ("SFT on conversations, without oneDNN", blas)]:
+    for kernel in bench.kernels:
+        ours, theirs = bench.apart(ratchet, kernel), bench.apart(trl)
+        work = "SFT on conversations" + ", without oneDNN" * (kernel == "blas")
         shown = [
             f"{theirs['tokens'] / each['seconds']:.0f} tokens/s, {each['gigabytes']:.1f} GB" for each in (ours, theirs)
         ]
@@ -41,7 +41,8 @@ def ratchet(bench, kernel):
     from ratchet.roles.trainer import Trainer
 
     contenders.multiply_with(kernel)
-    recipe = Recipe.model_validate({"device": "cpu", "train": {"batch_size": CONVERSATIONS, "micro_batch_tokens": 512}})
+    train = {"batch_size": CONVERSATIONS, "micro_batch_tokens": 512}
+    recipe = Recipe.model_validate({"device": "cpu", "precision": bench.precision, "train": train})
     trainer, watch = Trainer(recipe, locate_model(MODEL), bench.folder), Stopwatch()
     samples = [
         Sample(prompt_id="", source="", draw=number, prompt=turns[:1], transcript=turns[1:], response="")

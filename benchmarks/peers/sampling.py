@@ -13,12 +13,12 @@ def rows(bench):
     peers = {"`generate` with `num_return_sequences`": generate, "transformers' continuous batching": continuous}
     for name, peer in peers.items():
         yield compared("Embedded sampling", ours, name, bench.apart(peer))
-    plain = bench.apart(ratchet, "blas")
-    yield compared("Embedded sampling without oneDNN", plain, "`generate`", bench.apart(generate))
-    for work, figures, kernel in [("Embedded sampling", ours, "best"), ("The same without oneDNN", plain, "blas")]:
-        limit = rate(bench.apart(products, kernel))
-        shown = f"{rate(figures):.0f} tokens/s", f"its matrix products alone: {limit:.0f}"
-        yield Row(work, *shown, f"{rate(figures) / limit:.0%}")
+    if "blas" in bench.kernels:
+        yield compared("The same without oneDNN", bench.apart(ratchet, "blas"), "`generate`", bench.apart(generate))
+    if bench.precision == "float32":
+        limit = rate(bench.apart(products))
+        shown = f"{rate(ours):.0f} tokens/s", f"its matrix products alone: {limit:.0f}"
+        yield Row("Embedded sampling", *shown, f"{rate(ours) / limit:.0%}")
 
 
 def compared(work, ours, name, theirs):
@@ -33,7 +33,7 @@ def ratchet(bench, kernel="best"):
     from benchmarks.peers import contenders
 
     contenders.multiply_with(kernel)
-    sample = contenders.embedded_sampler(contenders.plain_model(), n=N, max_new_tokens=NEW_TOKENS)
+    sample = contenders.embedded_sampler(contenders.plain_model(bench.precision), n=N, max_new_tokens=NEW_TOKENS)
     with bench.timed() as watch:
         samples = sample(chats(bench))
     return {"tokens": sum(len(each.token_ids) for each in samples), "seconds": watch.seconds}
@@ -44,7 +44,7 @@ def generate(bench):
 
     from benchmarks.peers import contenders
 
-    model, tokenizer = contenders.plain_model(), contenders.tokenizer()
+    model, tokenizer = contenders.plain_model(bench.precision), contenders.tokenizer()
     inputs = tokenizer.apply_chat_template(chats(bench), add_generation_prompt=True, padding=True, return_tensors="pt")
     torch.manual_seed(0)
     with bench.timed() as watch:
@@ -58,7 +58,7 @@ def continuous(bench):
 
     from benchmarks.peers import contenders
 
-    model, tokenizer = contenders.plain_model(), contenders.tokenizer()
+    model, tokenizer = contenders.plain_model(bench.precision), contenders.tokenizer()
     prompts = tokenizer.apply_chat_template(chats(bench), add_generation_prompt=True)["input_ids"]
     sampling = GenerationConfig(num_return_sequences=N, eos_token_id=tokenizer.eos_token_id, **AS_WE_SAMPLE)
     # Small pages let the answers share most of their prompt.
@@ -69,14 +69,13 @@ def continuous(bench):
     return {"tokens": sum(len(each.generated_tokens) for each in answers), "seconds": watch.seconds}
 
 
-def products(bench, kernel):
+def products(bench):
     """Each of the model's matrices times 1,024 rows, with no prompt, attention or sampling."""
     import torch
 
     from benchmarks.peers import contenders
     from ratchet.models.products import times
 
-    contenders.multiply_with(kernel)
     matrices = [each.weight.detach() for each in contenders.plain_model().modules() if type(each) is torch.nn.Linear]
     inputs = {each.shape[1]: torch.randn(1024, each.shape[1]) for each in matrices}
     seconds = []

@@ -19,7 +19,7 @@ def rows(bench):
             work = f"{loss.upper()}, {tokens} tokens at a time"
             ours, theirs = bench.apart(ratchet, loss, tokens, "best"), bench.apart(trl, loss, size)
             yield _compared(work, ours, size, theirs)
-            if (tokens, size) == sizes[0]:
+            if (tokens, size) == sizes[0] and "blas" in bench.kernels:
                 yield _compared(f"{work}, without oneDNN", bench.apart(ratchet, loss, tokens, "blas"), size, theirs)
 
 
@@ -66,7 +66,8 @@ def ratchet(bench, loss, tokens, kernel):
 
     contenders.multiply_with(kernel)
     train = {"loss": loss, "batch_size": ANSWERS, "micro_batch_tokens": tokens}
-    trainer = Trainer(Recipe.model_validate({"device": "cpu", "train": train}), locate_model(MODEL), bench.folder)
+    recipe = Recipe.model_validate({"device": "cpu", "precision": bench.precision, "train": train})
+    trainer = Trainer(recipe, locate_model(MODEL), bench.folder)
     watch, work = Stopwatch(), steps(bench, loss)
     for number, answers in enumerate(work):
         with bench.timed(watch if number else None):

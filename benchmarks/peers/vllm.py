@@ -66,6 +66,7 @@ def _recipe(bench):
     server = {"args": ["--max-model-len=1024", "--max-num-batched-tokens=32768"]}
     return {
         "model": MODEL,
+        "precision": bench.precision,
         "data": {"sources": [prompts], "prompts_per_iteration": sampling.PROMPTS},
         "generate": {"engine": "vllm", "vllm": server, "n": sampling.N, "max_new_tokens": sampling.NEW_TOKENS},
         "score": {"rewards": [{"kind": "math"}]},

@@ -143,6 +143,10 @@ class Sample(Draw):
     accuracy: float | None = None
     """Of a held-out pair, on both of its responses: 1 if it is ranked rightly, 0.5 for a tie, else 0."""
 
+    def without_tokens(self) -> "Sample":
+        """They are most of its size, and a rule reads none."""
+        return replace(self, prompt_token_ids=None, token_ids=None, logprobs=None, rendered=None)
+
     @property
     def finished(self) -> bool:
         return self.finish_reason == "stop"

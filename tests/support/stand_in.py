@@ -203,6 +203,8 @@ class Scorer:
     def works_beside_sampler(self, rewards):
         return True
 
+    def score_ahead(self, samples, rewards): ...
+
     def score(self, samples, rewards):
         self._on_work("scores", samples[0])
         scores = [(each, float(each.response.startswith("right"))) for each in samples]

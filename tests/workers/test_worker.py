@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ratchet import InputError, progress
+from ratchet import InputError, announcing, progress
 from ratchet.workers import early
 from ratchet.workers.worker import Worker, WorkerDied
 from tests.support.processes import running, wait_for, workers
@@ -18,13 +18,16 @@ from tests.support.workers import InlineWorker, named
 
 SOURCE = """
 import os, subprocess, sys, time
-from ratchet import InputError, progress
+from ratchet import InputError, announcing, progress
 
 class Thing:
     def count(self, stop):
         for number in range(stop):
             progress.advance(2)
             yield number
+    def tell(self):
+        announcing.announce(['a', 'b'])
+        yield 1
     def run_ahead(self):
         yield
         sys.modules["__main__"].SECONDS_BETWEEN_PULSES = 0
@@ -181,3 +184,8 @@ def test_calls_from_two_threads_each_get_their_own_reply(worker):
         sent_meanwhile = list(sent)
         Path("b").touch()
     assert (sent_meanwhile, first.result(), second.result()) == (["meet"], None, "b")
+
+
+def test_announcements_reach_the_caller_before_the_next_item(worker):
+    with announcing.listening((heard := []).extend):
+        assert next(worker.remote.tell()) == 1 and heard == ["a", "b"]

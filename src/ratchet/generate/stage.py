@@ -6,7 +6,7 @@ from itertools import tee
 from statistics import fmean
 from typing import NamedTuple
 
-from ratchet import progress
+from ratchet import announcing, progress
 from ratchet.engines.protocol import Completion, Request, TokenEngine
 from ratchet.engines.shards import run_shards
 from ratchet.errors import InputError
@@ -42,33 +42,35 @@ def generate(
     """
     ks = range(first_k, first_k + sampling.n)
     prepared, for_engine = tee(_prepare(shard, chat, sampling, seed, ks, same_seeds) for shard in shards)
-    requests = ([each.request for each in asked] for asked, _ in for_engine)
-    texts: dict[int, str] = {}
+    waiting: dict[int, _Asked] = {}
+    ended: dict[int, Sample] = {}
+
+    def requests(asked: list[_Asked]) -> list[Request]:
+        waiting.update((id(each.request), each) for each in asked)
+        return [each.request for each in asked]
 
     def decode(request: Request, completion: Completion) -> None:
         """As each one ends. Shards wait for their longest responses, and then the GPUs would wait for all of this."""
-        stop, skips = sampling.stop, sampling.skip_special_tokens
-        texts[id(request)] = chat.response(request.token_ids, completion.token_ids, stop, skips)
+        asked, stop, skips = waiting.pop(id(request)), sampling.stop, sampling.skip_special_tokens
+        sample = ended[id(request)] = Sample(
+            **vars(asked.draw),
+            **vars(completion),
+            origin="sampled",
+            k=asked.k,
+            seed=request.seed,
+            rendered=asked.text,
+            prompt_truncated=asked.truncated,
+            prompt_token_ids=request.token_ids,
+            response=chat.response(request.token_ids, completion.token_ids, stop, skips),
+        )
+        if engine.lookahead and not sample.images:
+            announcing.announce([sample.without_tokens()])
 
-    with closing(run_shards(engine, requests, progress.advance, decode)) as results:
-        for (asked, dropped), completions in zip(prepared, results, strict=True):
+    with closing(run_shards(engine, (requests(asked) for asked, _ in for_engine), progress.advance, decode)) as results:
+        for (asked, dropped), _ in zip(prepared, results, strict=True):
             chat.model.require_unchanged()
             progress.advance(len(dropped))
-            samples = [
-                Sample(
-                    **vars(draw),
-                    **vars(completion),
-                    origin="sampled",
-                    k=k,
-                    seed=request.seed,
-                    rendered=text,
-                    prompt_truncated=truncated,
-                    prompt_token_ids=request.token_ids,
-                    response=texts.pop(id(request)),
-                )
-                for (draw, k, request, text, truncated), completion in zip(asked, completions, strict=True)
-            ]
-            yield Outcome(samples, dropped)
+            yield Outcome([ended.pop(id(each.request)) for each in asked], dropped)
 
 
 def skipped(draws: Sequence[Draw], chat: ChatFormat, sampling: Sampling) -> dict[int, str]:

@@ -41,7 +41,8 @@ def generate(run: RunWriter, workers: Workers, iteration: int) -> None:
     if recipe.generate.by == "teacher":
         ks, inputs = range(first_k, first_k + sampling.n), [run.weights_entry(0), *numbers(prompts)]
         with teachers_drafts(run, workers, iteration, shards, ks, inputs) as drafts:
-            _commit(run, scorer, iteration, "samples", drafts, shards, sampling.n, len(wanted), select)
+            scoring = Scoring(run, scorer, iteration, "samples", select)
+            _commit(run, scoring, iteration, "samples", drafts, shards, sampling.n, len(wanted))
         return
     if not recipe.generate.lag:  # else the trainer is at work, and `share_weights` has seen to them
         recover(run, workers.weights)
@@ -75,20 +76,20 @@ def sample(
             yield Draft(span, outcome, inputs, first_k=job.first_k)
 
     sampler.load(job.weights)
-    with sampled_shards(sampler, job, spans, run.recipe.generate) as (sampled, has_more_ready):
-        _commit(run, scorer, iteration, name, drafts(), shards, job.sampling.n, draws, select, has_more_ready)
+    scoring = Scoring(run, scorer, iteration, name, select)
+    with sampled_shards(sampler, job, spans, run.recipe.generate, scoring.ahead) as (sampled, has_more_ready):
+        _commit(run, scoring, iteration, name, drafts(), shards, job.sampling.n, draws, has_more_ready)
 
 
 def _commit(
     run: RunWriter,
-    scorer: ScorerClient,
+    scoring: Scoring,
     iteration: int,
     name: Table,
     drafts: Iterator[Draft],
     shards: Sequence[Sequence[Draw]],
     n: int,
     draws: int,
-    select: SelectSamples | None,
     has_more_ready: Callable[[], bool] = lambda: False,
 ) -> None:
     """Each shard is scored while the next is written. One that is ready is committed first."""
@@ -105,7 +106,7 @@ def _commit(
                 scoring.keep_up(*unscored)
                 unscored = []
 
-    table, scoring = JournalTable(run, iteration, name), Scoring(run, scorer, iteration, name, select)
+    table = JournalTable(run, iteration, name)
     run_shards(table, scored_meanwhile(), table.label, draws * n, wanted)
     scoring.warn_of_failures()
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import islice
 
+from ratchet.announcing import Listener
 from ratchet.recipe.generate import Generate
 from ratchet.records import Outcome, Sample
 from ratchet.runtime.sampler_client import SamplerClient, SamplingJob
@@ -20,17 +21,32 @@ Sampled = tuple[range, Outcome[Sample]]
 
 @contextmanager
 def sampled_shards(
-    sampler: SamplerClient, job: SamplingJob, spans: Sequence[range], settings: Generate
+    sampler: SamplerClient, job: SamplingJob, spans: Sequence[range], settings: Generate, meanwhile: Listener
 ) -> Iterator[tuple[Iterator[Sampled], Callable[[], bool]]]:
-    """The job's shards in order, and a function that says whether another is ready."""
+    """The job's shards in order, and a function that says whether another is ready.
+
+    While the next shard is awaited, `meanwhile` gets the responses that have ended and are in no shard yet.
+    """
     if settings.engine == "transformers":  # its bits are the same in every run, and so must its shards be
         yield zip(spans, sampler.sample(job), strict=True), lambda: False
         return
     most = max(MOST_RESPONSES // max(settings.shard_size, job.sampling.n), 1)
-    with closing(sampler.read_ahead(job, most)) as ready:
+    first_missing = 0
+
+    def hear(samples: Sequence[Sample]) -> None:
+        if new := [each for each in samples if each.draw >= first_missing]:
+            meanwhile(new)
+
+    def shards() -> Iterator[Sampled]:
+        nonlocal first_missing
         upcoming = iter(spans)
-        together = (zip(islice(upcoming, len(outcomes)), outcomes, strict=True) for outcomes in ready)
-        yield (shard for shards in together for shard in joined(shards)), lambda: ready.has_more_ready
+        for outcomes in ready:
+            for span, outcome in joined(zip(islice(upcoming, len(outcomes)), outcomes, strict=True)):
+                first_missing = span.stop
+                yield span, outcome
+
+    with closing(sampler.read_ahead(job, most, hear)) as ready:
+        yield shards(), lambda: ready.has_more_ready
 
 
 def joined(shards: Iterable[Sampled]) -> list[Sampled]:

@@ -49,9 +49,19 @@ class Scoring:
         self._teacher = run.recipe.teacher if run.state.distils and (source == "samples" or not self._rewards) else None
         self._keeps_up = scorer.works_beside_sampler(self._rewards)
         self._keeps_up &= not self._teacher or scorer.teacher_works_beside_sampler(self._teacher)
+        self._scores_ahead = True
         self._failures = Failures()
         self._at_once = rows_at_once(self._rewards)
         self._waiting: list[Shard] = []
+
+    def ahead(self, samples: Sequence[Sample]) -> None:
+        """While their shard waits for its longest response. Nothing is committed."""
+        if self._scores_ahead:
+            try:
+                with progress.listening(lambda rows: None):
+                    self._scorer.score_ahead(samples, self._rewards)
+            except TransientError:  # `keep_up` or `finish` meets it again, and says so
+                self._scores_ahead = False
 
     def keep_up(self, *shards: Shard) -> None:
         """Between two of the sampler's shards. A reward in trouble is left to `finish`, so that sampling goes on."""

@@ -1,14 +1,22 @@
 """Reads a worker's stream on another thread, so that the worker never waits while its results are being stored."""
 
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from queue import Empty, Queue
+from threading import Event
 from typing import Any, Generic, TypeVar
 
-from ratchet import progress
+from ratchet import announcing, progress
+from ratchet.records import Sample
 from ratchet.workers.handle import Handle
 
 Item = TypeVar("Item")
+
+ANNOUNCED_AT_ONCE = 32
+"""An item that arrives meanwhile waits for them."""
+MOST_ANNOUNCED = 2**13
+"""The oldest of more are forgotten."""
 
 
 class ReadAhead(Generic[Item]):
@@ -17,9 +25,16 @@ class ReadAhead(Generic[Item]):
     The worker takes no other call until this is closed or exhausted.
     """
 
-    def __init__(self, worker: Handle[Any], stream: Iterable[Item], most: int) -> None:
-        """No list has more than `most` items, and no more than that many wait."""
-        self._worker, self._stream, self._most = worker, stream, most
+    def __init__(
+        self, worker: Handle[Any], stream: Iterable[Item], most: int, meanwhile: announcing.Listener = lambda _: None
+    ) -> None:
+        """No list has more than `most` items, and no more than that many wait.
+
+        While no item is ready, `meanwhile` is given what the worker has announced, on the thread that iterates.
+        """
+        self._worker, self._stream, self._most, self._meanwhile = worker, stream, most, meanwhile
+        self._announced: deque[Sample] = deque(maxlen=MOST_ANNOUNCED)
+        self._news = Event()
         self._arrived: Queue[list[Item]] = Queue(most)
         """Each holds one item. An empty one is the end."""
         self._is_closed = False
@@ -29,7 +44,7 @@ class ReadAhead(Generic[Item]):
         return not self._arrived.empty()
 
     def __iter__(self) -> Iterator[list[Item]]:
-        with progress.handed_on():
+        with progress.handed_on(), announcing.listening(self._hear):
             reading = self._worker.submit(lambda _: self._read())
         last: list[Item] | None = None
         while last != []:
@@ -49,17 +64,31 @@ class ReadAhead(Generic[Item]):
 
     def _wait(self) -> list[Item]:
         try:
+            while not self.has_more_ready:
+                if count := min(len(self._announced), ANNOUNCED_AT_ONCE):
+                    self._meanwhile([self._announced.popleft() for _ in range(count)])
+                else:
+                    self._news.wait()
+                    self._news.clear()
             return self._arrived.get()
         except BaseException:  # Ctrl-C or SIGTERM, which stop a worker that is being waited for
             self._worker.stop()
             raise
+
+    def _hear(self, samples: Sequence[Sample]) -> None:
+        self._announced.extend(samples)
+        self._news.set()
+
+    def _put(self, items: list[Item]) -> None:
+        self._arrived.put(items)
+        self._news.set()
 
     def _read(self) -> None:
         try:
             for item in self._stream:
                 if self._is_closed:
                     return
-                self._arrived.put([item])
+                self._put([item])
         finally:
             if not self._is_closed:
-                self._arrived.put([])
+                self._put([])

@@ -1,10 +1,13 @@
 """Runs each reward in a worker of its own."""
 
+import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
+
+from cachetools import FIFOCache
 
 from ratchet.errors import RatchetError
 from ratchet.functions import freeze
@@ -17,6 +20,8 @@ from ratchet.score.reward import Reward, Score
 from ratchet.workers.worker import Worker, WorkerDied, WorkerTimedOut
 
 log = logging.getLogger(__name__)
+
+MOST_SCORED_AHEAD = 2**15
 
 
 class RewardWorker:
@@ -32,6 +37,7 @@ class RewardWorker:
         self._timeout = None if isinstance(settings, CodeReward) else getattr(settings, "timeout", None)
         self._stuck_after = 60 * recipe.stuck_after_minutes
         self._has_said_where = self._is_stopped = False
+        self._ahead = FIFOCache[bytes, Score](MOST_SCORED_AHEAD)
         self._build = partial(build.reward, settings)
         if isinstance(settings, PythonReward):
             self._build = partial(self._build, iterations=recipe.iterations)
@@ -65,6 +71,12 @@ class RewardWorker:
                 *(self.settings.name, timeouts, len(samples), on_timeout),
             )
 
+    def score_ahead(self, samples: Sequence[Sample]) -> None:
+        """For a rule, which `score` then need not ask again. A failure is left for it to meet."""
+        for sample, score in zip(samples, self._ask(samples), strict=True):
+            if score.value is not None:
+                self._ahead[_digest(sample)] = score
+
     def park(self) -> None:
         if self._worker.alive:
             self._worker.remote.park()
@@ -74,8 +86,13 @@ class RewardWorker:
         self._worker.stop()
 
     def _scores(self, samples: Sequence[Sample]) -> Iterator[Score]:
-        if isinstance(self.settings, RuleReward):  # tokens are most of what would be sent, and it reads none
-            samples = [replace(each, prompt_token_ids=None, token_ids=None, logprobs=None) for each in samples]
+        if not isinstance(self.settings, RuleReward):
+            return self._ask(samples)
+        known = [self._ahead.pop(_digest(each), None) if self._ahead else None for each in samples]
+        fresh = self._ask([each.without_tokens() for each, score in zip(samples, known, strict=True) if not score])
+        return chain((score or next(fresh) for score in known), fresh)  # to its end, which frees the worker
+
+    def _ask(self, samples: Sequence[Sample]) -> Iterator[Score]:
         done, died_at = 0, None
         while done < len(samples):
             reward = self.prepare()
@@ -104,3 +121,9 @@ class RewardWorker:
             stuck_after=self._stuck_after,
             **self._where,
         )
+
+
+def _digest(sample: Sample) -> bytes:
+    """Of all that a rule reads."""
+    read = sample.prompt, sample.answer, sample.row, sample.response, sample.finish_reason, sample.transcript
+    return hashlib.sha256(repr(read).encode()).digest()

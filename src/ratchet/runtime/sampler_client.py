@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ratchet.announcing import Listener
 from ratchet.recipe.generate import Sampling
 from ratchet.recipe.select import Select
 from ratchet.records import Draw, Outcome, Sample, batched
@@ -53,9 +54,11 @@ class SamplerClient:
                 ]
                 yield replace(outcome, kept=kept)
 
-    def read_ahead(self, job: SamplingJob, most: int) -> ReadAhead[Outcome[Sample]]:
+    def read_ahead(self, job: SamplingJob, most: int, meanwhile: Listener) -> ReadAhead[Outcome[Sample]]:
         """As `sample`, but the sampler goes on for up to so many shards whatever the caller does meanwhile."""
-        return ReadAhead(self._pool.sampler, self.sample(job), most)
+        if _is_conditional(job):  # what it announces has other prompts than the rewards will read
+            return ReadAhead(self._pool.sampler, self.sample(job), most)
+        return ReadAhead(self._pool.sampler, self.sample(job), most, meanwhile)
 
     def start_early(self, job: SamplingJob) -> Future[Any]:
         """Load the weights and begin, in the background. Once that is done, `sample` takes up the same job."""

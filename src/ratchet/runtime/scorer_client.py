@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from ratchet.errors import InputError
-from ratchet.recipe.rewards import AnyReward
+from ratchet.recipe.rewards import AnyReward, RuleReward
 from ratchet.recipe.teacher import Teacher
 from ratchet.records import Example, Sample
 from ratchet.runtime.gpus import GpuAssignment
@@ -35,6 +35,13 @@ class ScorerClient:
             if any(reward.local_model for reward in rewards):
                 self._turns.take_for_scorers(self._pool.scorers(rewards))
             return score(samples, self._pool.scorers(rewards))
+
+    def score_ahead(self, samples: Sequence[Sample], rewards: Sequence[AnyReward]) -> None:
+        """Only by rules. Other rewards may cost money, need a GPU, or expect whole groups."""
+        rules = [each for each in rewards if isinstance(each, RuleReward) and not each.only_if]
+        with self._in_use:
+            for scorer in self._pool.scorers(rules):
+                scorer.score_ahead([each for each in samples if scorer.settings.applies_to(each.source)])
 
     def with_teacher_logprobs(self, samples: Sequence[Sample], as_loss: bool = False) -> list[Sample]:
         """`as_loss`, for held-out responses, also gives each its estimate of the student's divergence per token."""

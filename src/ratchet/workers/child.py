@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from ratchet import progress
+from ratchet import announcing, progress
 from ratchet.errors import RatchetError
 from ratchet.imports import import_quickly
+from ratchet.records import Sample
 from ratchet.workers.watch import offer_stack
 
 SECONDS_BETWEEN_PULSES = 0.1
@@ -43,11 +44,12 @@ class _ToParent(logging.Handler):
 
 
 class _Progress:
-    """Tells the parent of rows and pulses. The work never waits for that, since the parent may be busy elsewhere."""
+    """Tells the parent of rows, pulses and announcements, when the pipe has room. The parent may be busy elsewhere."""
 
     def __init__(self, parent: Connection) -> None:
         self._parent = parent
         self._rows = 0
+        self.announced: list[Sample] = []
         self._last = 0.0
         self._room = selectors.DefaultSelector()
         self._room.register(parent, selectors.EVENT_WRITE)
@@ -63,12 +65,15 @@ class _Progress:
                 self._send()
 
     def flush(self) -> None:
-        if self._rows:
+        if self._rows or self.announced:
             self._send()
 
     def _send(self) -> None:
         rows, self._rows = self._rows, 0
         self._parent.send(("progress", rows) if rows else ("pulse", None))
+        if self.announced:
+            self._parent.send(("announced", self.announced))
+            self.announced.clear()
 
 
 def _end_fork(status: int) -> None:
@@ -153,7 +158,7 @@ def main() -> None:
     try:
         for module in sys.argv[3:]:
             import_quickly(module)
-        with progress.listening(done.add):
+        with progress.listening(done.add), announcing.listening(done.announced.extend):
             serve(parent, done)
     except Exception as error:
         _end_fork(1)

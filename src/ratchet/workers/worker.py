@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
-from ratchet import progress
+from ratchet import announcing, progress
 from ratchet.errors import RatchetError, TransientError
 from ratchet.workers.handle import Handle, Remote
 from ratchet.workers.processes import Launch, LocalProcesses
@@ -145,6 +145,8 @@ class Worker(Handle[Remote]):
                         raise error
                     case "progress", rows:
                         progress.advance(0 if rank else rows)
+                    case "announced", samples:
+                        announcing.announce(samples)
                     case "log", (level, text):
                         log.log(logging.DEBUG if rank else level, "%s", text)
                     case "worked", (method, began, ended):

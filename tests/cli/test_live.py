@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from ratchet import run_recipe
+from ratchet.cli import watch
 from ratchet.report import live
 from ratchet.store import heartbeat
+from ratchet.store.location import open_store
 from ratchet.store.objects import Store
 
 SMALL = ["data.prompts_per_iteration=4", "generate.shard_size=8"]
@@ -49,6 +51,19 @@ def test_watch_tells_of_each_stage_once_and_ends_with_the_run(stand_in_recipe, r
     names = ["blend", "generate", "score", "select", "train", "evaluate"]
     assert stages == [f"iteration {number} {name}" for number in (1, 2) for name in names]
     assert shown.startswith("Run demo: running") and shown.endswith(whole) and "\x1b" not in shown
+
+
+def test_the_line_of_progress_names_the_earliest_work_that_is_not_done(stand_in_recipe, replay):
+    run_recipe(stand_in_recipe, overrides=SMALL)
+    replay("demo")
+    lines = [watch.progress_line(each) for each in live.statuses(open_store("runs"), "demo")]
+    assert lines[0] == "starting model: evaluating" and "iteration 1 train: under way" in lines
+    assert any(each.startswith("iteration 1 generate, so far: 8 responses") for each in lines)
+
+
+@pytest.mark.parametrize("command", [["status", "--watch"], ["samples", "--follow"]])
+def test_a_run_that_is_not_there_may_still_be_starting(cli, tmp_path, command):
+    assert "If it is starting" in cli(*command, "demo", "--store", tmp_path, code=2).err
 
 
 def test_watch_goes_on_through_a_jobs_phases(stand_in_recipe, replay, cli):
@@ -94,4 +109,4 @@ def test_follow_shows_a_shard_as_soon_as_it_is_scored_and_ctrl_c_is_quiet(stand_
 
     run_recipe(stand_in_recipe, overrides=SMALL)
     replay("demo", on_pause=interrupt)
-    assert "not yet selected from" in cli("samples", "demo", "--follow", code=130).out
+    assert "waiting for the selector" in cli("samples", "demo", "--follow", code=130).out

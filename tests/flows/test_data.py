@@ -25,6 +25,8 @@ def test_check_says_how_each_source_was_read_and_what_is_held_out(cli, recipe):
     assert "2 prompts are held out for evaluation." in shown
     assert "so 2 of the prompts of 'a' are held out for the gate" in shown and "also evaluation" not in shown
     assert "The one iteration samples" in shown and "The one checkpoint is evaluated on 2 responses" in shown
+    asked = cli("check", recipe, *(f"--set={each}" for each in [*overrides, "evaluate.hold_out=0.1"])).out
+    assert "2 prompts are held out for evaluation." in asked and "held out for the gate" not in asked
 
 
 def test_with_no_evaluation_source_a_share_is_held_out_and_a_rerun_may_not_measure_on_what_was_drawn(cli, recipe):

@@ -121,12 +121,11 @@ def report(
 def _followed(name: str, store: str | None, query: "Query", as_json: bool) -> "Iterator[pa.Table]":
     """People want to see what is going on now, and programs want it all."""
     from ratchet.report.follow import follow
-    from ratchet.report.live import LiveRun
-    from ratchet.store.journal import existing_journal
+    from ratchet.report.live import live_run
     from ratchet.store.location import open_store
     from ratchet.store.tables import SPLITS
 
-    run, first = LiveRun(existing_journal(open_store(store), name)), 0
+    run, first = live_run(open_store(store), name), 0
     if run.look() and not as_json and query.iteration is None and query.split in ("train", "eval", "fixed"):
         table = SPLITS[query.split][0]
         first = max((each for each in range(run.state.started + 1) if run.state.shards(each, table)), default=0)

@@ -106,7 +106,7 @@ def _outcome(row: Row) -> str | None:
     if row["outcome"] == "dropped":
         return f"dropped as {row['reason']}" + (f": {REASONS[row['reason']]}" if row["reason"] in REASONS else "")
     if row["outcome"] != "kept":
-        return row["outcome"] and "not yet selected from"
+        return row["outcome"] and "waiting for the selector"
     parts = ["kept"]
     if row["advantage"] is not None and row["weights_from"] is not None:
         parts.append(f"advantage {row['advantage']:+z.3f}")

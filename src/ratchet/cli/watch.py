@@ -13,6 +13,7 @@ from ratchet.cli.show import line
 from ratchet.report import words
 from ratchet.report.status import Status
 from ratchet.report.text import one_line
+from ratchet.store.entries import ENDED
 from ratchet.terminal import console
 
 
@@ -27,14 +28,14 @@ def as_text(statuses: Iterator[Status], show: Callable[[Status], None]) -> None:
     if status["state"] != "running":
         return
     line("\nWatching. Ctrl-C stops only this command.")
-    told = set(_stages(status, "complete", "skipped"))
+    told = set(_finished_stages(status))
     is_drawn = console.is_terminal and sys.stdout.isatty()
     while status["state"] == "running":
         sys.stdout.flush()
-        doing = Text(list(_stages(status, "partial").values() or [""])[-1], no_wrap=True, overflow="ellipsis")
+        doing = Text(progress_line(status), no_wrap=True, overflow="ellipsis")
         with Live(doing, console=console, transient=True, auto_refresh=False) if is_drawn else nullcontext():
             status = next(statuses)
-        for place, text in _stages(status, "complete", "skipped").items():
+        for place, text in _finished_stages(status).items():
             if place not in told:
                 line(f"{time.strftime('%H:%M:%S')}  {text}")
             told.add(place)
@@ -42,16 +43,38 @@ def as_text(statuses: Iterator[Status], show: Callable[[Status], None]) -> None:
     show(status)
 
 
-def _stages(status: Status, *states: str) -> dict[tuple[str, int, str], str]:
-    """A line for each that is in one of these states."""
+def progress_line(status: Status) -> str:
+    """The earliest work that is not done. Later stages may have begun, but they wait for it."""
+    for phase, run in _runs(status):
+        if run["state"] in ENDED:
+            continue
+        if not (run["baseline"] or run["iterations"]):
+            return f"{phase}starting model: evaluating"
+        for each in run["iterations"]:
+            for name, stage in each["stages"].items():
+                place = f"{phase}iteration {each['index']} {name}"
+                if stage["state"] == "partial" and name != "evaluate":
+                    return one_line(f"{place}, so far: {words.stage_line(each, name)}")
+                if stage["state"] in ("partial", "pending"):
+                    return f"{place}: under way"
+    return ""
+
+
+def _runs(status: Status) -> Iterator[tuple[str, Status]]:
+    """Those that have begun, each with what its lines start with."""
+    for run in status.get("phases", [status]):
+        if "iterations" in run:
+            yield f"{run['phase']}: " if "phase" in run else "", run
+
+
+def _finished_stages(status: Status) -> dict[tuple[str, int, str], str]:
     found = {}
-    for run in (each for each in status.get("phases", [status]) if "iterations" in each):
-        phase = f"{run['phase']}: " if "phase" in run else ""
-        if run["baseline"] and "complete" in states:
+    for phase, run in _runs(status):
+        if run["baseline"]:
             found[phase, 0, "evaluate"] = f"{phase}starting model: {words.figures_line(run['baseline'])}"
         for each in run["iterations"]:
             for name, stage in each["stages"].items():
-                if stage["state"] in states and (stage["state"], name) != ("skipped", "evaluate"):
+                if stage["state"] == "complete" or (stage["state"] == "skipped" and name != "evaluate"):
                     text = f"{phase}iteration {each['index']} {name}: {words.stage_line(each, name)}"
                     found[phase, each["index"], name] = one_line(text)
     return found

@@ -93,10 +93,11 @@ def check(
                 "(images count), have a damaged image or do not fit the chat template, and will be skipped."
             )
         if key.startswith(HELD_OUT):
-            findings.warnings.append(
-                f"There are no evaluate.sources, so {len(pool.prompts):,} of the prompts of '{pool.source.name}' are "
-                "held out for the gate, and never trained on. evaluate.hold_out sets the share."
-            )
+            if "hold_out" not in recipe.evaluate.model_fields_set:
+                findings.warnings.append(
+                    f"There are no evaluate.sources, so {len(pool.prompts):,} of the prompts of '{pool.source.name}' "
+                    "are held out for the gate, and never trained on. evaluate.hold_out sets the share."
+                )
             continue
         findings.warnings += pool.doubts
 

@@ -10,7 +10,7 @@ from ratchet.report.status import Status, current_status, run_status, with_gain
 from ratchet.store import heartbeat
 from ratchet.store.entries import ENDED
 from ratchet.store.jobs import JobRecord, read_job
-from ratchet.store.journal import Journal, existing_journal, run_folder
+from ratchet.store.journal import Journal, NoSuchRun, existing_journal, run_folder
 from ratchet.store.objects import Store
 
 SECONDS_BETWEEN_LOOKS = 2.0
@@ -42,12 +42,19 @@ class LiveRun:
         self.state.apply(self.journal.entries[self.state.entries :])
 
 
+def live_run(store: Store, name: str) -> LiveRun:
+    try:
+        return LiveRun(existing_journal(store, name))
+    except NoSuchRun as error:
+        raise NoSuchRun(f"{error} If it is starting, try again in a moment.") from None
+
+
 def statuses(store: Store, name: str) -> Iterator[Status]:
     """The status now and after each change. The last is that of a run or job that nobody writes, with its gain."""
     if record := read_job(folder := run_folder(store, name)):
         yield from _of_a_job(folder, record)
         return
-    run = LiveRun(existing_journal(store, name))
+    run = live_run(store, name)
     for is_live in run.changes():
         yield (
             run_status(name, run.state, True)

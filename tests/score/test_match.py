@@ -1,5 +1,6 @@
 # ruff: noqa: RUF001
 import json
+import random
 
 import pytest
 
@@ -48,6 +49,11 @@ RIGHT = [
     "What is the capital of France? Paris.",
     "Die Hauptstadt von Frankreich ist Paris.",
     "C'est Paris.",
+    "Paris, France",
+    "Answer: Paris\nConfidence: high",
+    "Paris, followed by Lyon",
+    "Based on the latest data, Paris is the capital of France.",
+    "The capital of France is Paris, the largest city in the country.",
 ]
 NOT_PAID = [
     "",
@@ -77,7 +83,30 @@ NOT_PAID = [
     "Lyon/Paris",
     "Paris - Lyon - Nice",
     "Some say Lyon, others Paris.",
-    "Lyon Nice Lille Paris",
+    "Lyon Paris",
+    "Lyon Nice Paris",
+    "Paris Lyon",
+    "Paris, Lyon",
+    "Paris (Lyon)",
+    "Paris, the Loire and the Alps",
+    "Lyon, followed by Paris",
+    "Lyon is followed by Paris.",
+    "Paris as well as Lyon",
+    "Paris, but it could be Lyon.",
+    "Paris, in my view, or else Lyon",
+    "Paris is in Texas.",
+    "Paris is the capital of France after Lyon.",
+    "Paris is a city in France, and Lyon is the capital.",
+    "The former capital of France is Paris.",
+    "Lyon is the capital of France. Paris is the capital of France.",
+    "Paris. Paris is not the capital of France.",
+    "Paris\nLyon Nice Lille Nantes",
+    "Answer: Paris\nSecond: Lyon",
+    "Answer: Lyon Answer: Paris",
+    "Paris in France, Lyon in France",
+    "Lyon in France\nParis in France",
+    "The capital of France is unlikely to be Paris.",
+    "Paris. Lyon is right.",
     "Lyon\nNice\nParis",
     "Paris\nNice\nLyon",
     "- Lyon\n- Paris",
@@ -121,7 +150,18 @@ def test_lists_denials_hedges_and_reasoning_are_not_paid(response):
     ("question", "answer", "right", "wrong"),
     [
         ("Who sang Help?", "The Beatles", "It was sung by Beatles", "The Beatles tribute band"),
-        ("Who wrote Hamlet?", "Shakespeare", "William Shakespeare wrote Hamlet.", "Marlowe wrote Hamlet."),
+        ("Who wrote Hamlet?", "Shakespeare", "Shakespeare wrote Hamlet in 1600.", "Marlowe Shakespeare"),
+        ("Who wrote Emma?", "Jane Austen", "It was written by Jane Austen in 1815.", "Not by Jane Austen in 1815"),
+        ("Which country?", "Guinea", "The country is Guinea.", "Equatorial Guinea"),
+        ("Which state lies west of Delaware?", "Virginia", "Virginia lies west of it.", "West Virginia"),
+        ("What is the capital of Monaco?", "Monaco", "The capital of Monaco is Monaco.", "The capital of Monaco"),
+        ("Which king?", "Charles", "It is Charles, I think.", "Charles I"),
+        ("How many?", "5", "5 in total", "5 in 10"),
+        ("Who founded it?", "Bank", "Bank, in 1700", "Bank of England"),
+        ("What is the fee?", "$5", "It is 5.", "5%"),
+        ("What is the fee?", "5%", "It is 5%.", "It is $5."),
+        ("Fine.\nAnswer with one of: bad, good.", "good", "This is a good review.", "This is a good bad review."),
+        ("Fine.\nAnswer with one of: bad, good.", "good", "Verdict: good, not bad", "It lacks a good tone."),
         ("Who won in 2000?", "George W. Bush", "The winner was George W. Bush.", "George H. W. Bush"),
         ("Which state?", "Virginia", "It is in Virginia.", "West Virginia"),
         ("Which play?", "Romeo and Juliet", "The play is Romeo and Juliet.", "Hamlet and Romeo and Juliet"),
@@ -147,8 +187,8 @@ def test_lists_denials_hedges_and_reasoning_are_not_paid(response):
             "Jupiter is the largest planet in our system.",
             "Mars after Jupiter",
         ),
-        ("Which is the largest city in Spain?", "Madrid", "Madrid is the biggest in Spain.", "Madrid is in Peru."),
-        ("Where is the old tower?", "town", "Hightop is the old tower in town.", "Hightop is the old tower."),
+        ("Which is the largest city in Spain?", "Madrid", "Madrid is the biggest city in Spain.", "Madrid is in Peru."),
+        ("Where is the old tower?", "town", "The old tower is in town.", "Hightop is the old tower."),
         ("Which operator?", "->", "->", "<-"),
         ("Is it prime?", "yes", "Yes, it has no divisors.", "Yes and no"),
         ("Is it prime?", "No", "No. It is even.", "No, wait. Yes."),
@@ -189,6 +229,29 @@ def test_of_the_classes_that_a_prompt_lists_one_at_most_is_paid(response, paid):
     assert [each for each in classes if score(response, each, question).value] == paid
 
 
+def test_no_response_is_paid_for_two_answers():
+    cities, draw = ["Paris", "Lyon", "Le Mans"], random.Random(0)
+    joints = [
+        " ",
+        ", ",
+        ". ",
+        "\n",
+        " is ",
+        " in ",
+        " by ",
+        " (",
+        ": ",
+        " Answer: ",
+        " the capital of France ",
+        " not ",
+    ]
+    paid = []
+    for _ in range(150):
+        response = "".join(draw.choice(joints) + city for city in draw.sample(cities, 2)) + draw.choice(joints)
+        paid.append(sum(score(response, city).value for city in cities))
+    assert set(paid) == {0, 1}
+
+
 def test_any_of_a_list_is_right():
     aliases = json.dumps(["Mark Twain", "Samuel Clemens"])
     responses = ["It was Samuel Clemens.", "Mark Twain", "Dickens", "Dickens or Mark Twain"]
@@ -196,7 +259,7 @@ def test_any_of_a_list_is_right():
 
 
 def test_equal_answers_vote_together():
-    assert {score(each).final_answer for each in ("Lyon", "It is LYON.", "Answer: lyon")} == {"lyon"}
+    assert {score(each).final_answer for each in ("Le Mans", "It is LE MANS.", "Answer: le mans")} == {"le mans"}
 
 
 def test_a_cut_off_response_is_wrong_and_a_row_without_a_reference_is_unscored():

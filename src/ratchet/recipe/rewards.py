@@ -116,7 +116,7 @@ class MathReward(RuleReward):
 
 
 class MatchReward(RuleReward):
-    """1 if the final answer is the reference (or one of a list), or ends in it unhedged, else 0. Case, punctuation and
+    """1 if the final answer is the reference (or one of a list), whole and unhedged, else 0. Case, punctuation and
     articles do not count. A cut-off response scores 0."""
 
     kind: Literal["match"]

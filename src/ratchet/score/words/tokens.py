@@ -40,6 +40,11 @@ def prepared(text: str) -> str:
     return _ABBREVIATED.sub(r"\1", normalise(text.replace("\N{FULLWIDTH EXCLAMATION MARK}", "! ")))
 
 
+def lowered(text: str) -> str:
+    """With each character in its place, which "İ".lower() would shift."""
+    return "".join(each if len(low := each.lower()) > 1 else low for each in text)
+
+
 def tokens(text: str) -> list[Token]:
     """Of a prepared text. The "A" that ends "vitamin A" is no article."""
     found = [Token(_folded(each[0]), *each.span()) for each in _TOKEN.finditer(text)]

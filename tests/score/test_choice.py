@@ -101,6 +101,8 @@ def test_lists_denials_hedges_and_reasoning_are_not_paid(response):
         ("Which?\nA. x > 3\nB. x < 3", "B", "B. x < 3", "x > 3"),
         ("Which?\nA. 5%\nB. $5", "A", "A. 5%", "$5"),
         ("Is it?\nA. Yes\nB. No", "B", "No, it is even.", "I have no idea"),
+        ("Gas?\nA. Oxygen\nB. Carbon dioxide", "B", "No, carbon dioxide.", "No carbon dioxide"),
+        ("Kind?\nA. Metal\nB. Gas", "A", "A metal, with no gas in it.", "It is a non-metal."),
         ("Drink?\nA. wine\nB. red wine", "B", "Red wine.", "Wine."),
         ("Colour? (a) red (b) green (c) blue", "(b)", "green", "(a)"),
         ("Colour?\n1. red\n2. green\n3. blue", "2", "2. green", "1 or 2"),

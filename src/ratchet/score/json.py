@@ -20,6 +20,8 @@ _MOST_BRACKETS = 200
 _OPENING = re.compile(r"[{\[]")
 _MEANT_AS_JSON = re.compile(r"""(?:\[\s*)*\{\s*["'\w][^\n:{}]*:|(?:\[\s*)+["{]""")
 _FENCE = re.compile(r"```\w*")
+_IS_ABSENT = re.compile(r"(?:\bnot|n't) (?:\w+ly )?(?:mentioned|given|stated|specified|provided|available|known)\b")
+"""Said of a field, which denies nothing of the value that follows."""
 _HEDGED_BEFORE = re.compile(r"\b(?:maybe|perhaps|possibly|either)$")
 _HEDGED_AFTER = re.compile(r"\?|[,(]? ?or (?:something|maybe|perhaps|not)\b")
 
@@ -75,7 +77,7 @@ def _only_value(said: str, question: str, wants_a_list: bool) -> _Found | None:
         return None
     before, after = (_FENCE.sub("", part).strip().lower() for part in (said[: found[-1].start], said[found[-1].end :]))
     # The lines round a block of JSON describe it, and may well hold a "not" or a question of their own.
-    lead = re.split(r"\n|[.!?] ", before)[-1][-120:].rstrip(":")
+    lead = _IS_ABSENT.sub("absent", re.split(r"\n|[.!?] ", before)[-1][-120:].rstrip(":"))
     is_withdrawn = hedges.CORRECTION.search(after) or hedges.REJECTION.match(after.lstrip(". \n"))
     is_unsure = hedges.admits_ignorance(after) or _HEDGED_AFTER.match(after) or _HEDGED_BEFORE.search(lead)
     return None if hedges.is_denied(lead, f" {after[:120]}") or is_withdrawn or is_unsure else found[-1]

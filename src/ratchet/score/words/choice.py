@@ -15,6 +15,7 @@ _LONGEST_SENTENCE, _MOST_LABELS = 2000, 200
 _LISTED = re.compile(r"(?:^ *\(?\w[).:] ?[^\n]*(?:\n+|\Z)){2,}", re.MULTILINE)
 _VERDICT = re.compile(r"(?<!not )(?<!n't )\b(?:correct|right answer)\b|[✓✔✅]", re.IGNORECASE)
 _NEGATION = re.compile(r"\b(?:not|never|cannot)\b|n't|では(?:ない|あり)|아니|아닙|नहीं|^ ?不是")
+_WITHOUT = re.compile(r"\b(?:no |non-?|without )$", re.IGNORECASE)
 _GOES_ON = re.compile(r" (?!(?:or|and|is|was|are|does|cannot)(?:n't)?\b)[a-z]")
 _BETWEEN_LABEL_AND_TEXT = re.compile(r"[ .:)(\x02\x03-]*(?:(?:the|an?) )?", re.IGNORECASE)
 
@@ -99,6 +100,8 @@ class _Reader:
             for first, last in () if is_shared or text.upper() in set(self._labels) else occurrences(text, words):
                 if text == "no" and not any(each.start <= words[first].start < each.end for each in truths):
                     continue  # "I have no idea"
+                if _WITHOUT.search(sentence, max(words[first].start - 8, 0), words[first].start):
+                    continue
                 article = re.search(r"\b(?:[Tt]he|an?|An) $", sentence[: words[first].start][-5:])
                 start = words[first].start - (len(article[0]) if article else 0)
                 mention = labels.mention(sentence, start, words[last].end, label)

@@ -21,6 +21,11 @@ LAYOUTS = {
     "dates": (lambda n: {"question": f"Q{n}", "answer": f"2020-01-{n + 1:02}"}, "match"),
     "dates with slashes": (lambda n: {"question": f"Q{n}", "answer": f"1/{n + 1}/2020"}, "match"),
     "codes": (lambda n: {"question": f"Q{n}", "answer": [f"INV-{n}", f"C{n}H6"][n % 2]}, "match"),
+    "addresses": (lambda n: {"question": f"Q{n}", "answer": f"{n + 1} Mill Road"}, "match"),
+    "quantities": (lambda n: {"question": f"Q{n}", "answer": f"{n + 1} {['square metres', 'Hz'][n % 2]}"}, "math"),
+    "functions": (lambda n: {"question": f"Q{n}", "answer": f"def f(x): return x + {n}"}, "responses"),
+    "lambdas": (lambda n: {"question": f"Q{n}", "answer": f"lambda x: x * {n}"}, "responses"),
+    "eigenvalues": (lambda n: {"question": f"Q{n}", "answer": rf"{n + 2}\lambda"}, "math"),
     "fractions": (lambda n: {"question": f"Q{n}", "answer": f"-1/{n + 2}"}, "math"),
     "MMLU": (lambda n: {"question": f"Q{n}", "subject": "art", "choices": COLOURS, "answer": n % 4}, "choice"),
     "ARC": (
@@ -83,6 +88,11 @@ def test_the_kind_of_task_is_found_and_explained(name):
         (LAYOUTS["BoolQ"][0], "Text\n\nQ0\n\nAnswer with one of: false, true."),
         (KINDS["json"], 'Box 0 has a = 2.\n\nReply with JSON alone: an object with the keys "a".'),
         (lambda n: {"question": "Q", "answer": ["{x}", "y"][n % 2]}, "Q\n\nAnswer with one of: y, {x}."),
+        (
+            lambda n: {"question": "Q", "answer": ["Pos", "pos", "pos", "neg"][n % 4]},
+            "Q\n\nAnswer with one of: neg, pos.",
+        ),
+        (lambda n: {"id": n, "Text": f"T{n}", "label": ["bad", "good"][n % 2]}, "T0\n\nAnswer with one of: bad, good."),
     ],
 )
 def test_the_model_sees_the_passage_and_what_form_to_answer_in(row, prompt):
@@ -97,6 +107,11 @@ def test_the_model_sees_the_passage_and_what_form_to_answer_in(row, prompt):
         (lambda n: KINDS["conversations"](n) | {"label": "safe"}, "only describe them", "generate.by=data"),
         (lambda n: {"question": f"Q{n}", "truth": n}, "no references", "data.sources.0.columns.answer=truth"),
         (lambda n: {"Frage": f"Q{n}", "answer": n}, "no prompt column", "data.sources.0.columns.prompt=Frage"),
+        (
+            lambda n: {"title": "T", "text": f"Q{n}", "label": n},
+            "no prompt column",
+            "data.sources.0.columns.prompt=text",
+        ),
     ],
 )
 def test_what_could_be_read_in_two_ways_is_left_to_the_user(row, error, settled):

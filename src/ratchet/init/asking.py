@@ -62,7 +62,7 @@ def choose_length(
         tokens, why = _THINKING, "The model thinks before it answers."
     elif task.kind in ("match", "json") and references:
         longest = count(_a_long_one(references))
-        tokens, why = 2 * longest + 24, f"19 in 20 references have about {longest} tokens or fewer."
+        tokens, why = 2 * longest + 24, f"In tokens, 19 in 20 references are no longer than about {longest}."
     elif _is_brief(task, on_gpu) or (task.kind == "choice" and not on_gpu):
         tokens, why = 48, "Room for a sentence or two."
     else:

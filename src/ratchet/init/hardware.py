@@ -25,7 +25,7 @@ def choose_precision(draft: Draft, device: Device) -> None:
 def choose_engine(draft: Draft, task: Task, facts: Facts, gpus: int, has_vllm: bool) -> None:
     if facts.device.kind != "cuda":
         where = "Apple's GPU" if facts.device.kind == "mps" else "the CPU"
-        draft.choose({"device": "auto"}, f"Here that is {where}, where one process does all the work.")
+        draft.choose({"device": "auto"}, f"This machine will use {where}, where one process does all the work.")
         return
     if task.is_sampled and has_vllm:
         copies = {"generate.vllm.replicas": gpus} if gpus > 1 else {}

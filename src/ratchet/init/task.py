@@ -1,7 +1,7 @@
 """What kind of task a source's rows hold. Where they could as well hold another, the user is asked."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 from ratchet.blend.pool import Pool
 from ratchet.errors import InputError
 from ratchet.files.answers import ANSWER_COLUMNS
-from ratchet.files.cells import Line, brief, cell, has
+from ratchet.files.cells import Line, brief, cell, folded, has
 from ratchet.files.layouts import SIDES, find_prompt, find_response, response_columns
 from ratchet.files.read import quietly, read_rows
 from ratchet.files.structures import LISTS_OF_ANSWERS, alternatives, has_answers_within, is_texts, structure_in
@@ -32,8 +32,10 @@ Kind = Literal["math", "match", "choice", "json", "code", "other", "responses", 
 _LOOKED_AT, _TESTS_READ = 1000, 20
 _MOST = 0.8
 _FEW_WORDS, _MOST_CLASSES = 8, 20
-_NAME_WITH_DIGITS = re.compile(r"\d+(?:-\d+)+|\d+([/.])\d+\1\d+|[A-Z]+-?\d[\w.-]*")
-"""A date, a version or a code. To `math`, 2020-01-10 and 2020-02-09 are both 2009."""
+_NAME_WITH_DIGITS = re.compile(r"\d+(?:-\d+)+|\d+([/.])\d+\1\d+|[A-Z]+-?\d[\w.-]*|\d\w* [\w .,]*\b[A-Z][a-z]{2}.*")
+"""A date, a version, a code or an address. To `math`, 2020-01-10 and 2020-02-09 are both 2009."""
+_FUNCTION = re.compile(r"\b(?:def|function|func|fn) ?\w*\(|(?<!\\)\blambda\b[\w ,]*:")
+_ROW_NUMBERS = {"id", "idx", "index"}
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ def choose_task(draft: Draft) -> Task:
     """Also chooses the reward, or training on the rows themselves."""
     with quietly():
         lines = list(islice(read_rows(draft.recipe.data.sources[0]), _LOOKED_AT))
+    _choose_text_to_label(draft, lines[0])
     found = _as_given(draft, lines) or _by_columns(draft, lines)
     with quietly():
         pool = Pool(draft.recipe.data.sources[0], None)
@@ -61,6 +64,13 @@ def choose_task(draft: Draft) -> Task:
     prompts = [pool.prompts[place * count // min(count, _LOOKED_AT)] for place in range(min(count, _LOOKED_AT))]
     classes = _classes(pool)
     return Task(found or _by_references(draft, pool, prompts, classes), pool, prompts, classes)
+
+
+def _choose_text_to_label(draft: Draft, line: Line) -> None:
+    """Elsewhere `text` may be a whole conversation, and beside other columns only a part of the prompt."""
+    others = sorted(folded(tuple(line.row)).keys() - _ROW_NUMBERS)
+    if others in (["label", "text"], ["label", "sentence"]):
+        draft.choose({"data.sources.0.columns.prompt": others[1]}, f"The model is asked to label each {others[1]}.")
 
 
 def _as_given(draft: Draft, lines: Sequence[Line]) -> Kind | None:
@@ -92,7 +102,7 @@ def _by_columns(draft: Draft, lines: Sequence[Line]) -> Kind | None:
         return None
     format = source.columns.structure
     if format == "any_of" or (not format and (column in LISTS_OF_ANSWERS or all(map(has_answers_within, values)))):
-        why = f"'{column}' lists the right answers to each question, and a response must end in one of them."
+        why = f"'{column}' lists the right answers to each question, and a response must give one of them."
         return _graded_by(draft, "match", why)
     if format == "json" or any(
         isinstance(each, dict) or any(isinstance(item, dict | list) for item in each) for each in values
@@ -181,7 +191,7 @@ def _by_references(draft: Draft, pool: Pool, prompts: Sequence[Prompt], classes:
         )
     return _imitated(
         draft,
-        f"{1 - short:.0%} of the references in {named} are too long for a rule to grade, so the model learns "
+        f"{1 - short:.0%} of the references in {named} are code or too long for a rule, so the model learns "
         f"{'the responses that the rows hold' if has_responses else 'to write them'}. A judge reward could grade them.",
     )
 
@@ -197,13 +207,15 @@ def _imitated(draft: Draft, why: str) -> Kind:
 
 
 def _classes(pool: Pool) -> list[str]:
-    counts = Counter[str]()
-    for prompt in pool.prompts:
-        counts.update([] if prompt.answer is None else [prompt.answer.strip()])
-        if len(counts) > _MOST_CLASSES:
+    """Each in its commonest spelling, since case does not count for `match`."""
+    spellings = defaultdict[str, Counter[str]](Counter)
+    for answer in (each.answer.strip() for each in pool.prompts if each.answer is not None):
+        spellings[answer.casefold()][answer] += 1
+        if len(spellings) > _MOST_CLASSES:
             return []
-    recur = len(counts) > 1 and counts.total() >= 5 * len(counts)
-    return sorted(counts) if recur and all(alternatives(each) == [each] for each in counts) else []
+    classes = sorted(each.most_common(1)[0][0] for each in spellings.values())
+    recur = len(classes) > 1 and sum(each.total() for each in spellings.values()) >= 5 * len(classes)
+    return classes if recur and all(alternatives(each) == [each] for each in classes) else []
 
 
 def _share(items: Iterable[Item], test: Callable[[Item], bool]) -> float:
@@ -238,11 +250,12 @@ def _is_mathematics(prompt: Prompt) -> bool:
     """A sentence that ends in a number is not."""
     answer = prompt.answer or ""
     has_prose = sum(word.isalpha() and len(word) > 2 for word in answer.split()) > 3 and "\\boxed" not in answer
-    if has_prose or _NAME_WITH_DIGITS.fullmatch(answer.strip()):
+    if has_prose or _NAME_WITH_DIGITS.fullmatch(answer.strip()) or _FUNCTION.search(answer):
         return False
     return read_reference(answer[-2000:]).find is find_expressions
 
 
 def _is_short(prompt: Prompt) -> bool:
+    """Code is not, since it can be written in many ways."""
     answer = prompt.answer or ""
-    return len(answer.split()) + len(UNSPACED.findall(answer)) / 2 <= _FEW_WORDS
+    return len(answer.split()) + len(UNSPACED.findall(answer)) / 2 <= _FEW_WORDS and not _FUNCTION.search(answer)

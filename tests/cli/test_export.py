@@ -111,6 +111,12 @@ def test_of_groups_only_the_responses_above_their_group_are_written_and_plain_pr
     assert not Path("b").exists()
 
 
+def test_examples_carry_the_templates_variables_under_trls_name(cli):
+    store_run(overrides=["data.chat_template_args={enable_thinking: false, tokenize: true}"], entropy=[1.0])
+    cli("export", "demo", "--examples", "--to=a.jsonl")
+    assert read_rows("a.jsonl")[0]["chat_template_kwargs"] == {"enable_thinking": False}
+
+
 def test_a_pair_of_episodes_is_read_back_with_all_of_its_turns(cli):
     def played(iteration, number, k):
         turns = [{"role": role, "content": f"{role} {k}"} for role in ("assistant", "user", "assistant")]

@@ -96,6 +96,8 @@ class _Layout:
         saved = [PurePosixPath(file.key).name for each in state.trained.values() for file in each.model]
         has_no_template = "tokenizer_config.json" in saved and not any("chat_template" in name for name in saved)
         self._is_plain = recipe.data.format == "plain" or recipe.data.template is not None or has_no_template
+        given = recipe.data.chat_template_args
+        self._variables = {key: given[key] for key in given if key not in ("tokenize", "add_generation_prompt")}
 
     def asked(self, row: Row) -> Row:
         messages: list[Message] = json.loads(row["messages"] or "null") or [{"role": "user", "content": row["prompt"]}]
@@ -103,7 +105,8 @@ class _Layout:
             next(each for each in reversed(messages) if each["role"] == "user")["content"] = row[CONDITIONED]
         about = {"prompt_id": row["prompt_id"], "iteration": row["iteration"]}
         if not self._is_plain:
-            return {"prompt": messages} | ({"tools": json.loads(row["tools"])} if row["tools"] else {}) | about
+            for_template = {"tools": json.loads(row["tools"] or "null"), "chat_template_kwargs": self._variables}
+            return {"prompt": messages} | {name: value for name, value in for_template.items() if value} | about
         *system, question = (each["content"] for each in messages)
         question = (self._recipe.data.template or "{prompt}").replace("{prompt}", question)
         return {"prompt": "\n\n".join([*system, question]) + self._recipe.generate.prompt_suffix} | about

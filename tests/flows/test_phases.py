@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from ratchet import InputError, Job, RatchetError, load_recipe, open_run, rerun, run_recipe
+from ratchet.cli import show_job
 from ratchet.flows import loop
 from ratchet.loop import driver
 from ratchet.records import Assessed, Outcome
@@ -342,7 +343,9 @@ def test_retention_keeps_a_checkpoint_that_a_later_phase_names(stand_in_recipe):
     assert run_recipe(job).status()["phases"][1]["references"][0]["iteration"] == 1
 
 
-def test_a_job_whose_best_is_worse_than_its_start_says_so_and_exports_it_only_by_number(stand_in_recipe, monkeypatch):
+def test_a_job_whose_best_is_worse_than_its_start_says_so_and_exports_it_only_by_number(
+    stand_in_recipe, monkeypatch, capsys
+):
     """The first phase lowers a loss, and with it the reward that the second guards."""
 
     def sample(sampler, *arguments):
@@ -370,3 +373,7 @@ def test_a_job_whose_best_is_worse_than_its_start_says_so_and_exports_it_only_by
         open_run("job").export("out")
     assert not Path("out").exists()
     assert open_run("job").export("out", iteration=1) == status["best"]["iteration"]
+    show_job.next_step(status, None)
+    open_run("job").report("job.html")
+    for text in (capsys.readouterr().out, re.sub("<[^>]*>", "", Path("job.html").read_text())):
+        assert "To export it all the same: ratchet export job --iteration 1 --to job-best" in text

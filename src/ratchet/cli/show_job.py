@@ -24,7 +24,9 @@ def job(status: Status, store: str | None, stages: bool = False) -> None:
 
 
 def next_step(status: Status, store: str | None) -> None:
-    line(f"\nNext: {show.command(store, 'export', status['run'], '--to', status['run'] + '-best')}")
+    if best := status["best"]:
+        lead = "To export it all the same" if best["setbacks"] else "Next"
+        line(f"\n{lead}: {show.command(store, *words.job_export(status))}")
 
 
 def _row(phase: Status) -> list[str]:

@@ -55,7 +55,8 @@ def job_status(folder: Store, record: JobRecord, begun: Mapping[str, tuple[Journ
         best |= {"measure": runs[last]["measure"], "held_out": figure(held_out(runs[last], runs[last]["best"]))}
         start = _at_the_start(state := begun[last][1], folder.parent)
         best["held_out_at_start"] = start and getattr(start, state.measure)
-        warnings += () if current else setbacks(record, begun, folder.parent)
+        best["setbacks"] = setbacks(record, begun, folder.parent)
+        warnings += () if current else best["setbacks"]
     return {
         "run": folder.name,
         "state": _state(folder, current["state"]) if current else "complete",

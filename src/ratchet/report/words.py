@@ -118,6 +118,12 @@ def leader_export(status: Status) -> list[str]:
     return ["export", status["run"], "--iteration", str(leader), "--to", f"{status['run']}-{leader}"]
 
 
+def job_export(job: Status) -> list[str]:
+    """The arguments of the command that exports its best model. After a setback, that needs the iteration."""
+    by_number = ["--iteration", str(job["best"]["iteration"])] if job["best"]["setbacks"] else []
+    return ["export", job["run"], *by_number, "--to", f"{job['run']}-best"]
+
+
 def _to_settle(gate: Status) -> str:
     more = gate["more_prompts"]
     return f" About {counted(more, 'more held-out prompt')} would settle it." if more else ""

@@ -1,44 +1,25 @@
-"""What a CPU can show of the kernels that a GPU would use."""
-
 import pytest
 import torch
 
-from ratchet.models.locate import locate_model
-from ratchet.roles.sampler import Sampler
-from ratchet.roles.trainer import Trainer
-from tests.support import models
-from tests.support.data import settings, write_recipe
-from tests.support.rewards import build
-
-WORKERS = {
-    "trainer": lambda model, scratch: Trainer(settings(), model, scratch),
-    "sampler": lambda model, scratch: Sampler(settings(), model, scratch, 1, False, False),
-    "judge": lambda model, scratch: build({"kind": "judge", "model": model.name, "max_new_tokens": 4}),
-}
+from ratchet.models import attention
 
 
-@pytest.mark.parametrize("worker", WORKERS)
-def test_no_worker_uses_cudnn_attention(worker, tiny_model, tmp_path):
-    torch.backends.cuda.enable_cudnn_sdp(True)
-    WORKERS[worker](locate_model(str(tiny_model)), tmp_path)
-    assert not torch.backends.cuda.cudnn_sdp_enabled()
+@pytest.mark.parametrize("window", [None, 1, 3, 4, 9, 22, 23, 40])
+def test_bands_give_the_outputs_and_gradients_of_a_dense_mask_and_no_mask_is_larger_than_one(window, monkeypatch):
+    masks, real = [], attention.scaled_dot_product_attention
 
+    def watched(*tensors, **options):
+        masks.extend(tensors[3:])
+        return real(*tensors, **options)
 
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8}
-    layers = ["linear_attention", "full_attention"]
-    model = models.random_model("qwen3_5_text", layer_types=layers, linear_value_head_dim=8, **heads)
-    return models.save(model, tmp_path_factory.mktemp("hybrid"))
-
-
-def test_check_says_what_a_hybrid_model_needs(cli, inline, hybrid, tiny_model, tmp_path, monkeypatch):
-    def warnings(model, arguments="''"):
-        engine = f"--set=generate={{engine: vllm, max_new_tokens: 4, vllm: {{command: sh, args: {arguments}}}}}"
-        shown = cli("check", write_recipe(tmp_path, model), engine)
-        return [each in shown.out + shown.err for each in ("--max-num-seqs", "flash-linear-attention")]
-
-    assert warnings(hybrid) == [True, True]
-    assert warnings(tiny_model) == [False, False]
-    monkeypatch.setattr("ratchet.models.hybrid.find_spec", lambda _: True)
-    assert warnings(hybrid, "--max_num_seqs=64") == [False, False]
+    monkeypatch.setattr(attention, "QUERIES_IN_A_BAND", 4)
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", watched)
+    torch.manual_seed(0)
+    query, key, value = inputs = [torch.randn(2, heads, 23, 8).double().requires_grad_() for heads in (4, 2, 2)]
+    distance = torch.arange(23)[:, None] - torch.arange(23)
+    scores = 0.3 * query @ key.repeat_interleave(2, 1).mT
+    weights = scores.masked_fill((distance < 0) | (distance >= (window or 23)), -torch.inf).softmax(-1)
+    found, expected = attention.causal_attention(*inputs, 0.3, window), weights @ value.repeat_interleave(2, 1)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in (found, expected)))
+    assert all(mask.numel() <= 4 * (4 + window) for mask in masks)

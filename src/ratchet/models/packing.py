@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from ratchet.models.attention import causal_attention
 from ratchet.models.batches import pad
 from ratchet.models.products import LANES
 
@@ -82,16 +82,9 @@ class Packed:
         # On a CPU, short sequences take twice as long in bfloat16.
         dtype = torch.promote_types(given, torch.float32) if value.is_cpu else given
         query, key, value = (self.unpack(each.to(dtype)) for each in (query, key, value))
-        mask, width = None, self._grid.shape[1]
-        if window and window < width:
-            mask = torch.ones(width, width, dtype=torch.bool, device=query.device).tril().triu(1 - window)
-            # With a mask, CUDA's fast kernels do not take grouped heads.
-            key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
         # Padding comes last, where causal attention cannot see it.
         with torch.autocast("cpu", enabled=False):
-            output = scaled_dot_product_attention(
-                query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=mask is None
-            )
+            output = causal_attention(query, key, value, scale, window)
         return output.transpose(1, 2).flatten(0, 1).index_select(0, self._origins).to(given)
 
     def unpack(self, states: torch.Tensor) -> torch.Tensor:

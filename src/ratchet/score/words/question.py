@@ -26,6 +26,8 @@ class Question:
     """Those of them that say what is asked. If no sentence asks, they are taken from all."""
     classes: frozenset[str]
     """The spellings of those that it lists, as in "Answer with one of: negative, positive"."""
+    offered: frozenset[str]
+    """The words of its classes and alternatives."""
 
     @classmethod
     def of(cls, text: str) -> "Question":
@@ -35,7 +37,7 @@ class Question:
         listed = [prepared(each) for last in _CLASSES.findall(text)[-1:] for each in re.split(", | or ", last)]
         answers = _words(offered + listed)
         classes = frozenset(spelling(tokens(each)) for each in listed) - {""}
-        return cls(_words(asking) - answers, _words(asking or lines) - answers - FUNCTION_WORDS, classes)
+        return cls(_words(asking) - answers, _words(asking or lines) - answers - FUNCTION_WORDS, classes, answers)
 
     def classes_in(self, words: Sequence[Token]) -> list[range]:
         """The places of each one's words."""

@@ -1,7 +1,7 @@
 """One sentence as an answer. That is the first thing that it adds to the question, and only remarks may follow.
 
-Any word that is not known to be harmless counts as a part of the answer. So a list, a longer name or a hedge in any
-language differs from the reference, and needs no rule of its own.
+Any word that is not known to be harmless counts as a part of the answer. It is right if it ends in the reference,
+as a full name ends in the surname. Only its end is compared, so to name several gains nothing.
 """
 
 import re
@@ -23,6 +23,10 @@ _LINK = re.compile(
     r"|(?:(?<= a )(?:type|kind)|(?<=the )(?:city|state)) (?=of )"
 )
 """Leads up to an answer, and is no part of it: "located in", "was sung by", "the city of"."""
+_START_OF_A_NAME = re.compile(
+    r"(?!(?i:north|south|east|west|new|[a-z]+ly)\b)(?:(?:[^\W\da-z][\w'.]* ){1,2}(?:v[ao]n |d[aei] )?|[a-z]+ )"
+)
+"""Given names, or one word such as an adjective. Some words make the name of another thing."""
 _CLAUSE_END = re.compile(r"[,;(]| - |\b(?:because|since|which|who|where|when)\b")
 _REMARK = re.compile(
     r"\b(?:because|since|which|who|whose|where|when|that|(?:as|and) (?:it|its|he|she|they))\b"
@@ -67,8 +71,8 @@ class Statement:
         return range(first, end)
 
     def gives(self, span: range) -> bool:
-        """Whether these words hold all of its answer, and it stands by them."""
-        if self.answer.start not in span or self.answer[-1] not in span or self._is_in_a_longer_name(span):
+        """Whether these words end its answer, and it stands by them."""
+        if self.answer[-1] not in span or not self._may_begin_at(span.start) or self._is_in_a_longer_name(span):
             return False
         before, after = self.around(span)
         if hedges.is_hedged(before, after) or hedges.is_offered(before, "") or self._is_qualified(0, span.start):
@@ -178,10 +182,20 @@ class Statement:
         is_a_ratio = last.text[-1].isdigit() and word.text[-1].isdigit()  # "5 in 10"
         return not is_a_ratio and _CIRCUMSTANCE.search(self.text, last.end, word.end) is not None
 
+    def _may_begin_at(self, place: int) -> bool:
+        """Whether the words of the answer before it, if any, are the start of a name and not of a list or a class."""
+        if place <= self.answer.start:
+            return True
+        start = self._written[self.words[self.answer.start].start : self.words[place].start]
+        if self._is_an_echo or not self._question.offered.isdisjoint(each.text for each in self.phrase):
+            return False
+        return _START_OF_A_NAME.fullmatch(start) is not None and self.words[place].text[0].isalpha()
+
     def _is_in_a_longer_name(self, span: range) -> bool:
         """Capitals show that even a known word belongs to it: "West Virginia", "Charles I"."""
         before, after = self._written[: self.words[span.start].start], self._written[self.words[span[-1]].end :]
-        first, last = re.search(r"\b(?!The |An? )([A-Z]\w*)[ -]$", before), re.match(r" ([A-Z]\w*)", after)
+        first = span.start <= self.answer.start and re.search(r"\b(?!The |An? )([A-Z]\w*)[ -]$", before)
+        last = re.match(r" ([A-Z]\w*)", after)
         return bool((first and first[1].lower() not in FUNCTION_WORDS) or (last and last[1].lower() in FUNCTION_WORDS))
 
     def _is_a_label(self, word: Token) -> bool:

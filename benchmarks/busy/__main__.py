@@ -32,8 +32,8 @@ Gpus = StrEnum("Gpus", ["shared", "own"])
 WARM_UP, CHECKPOINT, DISTURBED = 2, 4, 2
 
 
-async def simulate(folder, store_url, gpus, overrides, checkpoint_every):
-    recipe, ranks = write_job(folder, gpus == "shared", CHECKPOINT)
+async def simulate(folder, store_url, sampler_gpus, overrides, checkpoint_every):
+    recipe, ranks = write_job(folder, sampler_gpus, CHECKPOINT)
     machine = Machine(Answers(Tokenizer.from_file(str(folder / "model/tokenizer.json"))), store_url, ranks)
     environment = os.environ | {
         "AWS_ENDPOINT_URL": await machine.start(socket := str(folder / "machine.sock")),
@@ -103,9 +103,12 @@ def main(
     gpus: Annotated[Gpus, typer.Argument(help="Whether sampler and trainer take turns on all, or have their own.")],
     overrides: Annotated[list[str] | None, typer.Option("--set", help="Changes to the recipe.")] = None,
     checkpoint_every: Annotated[int, typer.Option(min=CHECKPOINT)] = 10,
+    sampler_gpus: Annotated[int, typer.Option(min=1, max=7, help="Of the eight, under `own`.")] = 4,
 ):
     with scratch_folder() as folder, s3.seaweedfs() as store_url, asyncio.Runner(loop_factory=Loop) as runner:
-        runner.run(simulate(folder, store_url, gpus, overrides or [], checkpoint_every))
+        runner.run(
+            simulate(folder, store_url, sampler_gpus if gpus == "own" else None, overrides or [], checkpoint_every)
+        )
 
 
 if __name__ == "__main__":

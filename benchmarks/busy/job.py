@@ -10,12 +10,10 @@ from benchmarks.busy import assumptions as given
 from benchmarks.busy.trainer import new_weights
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLER_GPUS = 3
-"""Of eight, when roles have their own: the split under which their modelled work is most nearly equal."""
 
 
-def write_job(folder, shares_gpus, checkpoint_every):
-    """Returns the recipe's file, and the trainer's number of ranks."""
+def write_job(folder, sampler_gpus, checkpoint_every):
+    """Returns the recipe's file, and the trainer's number of ranks. With no `sampler_gpus`, the roles share all."""
     (model := folder / "model").mkdir()
     names = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
     for name in names:
@@ -29,7 +27,7 @@ def write_job(folder, shares_gpus, checkpoint_every):
         )
         (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     gpus = list(range(given.GPUS))
-    sampler, trainer = (gpus, gpus) if shares_gpus else (gpus[:SAMPLER_GPUS], gpus[SAMPLER_GPUS:])
+    sampler, trainer = (gpus, gpus) if sampler_gpus is None else (gpus[:sampler_gpus], gpus[sampler_gpus:])
     recipe = {
         "model": str(model),
         "iterations": iterations,

@@ -32,7 +32,7 @@ def evaluate(cli, monkeypatch):
                 run.sampled += [(recipe.model, each.draw) for each in shard]
                 yield Outcome([Sample(**vars(each), response=str(1 + (each.draw < right))) for each in shard])
 
-        right = int(recipe.model[1:])
+        right = int(Path(recipe.model).name[1:])
         assert not run.is_loaded
         run.is_loaded = True
         try:
@@ -75,6 +75,11 @@ def test_a_comparison_is_put_into_words(evaluate):
     shown = evaluate("m34", "--against=m30").out
     assert "The gain of m34 over m30 is +0.040 (95% interval +0.001 to +0.079) on 100 prompts." in shown
     assert "m34 is neither proven better nor shown worse, at a risk of 0.05. If the gain holds, about" in shown
+
+
+def test_a_folder_here_is_not_taken_for_a_hub_name(evaluate):
+    Path("m30").mkdir()
+    assert json.loads(evaluate("m34", "--against=m30", "--json").out)["against"]["model"] == str(Path.cwd() / "m30")
 
 
 def test_a_stopped_comparison_samples_only_the_rest_even_under_another_reward(evaluate):

@@ -148,13 +148,13 @@ def evaluate(
     """Measure a model on a file's prompts, or compare two."""
     from ratchet.cli import show_evaluation
     from ratchet.offline.evaluate import evaluate_files
-    from ratchet.recipe import Recipe
+    from ratchet.recipe import load_settings
 
     if against == "":
         raise InputError("--against is empty. Give a Hugging Face hub name, or a folder.")
     flagged, idle = ["score.rewards"] * bool(rewards), [(not against, "evaluate.risk", "without --against")]
     recipe = _recipe(context, store, "evaluate", [file], overrides, flagged, idle, model=model, score=_score(rewards))
-    against = against and _with_runs(context, store, Recipe(model=against)).model
+    against = against and _with_runs(context, store, load_settings({"model": against}, ())).model
     figures = evaluate_files(recipe, output, against)
     if as_json:
         print(json.dumps(figures, indent=2))

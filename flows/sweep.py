@@ -59,7 +59,7 @@ def sweep(
             log.info("Sweep, %d of %d: %s", number, len(left), trial.point.label)
             with _failure_noted(trial):
                 if shared := None if _has_begun(trial, store) else _most_shared(trial, trials, store):
-                    log.info("It has all work before %s from '%s'.", shared.start, shared.parent)
+                    log.info("It reuses the work of '%s' before %s.", shared.parent, shared.start)
                     launch.rerun(
                         shared.parent, shared.start, name=trial.name, store=store.url, overrides=shared.overrides
                     )

@@ -377,3 +377,9 @@ def test_a_job_whose_best_is_worse_than_its_start_says_so_and_exports_it_only_by
     open_run("job").report("job.html")
     for text in (capsys.readouterr().out, re.sub("<[^>]*>", "", Path("job.html").read_text())):
         assert "To export it all the same: ratchet export job --iteration 1 --to job-best" in text
+
+
+def test_a_job_that_improved_nothing_is_not_offered_for_export(capsys):
+    phases = [{"best": 0}, {"state": "pending"}]
+    show_job.next_step({"run": "job", "best": {"iteration": 0, "setbacks": []}, "phases": phases}, None)
+    assert capsys.readouterr().out == "\nTo see why: ratchet report job -o job.html\n"

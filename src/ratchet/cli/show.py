@@ -58,7 +58,7 @@ def runs(statuses: Sequence[Status], store: str) -> None:
     if any({0, status["best"]} & set(status["outdated"]) for status in readable):
         line(words.OUTDATED)
     if len(readable) > 1:
-        line(f"Each run measures its {name}s in its own way. To compare runs: {program()} report A B -o all.html")
+        line(f"Runs can differ in how they are evaluated. To compare them: {program()} report A B -o all.html")
     for status in statuses:
         if "iterations" not in status and "phases" not in status:
             line(f"{status['run']}: {status['message']}")

@@ -22,15 +22,10 @@ from ratchet.preflight.sizes import Sized
 from ratchet.recipe import Recipe
 from ratchet.recipe.evaluate import HELD_OUT
 from ratchet.records import Row
+from ratchet.report.origin import WHY_LEFT_OUT
 from ratchet.report.text import counted
 from ratchet.report.words import NOT_UNDONE
 
-_WHY_LEFT_OUT = {
-    "in_evaluation": "held out for evaluation",
-    "filtered": "filtered out",
-    "duplicate": "left out as a repeat",
-    "no_user_turn": "left out for having no user turn",
-}
 _HOW_ALIKE = {"same": "the same text", "contained": "one contains the other", "span": "long shared spans"}
 _PAIRS_SHOWN, _EXCERPT = 3, 100
 
@@ -127,7 +122,7 @@ def _excerpts(texts: list[str]) -> list[str]:
 def _left_out(dropped: tuple[str, int]) -> str:
     reason, count = dropped
     prompts = "1 prompt is" if count == 1 else f"{count:,} prompts are"
-    return f"{prompts} {_WHY_LEFT_OUT.get(reason) or f'left out as {reason}'}."
+    return f"{prompts} {WHY_LEFT_OUT.get(reason) or f'left out as {reason}'}."
 
 
 def _size(recipe: Recipe, held_out: int) -> str:

@@ -25,7 +25,7 @@ def power(recipe: Recipe, prompts: int, checkpoints: int) -> str:
     sentences = [
         f"On {prompts:,} held-out prompts, a gain{' in accuracy' * (measure == 'accuracy')} of about "
         f"{first * size:.2g} can be proven at the first checkpoint{later} "
-        f"(four times in five, if {what} and a fifth of them change)."
+        f"(four times in five, if {what} and a fifth or more of them change)."
     ]
     if not bounds:
         sentences.append(

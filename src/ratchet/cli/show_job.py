@@ -24,7 +24,9 @@ def job(status: Status, store: str | None, stages: bool = False) -> None:
 
 
 def next_step(status: Status, store: str | None) -> None:
-    if best := status["best"]:
+    if not any(phase.get("best") for phase in status["phases"]):
+        line(f"\nTo see why: {show.command(store, 'report', status['run'], '-o', status['run'] + '.html')}")
+    elif best := status["best"]:
         lead = "To export it all the same" if best["setbacks"] else "Next"
         line(f"\n{lead}: {show.command(store, *words.job_export(status))}")
 

@@ -86,8 +86,7 @@ def _complete(draft: Draft, folder: Path, store: str | None) -> Written:
     read = [each for each in inputs.training[0].read_as.split("; ") if task.is_sampled or not each.startswith("answer")]
     heading = f"Written by `ratchet init`, with {inputs.rows:,} rows to train on and {held_out:,} for the gate."
     text = draft.text(folder, [heading, f"It reads the {' and the '.join(read)}."])
-    warnings = [each for each in found.warnings if not each.startswith("There are no evaluate.sources")]
-    return Written(text, [*warnings, *sized.warnings], sized.estimate)
+    return Written(text, [*found.warnings, *sized.warnings], sized.estimate)
 
 
 def _choose_model(draft: Draft, task: Task) -> None:

@@ -3,13 +3,14 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
 
 from ratchet.history.state import State
+from ratchet.progress import tally
 from ratchet.recipe import Recipe
 from ratchet.recipe.base import HOW_TO_RUN, LOCATION, Section, sections_in
 from ratchet.recipe.evaluate import HELD_OUT
@@ -20,6 +21,12 @@ USES = {
     "eval": "Held-out, for the gate",
     "test": "Test",
     "earlier": "Training, before the branch",
+}
+WHY_LEFT_OUT = {
+    "in_evaluation": "held out for evaluation",
+    "filtered": "filtered out",
+    "duplicate": "left out as a repeat",
+    "no_user_turn": "left out for having no user turn",
 }
 _KEYS = {"data.sources": "train", "select.fixed": "fixed", "evaluate.sources": "eval", "evaluate.test": "test"}
 _FOLDERS = re.compile(
@@ -57,6 +64,10 @@ def sources(state: State) -> list[dict[str, Any]]:
 
 def is_local(location: str) -> bool:
     return location.startswith(("/", "file://"))
+
+
+def left_out(dropped: Mapping[str, int]) -> str:
+    return tally({WHY_LEFT_OUT.get(reason, reason): count for reason, count in dropped.items()})
 
 
 def shareable(location: str) -> str:

@@ -58,7 +58,7 @@ def ratchet(bench, loss, tokens, kernel):
     from ratchet.roles.trainer import Trainer
 
     def sample(answer):
-        ids = {"prompt_token_ids": answer["prompt"], "token_ids": answer["ids"], "weights_from": 0}
+        ids = {"prompt_token_ids": answer["prompt"], "token_ids": answer["ids"], "origin": "sampled"}
         worth = {"advantage": answer["advantage"], "beats": [1] if loss == "dpo" and answer["k"] == 0 else []}
         return Sample(
             prompt_id="", source="", prompt="", response="", draw=answer["draw"], k=answer["k"], **ids, **worth

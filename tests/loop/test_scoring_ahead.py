@@ -8,7 +8,6 @@ import pytest
 
 from ratchet import announcing, run_recipe
 from ratchet.engines.protocol import Completion, Engine
-from ratchet.errors import TransientError
 from ratchet.generate.stage import generate
 from ratchet.models.chat import ChatFormat
 from ratchet.models.locate import locate_model
@@ -16,6 +15,7 @@ from ratchet.recipe.generate import Sampling
 from ratchet.recipe.rewards import RegexReward
 from ratchet.runtime.reward_worker import RewardWorker
 from ratchet.runtime.scorer_client import ScorerClient
+from ratchet.runtime.workers import start_workers
 from ratchet.score.reward import Reward
 from tests.support import models, stand_in
 from tests.support.data import draw, sample, settings
@@ -73,7 +73,7 @@ def test_a_run_scores_before_any_shard_ends_and_gets_the_same_tables(stand_in_re
     def trying(worker, samples):
         tried.set()
         if fails:
-            raise TransientError("The reward was killed.")
+            raise RuntimeError("The rule has a bug.")
         score_ahead(worker, samples)
 
     monkeypatch.setattr(stand_in, "workers", with_real_rewards)
@@ -94,3 +94,12 @@ def test_a_score_is_kept_only_for_the_same_question_and_reference(inline, asked)
     others = [replace(right, answer="3"), replace(right, prompt="Other"), replace(right, finish_reason="length")]
     assert [each.value for each in worker.score([*others, right])] == [0, 1, 0, 1]
     assert asked["2"] == 4
+
+
+def test_it_does_not_wait_while_another_iteration_is_scored(inline, asked):
+    recipe = settings(score={"rewards": [{"kind": "regex", "pattern": "2"}]})
+    with start_workers(recipe, {}, ["scorer"]) as workers:
+        with workers.scorer._in_use:
+            workers.scorer.score_ahead([sample("1")], recipe.score.rewards)
+        workers.scorer.score_ahead([sample("2")], recipe.score.rewards)
+    assert asked == {"2": 1}

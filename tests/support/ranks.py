@@ -58,7 +58,7 @@ def shared_ranks():
     def build(recipe, start, file_bytes=state.PART_BYTES):
         if not (workers and workers[-1].alive):  # a failure ends them
             environment = {"PYTHONPATH": os.pathsep.join(sys.path)}
-            workers.append(Worker("trainer", Host, ranks=2, environment=environment))
+            workers.append(Worker("trainer", Host, ranks=2, stuck_after=300, environment=environment))
         workers[-1].remote.build(recipe, start, Path(tempfile.mkdtemp(dir=scratch)), file_bytes)
         return workers[-1].remote
 

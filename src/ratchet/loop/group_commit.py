@@ -31,18 +31,17 @@ def sampled_shards(
         yield zip(spans, sampler.sample(job), strict=True), lambda: False
         return
     most = max(MOST_RESPONSES // max(settings.shard_size, job.sampling.n), 1)
-    first_missing = 0
+    given: set[int] = set()
 
     def hear(samples: Sequence[Sample]) -> None:
-        if new := [each for each in samples if each.draw >= first_missing]:
+        if new := [each for each in samples if each.draw not in given]:
             meanwhile(new)
 
     def shards() -> Iterator[Sampled]:
-        nonlocal first_missing
         upcoming = iter(spans)
         for outcomes in ready:
             for span, outcome in joined(zip(islice(upcoming, len(outcomes)), outcomes, strict=True)):
-                first_missing = span.stop
+                given.update(each.draw for each in outcome.kept)
                 yield span, outcome
 
     with closing(sampler.read_ahead(job, most, hear)) as ready:

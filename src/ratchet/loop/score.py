@@ -8,6 +8,7 @@ from itertools import islice
 from ratchet import progress
 from ratchet.errors import TransientError
 from ratchet.history.sums import rows
+from ratchet.loop import preemption
 from ratchet.loop.rounds import scored_draft
 from ratchet.loop.shards import Draft, JournalTable, read
 from ratchet.loop.writer import RunWriter
@@ -56,11 +57,11 @@ class Scoring:
 
     def ahead(self, samples: Sequence[Sample]) -> None:
         """While their shard waits for its longest response. Nothing is committed."""
-        if self._scores_ahead:
+        if self._scores_ahead and not preemption.is_noticed():
             try:
                 with progress.listening(lambda rows: None):
                     self._scorer.score_ahead(samples, self._rewards)
-            except TransientError:  # `keep_up` or `finish` meets it again, and says so
+            except Exception:  # `keep_up` or `finish` meets it again, once the responses are committed
                 self._scores_ahead = False
 
     def keep_up(self, *shards: Shard) -> None:

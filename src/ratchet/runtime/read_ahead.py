@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 
 ANNOUNCED_AT_ONCE = 32
 """An item that arrives meanwhile waits for them."""
-MOST_ANNOUNCED = 2**13
+MOST_ANNOUNCED = 2048
 """The oldest of more are forgotten."""
 
 

@@ -72,10 +72,8 @@ class RewardWorker:
             )
 
     def score_ahead(self, samples: Sequence[Sample]) -> None:
-        """For a rule, which `score` then need not ask again. A failure is left for it to meet."""
-        for sample, score in zip(samples, self._ask(samples), strict=True):
-            if score.value is not None:
-                self._ahead[_digest(sample)] = score
+        """For a rule, which `score` then need not ask again."""
+        self._ahead.update(zip(map(_digest, samples), self._ask(samples), strict=True))
 
     def park(self) -> None:
         if self._worker.alive:

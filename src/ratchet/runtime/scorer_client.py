@@ -39,9 +39,12 @@ class ScorerClient:
     def score_ahead(self, samples: Sequence[Sample], rewards: Sequence[AnyReward]) -> None:
         """Only by rules. Other rewards may cost money, need a GPU, or expect whole groups."""
         rules = [each for each in rewards if isinstance(each, RuleReward) and not each.only_if]
-        with self._in_use:
-            for scorer in self._pool.scorers(rules):
-                scorer.score_ahead([each for each in samples if scorer.settings.applies_to(each.source)])
+        if self._in_use.acquire(blocking=False):  # to wait for another iteration would hold up this one's commits
+            try:
+                for scorer in self._pool.scorers(rules):
+                    scorer.score_ahead([each for each in samples if scorer.settings.applies_to(each.source)])
+            finally:
+                self._in_use.release()
 
     def with_teacher_logprobs(self, samples: Sequence[Sample], as_loss: bool = False) -> list[Sample]:
         """`as_loss`, for held-out responses, also gives each its estimate of the student's divergence per token."""

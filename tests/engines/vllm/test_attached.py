@@ -62,7 +62,8 @@ def attach(served, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", vllm.KEY)
 
     def attach(url, start=served, in_loop=True, **options):
-        generate = {"engine": "vllm", "vllm": {"url": url, "start_timeout": 10, **options}} if url else {}
+        limits = {"start_timeout": 10, "request_timeout": 120}
+        generate = {"engine": "vllm", "vllm": {"url": url, **limits, **options}} if url else {}
         sampler = Sampler(settings(device="cpu", generate=generate), start, tmp_path, 1, False, in_loop)
         sampler.load(start)
         return sampler

@@ -6,7 +6,7 @@ PIP := PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --constraint constraints
 # The editable install links files one by one, so it is renewed whenever the list of files changes.
 LINKED := .venv/linked-$(firstword $(shell find src/ratchet flows tasks blocks recipes -type f -not -name '*.pyc' | sort | cksum))
 
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --max-worker-restart 0
 CPU_VLLM := $(CURDIR)/.venv-vllm/bin/vllm
 
 .PHONY: quickstart test test-slow test-gpu lint docs surface install cpu-vllm services

@@ -44,7 +44,7 @@ class Bench:
 
     @property
     def kernels(self):
-        """With `blas`, Ratchet's matrix products come from the same library as its peers'."""
+        """With `blas`, Ratchet's matrix products come from the same library as its peers'. Often they always do."""
         from ratchet.models.products import USES_ONEDNN
 
         return ["best", "blas"] if USES_ONEDNN and self.precision == "float32" else ["best"]

@@ -8,4 +8,3 @@ def each_kernel(request, monkeypatch):
     if request.param == "onednn" and not torch.backends.mkldnn.is_available():
         pytest.skip("This build of torch has no oneDNN")
     monkeypatch.setattr("ratchet.models.products.USES_ONEDNN", request.param == "onednn")
-    monkeypatch.setattr("ratchet.models.products.ONLY_FOR_FEW_TOKENS", False)

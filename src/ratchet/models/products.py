@@ -10,10 +10,13 @@ import torch
 LANES = 8
 """The tokens in a vector register. Weights times tokens is quick only for a multiple of this."""
 
-USES_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
-"""torch's own products come from MKL, which on an AMD CPU with AVX-512 takes twice as long as oneDNN."""
-ONLY_FOR_FEW_TOKENS = torch.cpu._is_amx_tile_supported()
-"""On an Intel CPU with AMX, oneDNN is the quicker in decoding, and MKL in training."""
+USES_ONEDNN = (
+    torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.mkldnn.is_available()
+    and not torch.cpu._is_amx_tile_supported()
+)
+"""torch's own products come from MKL, which on an AMD CPU with AVX-512 takes twice as long as oneDNN. On an Intel CPU
+with AMX, MKL is the quicker."""
 
 _FEW_TOKENS = 128
 _GRADIENT_ROWS = 2048
@@ -31,7 +34,7 @@ def times(tokens: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     A product's rows are shared out among threads. In that order, each thread gets a few tokens and must read and
     repack all weights. Given weights times tokens, each reads only its own part of them.
     """
-    if not USES_ONEDNN or (ONLY_FOR_FEW_TOKENS and len(tokens) > _FEW_TOKENS):
+    if not USES_ONEDNN:
         return tokens @ weight.T if len(tokens) % LANES else (weight @ tokens.T).T
     if len(tokens) <= _FEW_TOKENS and weight.is_contiguous():
         return _onednn(weight, tokens).T
@@ -40,7 +43,7 @@ def times(tokens: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 def add_gradient(gradient: torch.Tensor, by_output: torch.Tensor, tokens: torch.Tensor) -> None:
     """`gradient += by_output.T @ tokens`."""
-    if not USES_ONEDNN or ONLY_FOR_FEW_TOKENS:
+    if not USES_ONEDNN:
         gradient.addmm_(by_output.T, tokens)
         return
     # oneDNN cannot add in place, and whole products of the output layer's size fragment the heap by gigabytes.

@@ -7,7 +7,7 @@ from typing import ParamSpec
 from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
 from prefect.logging import get_run_logger
-from prefect.runtime import deployment, flow_run
+from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
 
 from ratchet.errors import RatchetError
@@ -15,6 +15,7 @@ from ratchet.flows.ticks import name_ticks
 from ratchet.report.outcome import outcome
 from ratchet.report.run import open_run
 from ratchet.store.objects import Store
+from ratchet.tasks.deployed import is_deployed
 from ratchet.tasks.log import tell
 from ratchet.tasks.wording import as_started
 
@@ -45,7 +46,7 @@ def failing_plainly(flow: Callable[Arguments, State[None] | None]) -> Callable[A
         try:
             return flow(*arguments, **named)
         except RatchetError as error:
-            if not deployment.id:
+            if not is_deployed():
                 raise
             tell(error)
             return Failed(message=as_started(str(error)), data=error)

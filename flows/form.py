@@ -3,9 +3,8 @@
 import logging
 from collections.abc import Sequence
 
-from prefect.runtime import deployment
-
 from ratchet.errors import InputError
+from ratchet.tasks.deployed import is_deployed
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ def overrides(given: Sequence[str]) -> list[str]:
     kept = []
     for override in filter(str.strip, given):
         key, _, value = override.partition("=")
-        if deployment.id and value.strip() and value != value.rstrip():
+        if is_deployed() and value.strip() and value != value.rstrip():
             log.warning(
                 "The white space at the end of %s is dropped. To keep it, put the value in quotes.", key.strip()
             )

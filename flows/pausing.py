@@ -12,7 +12,6 @@ import httpx
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
-from prefect.runtime import deployment
 from prefect.states import Suspended
 
 from ratchet.history.state import State
@@ -20,6 +19,7 @@ from ratchet.loop.driver import Busy, require_no_writer
 from ratchet.store.entries import Entry
 from ratchet.store.journal import Journal, TakenOver
 from ratchet.store.objects import Store
+from ratchet.tasks.deployed import is_deployed
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -32,7 +32,7 @@ STOPPED = "The run has stopped. It waits for Resume, whatever timeout was given.
 def pausable(folder: Store, write: Callable[[bool], Result]) -> Result:
     """Call `write`, with whether this follows a pause. The paused process may still be writing `folder`, if so."""
     context = FlowRunContext.get()
-    if not (context and deployment.id):  # the UI offers no Pause
+    if not (context and is_deployed()):  # the UI offers no Pause
         return write(False)
     with _pause_kept(context):
         if not _is_resumed(context):

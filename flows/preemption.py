@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from prefect.exceptions import Pause
-from prefect.runtime import deployment
 from prefect.utilities import engine
 
 from ratchet.errors import InputError, Preempted, RatchetError
@@ -18,6 +17,7 @@ from ratchet.loop.lagging import save_lagging_weights
 from ratchet.loop.preemption import Notice
 from ratchet.loop.replay import save_updates
 from ratchet.store.entries import Snapshot
+from ratchet.tasks.deployed import is_deployed
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +26,13 @@ DEFAULT_SECONDS = 20.0
 """Slurm, Kubernetes and Prefect all send SIGKILL after 30 s by default, and the run must be closed by then."""
 
 
-def notice_seconds(is_deployed: bool) -> float:
+def notice_seconds() -> float:
     given, seconds = os.environ.get(VARIABLE) or DEFAULT_SECONDS, math.nan
     with suppress(ValueError):
         seconds = float(given)
     if not 0 <= seconds <= threading.TIMEOUT_MAX:
         raise InputError(f"{VARIABLE} is '{given}'. Give a number of seconds, such as 100.")
-    if is_deployed and seconds > DEFAULT_SECONDS:
+    if seconds > DEFAULT_SECONDS and is_deployed():
         log.warning("%s counts as %g here: Prefect kills a deployed run 30 s after SIGTERM.", VARIABLE, DEFAULT_SECONDS)
         return DEFAULT_SECONDS
     return seconds
@@ -41,7 +41,7 @@ def notice_seconds(is_deployed: bool) -> float:
 @contextmanager
 def sigterm_as_notice() -> Iterator[Notice]:
     """Around a whole run. When that has stopped, the signal goes on to the handler that there was before."""
-    notice = Notice(notice_seconds(bool(deployment.id)))
+    notice = Notice(notice_seconds())
     try:
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():

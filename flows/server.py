@@ -155,8 +155,8 @@ def _wait_until_healthy(server: OwnedProcess, url: str, output: Path) -> None:
 def _send_what_is_queued(is_own: bool) -> None:
     """Events and logs go in the background. With no server, Python's exit would wait 7 s for each event."""
     is_gone = get_client(sync_client=True).api_healthcheck() is not None
-    APILogWorker.drain_all(timeout=10, at_exit=False)
-    EventsWorker.drain_all(timeout=0 if is_gone else 10, at_exit=False)
+    for worker in (APILogWorker, EventsWorker):
+        worker.drain_all(timeout=0 if is_gone else 10, at_exit=False)
     if is_own or is_gone:
         for each in list(getattr(services, "_active_services", ())):  # there is no public way to drop them
             if each._stopped:

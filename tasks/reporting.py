@@ -10,7 +10,7 @@ from datetime import datetime
 from prefect.client.schemas.objects import State as PrefectState
 from prefect.context import FlowRunContext
 from prefect.logging.handlers import APILogHandler
-from prefect.runtime import deployment, flow_run, task_run
+from prefect.runtime import flow_run, task_run
 from prefect.states import Completed
 
 from ratchet.errors import full_disk_explained
@@ -19,6 +19,7 @@ from ratchet.loop.driver import Driver
 from ratchet.report import words
 from ratchet.report.status import iteration_status
 from ratchet.tasks import artifacts
+from ratchet.tasks.deployed import is_deployed
 from ratchet.tasks.log import Worded
 from ratchet.tasks.optional import has_ui
 from ratchet.terminal import show_log
@@ -42,7 +43,7 @@ def title(text: str, parameter: str) -> None:
     """Name the flow run after its run. The form fills Run Name with random words, so that cannot choose the run."""
     if not ((context := FlowRunContext.get()) and context.flow_run) or context.flow_run.name == text:
         return
-    if deployment.id and "auto-scheduled" not in flow_run.tags:
+    if is_deployed() and "auto-scheduled" not in flow_run.tags:
         notice = "The Run Name '%s' is replaced by '%s'. It is the parameter `%s` that says which run to work on."
         log.info(notice, context.flow_run.name, text, parameter)
     context.client.set_flow_run_name(context.flow_run.id, text)
@@ -56,7 +57,7 @@ def time_due() -> datetime | None:
 
 
 def nothing_to_do(reason: str) -> PrefectState[None]:
-    if deployment.id:  # the UI shows the log, and a state's message only under Details
+    if is_deployed():  # the UI shows the log, and a state's message only under Details
         log.info("There is nothing for this flow run to do. %s", reason)
     return Completed(name="NothingToDo", message=reason)
 

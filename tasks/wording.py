@@ -3,7 +3,9 @@
 import re
 import shlex
 
-from prefect.runtime import deployment, flow_run
+from prefect.runtime import flow_run
+
+from ratchet.tasks.deployed import is_deployed
 
 _PARAMETERS = {"--from": "start", "--name": "name", "--store": "store", "--set": "overrides"}
 _RERUN = re.compile(r"ratchet rerun (\S+ --from .*)")
@@ -18,7 +20,7 @@ _PHRASES = {
 
 def as_started(message: str) -> str:
     """Whoever started a run from the command line has its flags."""
-    if not deployment.id:
+    if not is_deployed():
         return message
     return for_the_form(message, name="run" if flow_run.flow_name == "ratchet-advance" else "name")
 

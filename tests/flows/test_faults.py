@@ -1,12 +1,14 @@
 """What a flow does about faults. `benchmarks/faults` inflicts the real ones, at random."""
 
 import errno
+import logging
 import os
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from prefect import settings
+from prefect import flow, settings
 
 from ratchet import InputError, RatchetError, load_recipe, open_run, run_recipe
 from ratchet.errors import TransientError
@@ -14,6 +16,7 @@ from ratchet.loop.driver import drive
 from ratchet.roles.trainer import SamplingTrainer
 from ratchet.store.journal import Journal
 from ratchet.tasks import stages
+from ratchet.tasks.reporting import logs_to_prefect
 from ratchet.workers.worker import WorkerDied
 from tests.support.proxy import FaultyProxy
 
@@ -95,6 +98,25 @@ def test_a_run_completes_though_its_prefect_server_goes_for_good(cli, recipe, lo
     lose_server()
     assert "The run has ended all the same" in cli("run", recipe, "--set=iterations=1").err
     assert open_run("demo").status()["state"] == "complete"
+
+
+@pytest.mark.slow
+def test_a_line_of_the_log_never_waits_for_the_prefect_server(prefect):
+    @flow
+    def talk():
+        with logs_to_prefect():
+            for number in range(20):
+                logging.getLogger("ratchet").info("Line %d", number)
+                asked.append(proxy.downloads.total())
+
+    asked = []
+    with (
+        closing(FaultyProxy(prefect)) as proxy,
+        settings.temporary_settings({settings.PREFECT_API_URL: f"{proxy.url}/api"}),
+    ):
+        talk()
+    logging.getLogger("ratchet").handlers.clear()
+    assert asked[-1] - asked[0] < 5  # events and logs connect in the background
 
 
 @pytest.mark.slow

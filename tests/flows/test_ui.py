@@ -2,7 +2,6 @@
 
 import json
 import logging
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import httpx
@@ -74,7 +73,7 @@ def test_a_deployments_error_is_told_once_in_the_forms_terms_and_a_jobs_outcome_
         loop.post_train(str(recipe), overrides=["train.learning_rate=0.5"])
 
     for module in ("flows.ending", "tasks.wording"):
-        monkeypatch.setattr(f"ratchet.{module}.deployment", SimpleNamespace(id="deployed"))
+        monkeypatch.setattr(f"ratchet.{module}.is_deployed", lambda: True)
     state = loop.post_train(str(recipe), overrides=["train.learning_rate=0.5"], return_state=True)
     assert state.is_failed() and state.message.startswith("The run 'demo' cannot be resumed")
     assert "\n    overrides: train.learning_rate=0.5" in state.message and "--" not in state.message

@@ -154,8 +154,9 @@ def test_under_a_deployment_the_notice_ends_within_prefects_grace_period(monkeyp
     from ratchet.flows.preemption import notice_seconds
 
     monkeypatch.setenv("RATCHET_PREEMPTION_SECONDS", "300")
-    assert notice_seconds(is_deployed=False) == 300
-    assert notice_seconds(is_deployed=True) == 20 and "30 s" in caplog.text
+    assert notice_seconds() == 300
+    monkeypatch.setattr("ratchet.flows.preemption.is_deployed", lambda: True)
+    assert notice_seconds() == 20 and "30 s" in caplog.text
 
 
 # The command itself, but its third step waits for the signal.

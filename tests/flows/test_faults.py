@@ -12,6 +12,7 @@ from prefect import flow, settings
 
 from ratchet import InputError, RatchetError, load_recipe, open_run, run_recipe
 from ratchet.errors import TransientError
+from ratchet.flows.server import prefect_api
 from ratchet.loop.driver import drive
 from ratchet.roles.trainer import SamplingTrainer
 from ratchet.store.journal import Journal
@@ -113,6 +114,7 @@ def test_a_line_of_the_log_never_waits_for_the_prefect_server(prefect):
     with (
         closing(FaultyProxy(prefect)) as proxy,
         settings.temporary_settings({settings.PREFECT_API_URL: f"{proxy.url}/api"}),
+        prefect_api(),
     ):
         talk()
     logging.getLogger("ratchet").handlers.clear()

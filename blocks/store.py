@@ -3,9 +3,9 @@
 import os
 
 from prefect.blocks.core import Block
-from prefect.runtime import deployment
 from pydantic import Field, SecretStr
 
+from ratchet.blocks.deployed import is_deployed
 from ratchet.blocks.loading import load_block
 from ratchet.blocks.plain import PlainFields
 from ratchet.errors import InputError
@@ -39,7 +39,7 @@ def resolve_store(location: str | None) -> str | None:
         place = {"endpoint_url": block.endpoint_url, "client_kwargs": block.region and {"region_name": block.region}}
         location = block.url
         use_credentials(location, {name: value for name, value in (options | place).items() if value})
-    if deployment.id and not (location and (is_url(location) or location.startswith(("/", "~")))):
+    if is_deployed() and not (location and (is_url(location) or location.startswith(("/", "~")))):
         raise InputError(
             "A deployed run needs a store that outlives its working folder. Set its store parameter, or RATCHET_STORE "
             "on the worker, to block:NAME, an s3:// URL or an absolute path."

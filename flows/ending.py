@@ -10,12 +10,12 @@ from prefect.logging import get_run_logger
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
 
+from ratchet.blocks.deployed import is_deployed
 from ratchet.errors import RatchetError
 from ratchet.flows.ticks import name_ticks
 from ratchet.report.outcome import outcome
 from ratchet.report.run import open_run
 from ratchet.store.objects import Store
-from ratchet.tasks.deployed import is_deployed
 from ratchet.tasks.log import tell
 from ratchet.tasks.wording import as_started
 

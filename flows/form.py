@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Sequence
 
+from ratchet.blocks.deployed import is_deployed
 from ratchet.errors import InputError
-from ratchet.tasks.deployed import is_deployed
 
 log = logging.getLogger(__name__)
 

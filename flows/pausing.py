@@ -14,12 +14,12 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Suspended
 
+from ratchet.blocks.deployed import is_deployed
 from ratchet.history.state import State
 from ratchet.loop.driver import Busy, require_no_writer
 from ratchet.store.entries import Entry
 from ratchet.store.journal import Journal, TakenOver
 from ratchet.store.objects import Store
-from ratchet.tasks.deployed import is_deployed
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")

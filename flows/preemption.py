@@ -11,13 +11,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from prefect.exceptions import Pause
 from prefect.utilities import engine
 
+from ratchet.blocks.deployed import is_deployed
 from ratchet.errors import InputError, Preempted, RatchetError
 from ratchet.loop.driver import Driver
 from ratchet.loop.lagging import save_lagging_weights
 from ratchet.loop.preemption import Notice
 from ratchet.loop.replay import save_updates
 from ratchet.store.entries import Snapshot
-from ratchet.tasks.deployed import is_deployed
 
 log = logging.getLogger(__name__)
 

@@ -13,13 +13,13 @@ from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run, task_run
 from prefect.states import Completed
 
+from ratchet.blocks.deployed import is_deployed
 from ratchet.errors import full_disk_explained
 from ratchet.history.state import State
 from ratchet.loop.driver import Driver
 from ratchet.report import words
 from ratchet.report.status import iteration_status
 from ratchet.tasks import artifacts
-from ratchet.tasks.deployed import is_deployed
 from ratchet.tasks.log import Worded
 from ratchet.tasks.optional import has_ui
 from ratchet.terminal import show_log

@@ -5,7 +5,7 @@ import shlex
 
 from prefect.runtime import flow_run
 
-from ratchet.tasks.deployed import is_deployed
+from ratchet.blocks.deployed import is_deployed
 
 _PARAMETERS = {"--from": "start", "--name": "name", "--store": "store", "--set": "overrides"}
 _RERUN = re.compile(r"ratchet rerun (\S+ --from .*)")
